@@ -1,0 +1,47 @@
+"""Integer expressions in normal form, with ranges and divisibility."""
+
+from ingot.index.expr import (  # isort: skip  (first, since the rules need its classes)
+    Atom,
+    Binary,
+    Counted,
+    Expr,
+    FloorDiv,
+    Leaf,
+    Loaded,
+    Max,
+    Min,
+    Mod,
+    Symbol,
+    Var,
+    Xor,
+    polynomial_text,
+)
+from ingot.index.algebra import (
+    ONE,
+    ZERO,
+    as_expr,
+    ceildiv,
+    maximum,
+    minimum,
+    polynomial,
+    product,
+    separate,
+    stride_of,
+    total,
+    xor,
+)
+from ingot.index.bounds import extreme, provably_at_most, provably_nonnegative, provably_within
+from ingot.index.division import exact_quotient
+from ingot.index.evaluate import evaluate, holds
+from ingot.index.interning import Interned, node
+from ingot.index.predicate import ALWAYS, NEVER, Predicate, at_most, equal, less, nonnegative, within
+from ingot.index.shapes import Shape, as_shape, axes_of, dot, flatten, row_major, span, unflatten
+
+__all__ = [
+    "ALWAYS", "NEVER", "ONE", "ZERO", "Atom", "Binary", "Counted", "Expr", "FloorDiv", "Interned", "Leaf", "Loaded",
+    "Max", "Min", "Mod", "Predicate", "Shape", "Symbol", "Var", "Xor", "as_expr", "as_shape", "at_most", "axes_of",
+    "ceildiv", "dot", "equal", "evaluate", "exact_quotient", "extreme", "flatten", "holds", "less", "maximum",
+    "minimum", "node", "nonnegative", "polynomial", "polynomial_text", "product", "provably_at_most",
+    "provably_nonnegative", "provably_within", "row_major", "separate", "span", "stride_of", "total", "unflatten",
+    "within", "xor",
+]  # fmt: skip

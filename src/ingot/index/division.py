@@ -1,0 +1,150 @@
+"""The rules for floor division and modulo. Each states its identity, and holds wherever the divisor is not zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ingot.index import algebra, bounds
+from ingot.index.expr import Expr, FloorDiv, Mod, Monomial, Term
+
+
+@lru_cache(maxsize=1 << 14)
+def floordiv(x: Expr, d: Expr) -> Expr:
+    if d.constant == 0:
+        return algebra.ZERO  # only an empty tensor is indexed this way, so the value is never used
+    if d.hi <= 0:  # x // -d == -x // d
+        return floordiv(-x, -d)
+    if d.lo < 0:
+        return FloorDiv(x, d)
+    quotient, rest = _divide(x, d)  # (q*d + r) // d == q + r // d
+    return quotient + _floordiv_rest(rest, d)
+
+
+def _floordiv_rest(x: Expr, d: Expr) -> Expr:
+    if bounds.provably_within(x, d):
+        return algebra.ZERO
+    if (plain := FloorDiv(x, d)).constant is not None:
+        return algebra.as_expr(plain.constant)
+    for factor, high, _ in _digits(x, d):  # (g*a + b) // (g*k) == a // k, if 0 <= b < g
+        return floordiv(high, _divide(d, factor)[0])
+    for monomial, coefficient in x.terms:
+        if (
+            coefficient == 1
+            and len(monomial) == 1
+            and isinstance(inner := monomial[0], FloorDiv)
+            and inner.right.lo >= 0
+        ):
+            return floordiv(
+                inner.left + (x - inner) * inner.right, inner.right * d
+            )  # (y//a + k) // d == (y + k*a) // (a*d)
+    if isinstance(x, Mod) and x.right.lo >= 0 and (count := exact_quotient(x.right, d)) is not None:
+        return mod(floordiv(x.left, d), count)  # (y % (k*d)) // d == (y // d) % k
+    return plain
+
+
+@lru_cache(maxsize=1 << 14)
+def mod(x: Expr, d: Expr) -> Expr:
+    if d.constant == 0:
+        return algebra.ZERO
+    if d.hi <= 0:  # x % -d == -(-x % d)
+        return -mod(-x, -d)
+    if d.lo < 0:
+        return Mod(x, d)
+    x = _divide(x, d)[1]  # (q*d + r) % d == r % d
+    if bounds.provably_within(x, d):
+        return x
+    if (quotient := FloorDiv(x, d).constant) is not None:  # x % d == x - (x // d) * d
+        return x - d * quotient
+    for inner, scale in _remainders(x):
+        if exact_quotient(scale * inner.right, d) is not None:  # (k * (y % m)) % d == (k * y) % d, if d divides k*m
+            return mod(algebra.polynomial((*x.terms, *(-scale * inner).terms, *(scale * inner.left).terms)), d)
+    for factor, high, low in _digits(x, d):  # (g*a + b) % (g*k) == g * (a % k) + b, if 0 <= b < g
+        return algebra.polynomial((*(factor * mod(high, _divide(d, factor)[0])).terms, *low.terms))
+    return Mod(x, d)
+
+
+def rejoin(e: Expr) -> Expr:
+    """Puts a quotient and its remainder back together, wherever a sum holds both."""
+    if len(e.terms) < 2:
+        return e
+    for low, scale in _remainders(e):
+        quotient, step = floordiv(low.left, low.right), scale * low.right
+        if _holds(e, step * quotient):  # (y // m) * m + y % m == y
+            return algebra.total((e, -scale * low, -step * quotient, scale * low.left))
+        for high, high_scale in _remainders(e):
+            if high_scale is step and min(low.right.lo, high.right.lo) >= 0 and mod(quotient, high.right) is high:
+                # (y // m % n) * m + y % m == y % (m*n)
+                return algebra.total((e, -scale * low, -step * high, scale * mod(low.left, low.right * high.right)))
+    return e
+
+
+def _holds(e: Expr, part: Expr) -> bool:
+    varying = [term for term in part.terms if term[0]]
+    return bool(varying) and all(term in e.terms for term in varying)
+
+
+def _remainders(e: Expr) -> Iterator[tuple[Mod, Expr]]:
+    """Each modulo in a sum, with what multiplies it."""
+    for monomial, coefficient in e.terms:
+        for at, atom in enumerate(monomial):
+            if isinstance(atom, Mod):
+                yield atom, algebra.polynomial([(monomial[:at] + monomial[at + 1 :], coefficient)])
+
+
+def exact_quotient(x: Expr, d: Expr) -> Expr | None:
+    """`x / d`, if the polynomials divide without remainder."""
+    if d.constant == 0:
+        return None
+    quotient, rest = _divide(x, d)
+    return quotient if rest is algebra.ZERO else None
+
+
+def _divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
+    """A `q` and an `r` with `x == q*d + r`, where `r` has shed the terms that are multiples of `d`."""
+    leading = d.terms[0] if d.constant is None else ((), d.constant)
+    quotient: list[Term] = []
+    rest = algebra.polynomial(x.terms)
+    while shed := [part for term in rest.terms if (part := _divide_term(term, leading))]:
+        smaller = algebra.polynomial((*rest.terms, *(-d * algebra.polynomial(shed)).terms))
+        if len(d.terms) > 1 and len(smaller.terms) >= len(rest.terms):
+            break
+        quotient, rest = quotient + shed, smaller
+    return algebra.polynomial(quotient), rest
+
+
+def _divide_term(term: Term, by: Term) -> Term | None:
+    if not term[0] and not by[0]:
+        return ((), term[1] // by[1]) if term[1] // by[1] else None
+    left = _without(term[0], by[0])
+    return (left, term[1] // by[1]) if len(left) + len(by[0]) == len(term[0]) and term[1] % by[1] == 0 else None
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial:
+    left = list(monomial)
+    for atom in factors:
+        if atom in left:
+            left.remove(atom)
+    return tuple(left)
+
+
+def _digits(x: Expr, d: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Each way to write `x` as `g*high + low`, where `g` is a proper factor of `d` and `0 <= low < g`."""
+    if len(d.terms) != 1:
+        return
+    ((atoms, size),) = d.terms
+    shared = ((_without(atoms, _without(atoms, m)), math.gcd(c, size)) for m, c in x.terms if m)
+    for term in sorted(dict.fromkeys(shared), key=lambda term: (-len(term[0]), -term[1])):
+        factor = algebra.polynomial([term])
+        if factor is not algebra.ONE and factor is not d and factor.lo >= 0 and (digits := split_digits(x, factor)):
+            yield factor, *digits
+
+
+def split_digits(x: Expr, base: Expr) -> tuple[Expr, Expr] | None:
+    """`(high, low)` with `x == base*high + low` and `0 <= low < base`, if the terms fall apart that way."""
+    high, low = _divide(x, base)
+    if base.constant is not None and not math.isinf(low.lo):
+        carry = int(low.lo) // base.constant
+        high, low = high + carry, low - carry * base.constant
+    return (high, low) if bounds.provably_within(low, base) else None

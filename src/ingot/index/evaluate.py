@@ -1,0 +1,36 @@
+"""The value of an expression, for Python ints or NumPy arrays."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ingot.index.expr import Binary, Expr, FloorDiv, Leaf, Max, Min, Mod, Xor
+from ingot.index.predicate import Predicate
+
+_MEANING: dict[type, Callable[[Any, Any], Any]] = {
+    FloorDiv: operator.floordiv,
+    Mod: operator.mod,
+    Min: lambda a, b: b + (a - b) * (a < b),
+    Max: lambda a, b: b + (a - b) * (a > b),
+    Xor: operator.xor,
+}
+
+
+def evaluate(e: Expr, values: Mapping[Any, Any]) -> Any:
+    if isinstance(e, Leaf):
+        return values[e]
+    if isinstance(e, Binary):
+        return _MEANING[type(e)](evaluate(e.left, values), evaluate(e.right, values))
+    result = 0
+    for monomial, term in e.terms:
+        for atom in monomial:
+            term = term * evaluate(atom, values)
+        result = result + term
+    return result
+
+
+def holds(predicate: Predicate, values: Mapping[Any, Any]) -> Any:
+    result = True
+    for margin in predicate.margins:
+        result = result & (evaluate(margin, values) >= 0)
+    return result

@@ -1,0 +1,51 @@
+"""How a reduction folds its elements. A state is a tuple, so a sum and an argmax are the same kind of thing."""
+
+from collections.abc import Sequence
+
+from ingot.index import Interned, node
+from ingot.ir.dtypes import DType
+from ingot.ir.rewrite import rewrite
+from ingot.ir.values import Temp, Value, apply, const, select
+
+
+@node
+class Combiner(Interned):
+    """An associative and commutative operation on states, with its identity."""
+
+    name: str
+    identity: tuple[Value, ...]
+    result: tuple[Value, ...]  # in terms of the two `states`
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(part.dtype for part in self.identity)
+
+    def __call__(self, left: Sequence[Value], right: Sequence[Value]) -> tuple[Value, ...]:
+        a, b = states(self.dtypes)
+        return rewrite(self.result, replace=dict(zip((*a, *b), (*left, *right), strict=True)))
+
+
+def states(dtypes: Sequence[DType]) -> tuple[tuple[Temp, ...], tuple[Temp, ...]]:
+    """The parameters of a combiner."""
+    left, right = (tuple(Temp(f"{side}{at}", dtype) for at, dtype in enumerate(dtypes)) for side in ("left", "right"))
+    return left, right
+
+
+def folding(op: str, dtype: DType) -> Combiner:
+    """The combiner that applies `add`, `mul`, `max`, `min`, `and` or `or`."""
+    identity = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest, "and": -1, "or": 0}[op]
+    (a,), (b,) = states([dtype])
+    return Combiner(op, (const(identity, dtype),), (apply(op, a, b),))
+
+
+def locating(op: str, dtype: DType, position: DType = DType.I64) -> Combiner:
+    """The `max` or `min` and its position. NaN wins, and the lowest position wins a tie."""
+    (a, a_at), (b, b_at) = states([dtype, position])
+    better, tied = apply("lt", *((b, a) if op == "max" else (a, b))), apply("eq", a, b)
+    if dtype.is_float:
+        a_nan, b_nan = apply("ne", a, a), apply("ne", b, b)
+        better = apply("or", better, apply("and", a_nan, apply("not", b_nan)))
+        tied = apply("or", tied, apply("and", a_nan, b_nan))
+    keep = apply("or", better, apply("and", tied, apply("lt", a_at, b_at)))
+    identity = (*folding(op, dtype).identity, const(position.highest, position))
+    return Combiner(f"arg{op}", identity, (select(keep, a, b), select(keep, a_at, b_at)))

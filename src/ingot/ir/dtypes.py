@@ -1,0 +1,81 @@
+"""The element types that kernels compute with."""
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+
+class DType(Enum):
+    """Each member's value is the name of its torch dtype."""
+
+    BOOL = "bool"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.bits = int("".join(filter(str.isdigit, name)) or 8)
+        self.size = self.bits // 8
+        self.is_float = "float" in name
+        self.is_integer = "int" in name
+        self.is_signed = name.startswith("int")
+        self.is_half = self.is_float and self.bits == 16
+        # NumPy has no bfloat16, so those values are held as the float32 that equals them.
+        self.numpy: np.dtype[Any] = np.dtype("float32" if name == "bfloat16" else name)
+
+    @property
+    def lowest(self) -> float:
+        return -np.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
+
+    @property
+    def highest(self) -> float:
+        return np.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+    __str__ = __repr__
+
+
+def convert(values: Any, dtype: DType) -> Any:
+    """What a cast means, on NumPy values: integers wrap, floats round to even, and float to integer truncates.
+
+    As in PyTorch, a cast to a 16-bit float goes through float32, and one from a float to a narrow integer goes
+    through a wide one. A float beyond the range of int64, or NaN, gives an unspecified integer.
+    """
+    values = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if dtype.is_half:
+            values = values.astype(np.float32)
+        elif dtype.is_integer and dtype is not DType.U64 and values.dtype.kind == "f":
+            values = values.astype(np.int64)
+        if dtype is DType.BF16:
+            bits = values.view(np.uint32)
+            rounded = (bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) & np.uint32(0xFFFF0000)
+            return np.where(np.isnan(values), np.float32("nan"), np.asarray(rounded).view(np.float32))
+        return values.astype(dtype.numpy)
+
+
+def to_bits(values: Any, dtype: DType) -> Any:
+    """The unsigned integers that hold `values` in memory."""
+    values = np.asarray(values, dtype.numpy)
+    if dtype is DType.BF16:
+        return (values.view(np.uint32) >> np.uint32(16)).astype(np.uint16)
+    return values.view(f"uint{dtype.bits}")
+
+
+def from_bits(bits: Any, dtype: DType) -> Any:
+    bits = np.asarray(bits, f"uint{dtype.bits}")
+    if dtype is DType.BF16:
+        return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return bits != 0 if dtype is DType.BOOL else bits.view(dtype.numpy)

@@ -1,0 +1,125 @@
+"""Funcs: pure definitions of tensors, element by element.
+
+A broadcast is an index that omits a variable, a view is a substitution into a read, and a concatenation is a select
+whose reads are masked. So there are only three kinds of Func: what is given, what is mapped and what is reduced.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ingot.index import Expr, Shape, Var, axes_of, row_major
+from ingot.ir.combiners import Combiner
+from ingot.ir.dtypes import DType
+from ingot.ir.values import Value, read
+
+if TYPE_CHECKING:
+    from ingot.ir.graph import Handle
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op of the traced graph that a Func came from."""
+
+    op: str  # such as "aten.add.Tensor"
+    node: str = ""  # the graph node's name
+    source: str = ""  # the user's stack trace
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Func:
+    name: str
+    axes: tuple[Var, ...]
+    device: str = "cpu"  # as `str(torch.device)` spells it
+    strides: Shape | None = None  # the layout that eager gives it, if any
+    origin: Origin | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(axis.extent for axis in self.axes)
+
+    @property
+    def layout(self) -> Shape:
+        """The strides that it has if it is stored."""
+        return row_major(self.shape) if self.strides is None else self.strides
+
+    @property
+    def bodies(self) -> tuple[Value, ...]:
+        return ()
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(body.dtype for body in self.bodies)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Input(Func):
+    """A tensor that exists on the host's side: an argument, a constant, or the result of a library call."""
+
+    handle: Handle
+    dtype: DType
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (self.dtype,)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Map(Func):
+    """`self[axes] = body`."""
+
+    body: Value
+
+    @property
+    def bodies(self) -> tuple[Value, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Reduce(Func):
+    """`self[axes]` is `elements`, combined over all of `reduced` in any order."""
+
+    reduced: tuple[Var, ...]
+    combiner: Combiner
+    elements: tuple[Value, ...]
+
+    @property
+    def bodies(self) -> tuple[Value, ...]:
+        return self.elements
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tensor that is some Func's elements, rearranged: `self[axes]` is `func[indices]`. It costs nothing.
+
+    `func` has a single result. `strides` are those that eager gives the tensor, where the host may get to see it.
+    """
+
+    func: Func
+    shape: Shape
+    indices: tuple[Expr, ...]
+    strides: Shape | None = field(default=None)
+
+    @staticmethod
+    def of(func: Func) -> View:
+        axes = axes_of(func.shape)
+        return View(func, func.shape, axes, func.strides)
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return axes_of(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.func.dtypes[0]
+
+    def indices_at(self, position: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        values = dict(zip(self.axes, position, strict=True))
+        return tuple(index.substitute(values) for index in self.indices)
+
+    def at(self, position: tuple[Expr, ...]) -> Value:
+        return read(self.func, self.indices_at(position))

@@ -1,0 +1,96 @@
+"""A whole program, as the front end hands it to the planner: Funcs, and the host's work between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ingot.index import Expr, Symbol
+from ingot.ir.funcs import Func, Input, Origin, View
+
+
+class Handle:
+    """A Python object that exists while the program runs: a tensor, a number, a tuple, anything."""
+
+
+@dataclass(eq=False)
+class Argument(Handle):
+    position: int
+
+
+@dataclass(eq=False)
+class Constant(Handle):
+    value: Any
+
+
+@dataclass(eq=False)
+class Call(Handle):
+    """`target(*args, **kwargs)` on the host. Calls keep their order, and none is dropped.
+
+    Inside lists, tuples, dicts and slices, a `Handle` stands for its object, an `Expr` for its int, and a `View` for
+    a tensor that holds those elements.
+    """
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+    is_library: bool = False  # it computes on tensors, so the report lists it; `getitem` and `sym_size` do not
+    may_alias: bool = False  # its result may share memory with an operand
+
+
+@dataclass(eq=False)
+class Bind:
+    """Gives a symbol the value of an int on the host."""
+
+    symbol: Symbol
+    source: Handle
+
+
+@dataclass(eq=False)
+class Mutation:
+    """Overwrites an argument with `value` once everything has read its old contents."""
+
+    destination: Input
+    value: View
+    origin: Origin | None = None
+
+
+Node = Func | Call | Bind
+
+
+@dataclass
+class Graph:
+    """`nodes` lists each Func, Call and Bind after all that it uses. `outputs` are spelt like a Call's arguments.
+
+    An output that views a mutated argument shows its new contents. Views of one Func share memory.
+    """
+
+    argument_count: int
+    nodes: list[Node]
+    mutations: list[Mutation]
+    outputs: list[Any]
+    hints: dict[Symbol, int] = field(default_factory=dict)  # each symbol's value when the program was traced
+
+
+Operand = Handle | View | Expr
+
+
+def map_operands(tree: Any, change: Callable[[Any], Any], kinds: Any = Operand) -> Any:
+    """`tree` with `change` applied to each of its members that is one of `kinds`."""
+    if isinstance(tree, kinds):
+        return change(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(map_operands(item, change, kinds) for item in tree)
+    if type(tree) is dict:
+        return {key: map_operands(item, change, kinds) for key, item in tree.items()}
+    if type(tree) is slice:
+        return slice(*map_operands((tree.start, tree.stop, tree.step), change, kinds))
+    return tree
+
+
+def operands_in(tree: Any, kinds: Any = Operand) -> Iterator[Any]:
+    found: list[Any] = []
+    map_operands(tree, found.append, kinds)
+    return iter(found)

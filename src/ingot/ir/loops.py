@@ -1,0 +1,116 @@
+"""The loop IR: what one thread of one block does. Every target starts from it.
+
+In a finished `Kernel`, each `Let` binds a single node whose children are `Temp`s and `Const`s, and a `Store` stores
+one of those. A `Temp` or a declared buffer is visible to the rest of its own block of statements. Control flow
+is the same for all threads of a block: what differs between threads is masked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from ingot.index import Expr, Predicate, Symbol, Var
+from ingot.ir.memory import Buffer
+from ingot.ir.values import Fault, Temp, Value
+
+
+class LoopKind(Enum):
+    SERIAL = "serial"
+    UNROLLED = "unrolled"  # the extent is constant
+    # CPU only. The extent is constant, the body is only Lets and Stores, and all iterations run as the lanes of one
+    # vector, statement by statement. No two lanes that pass a Store's mask write the same element.
+    VECTOR = "vector"
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `body` with `var` from 0 up to its extent, which may be zero."""
+
+    var: Var
+    kind: LoopKind
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Predicate
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Declare:
+    """Makes a buffer of constant size in registers, with unspecified contents."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Let:
+    temp: Temp
+    value: Value
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    index: Expr
+    value: Value
+    mask: Predicate
+
+
+@dataclass(frozen=True)
+class Move:
+    """GPU only. Copies `count` consecutive elements in one access of 2, 4, 8 or 16 bytes, aligned on both sides.
+
+    Where the mask fails, a destination in registers is zeroed and any other is left alone. A move from global to
+    shared memory is asynchronous: it is complete at this thread's next `Barrier`.
+    """
+
+    destination: Buffer
+    to: Expr
+    source: Buffer
+    start: Expr
+    count: int
+    mask: Predicate
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """GPU only. Waits for every thread of the block, and makes their writes visible to each other."""
+
+
+Statement = For | If | Declare | Let | Store | Move | Barrier
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch: `body` runs for every `block` and `thread`. Blocks are independent, and run in any order.
+
+    On the CPU a block is a task for one core, and there is one thread. The arguments of a launch are `parameters`
+    (an address, or a number for a buffer in `Memory.ARGUMENT`) and then the values of `symbols`. Parameters that are
+    written overlap no other.
+    """
+
+    name: str
+    parameters: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    symbols: tuple[Symbol, ...]
+    block: Var
+    thread: Var
+    shared: tuple[Buffer, ...]
+    faults: tuple[Fault, ...]  # of all the `Checked` values in the body
+    body: Block
+
+
+def statements(block: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, at any depth, in program order."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, For):
+            yield from statements(statement.body)
+        elif isinstance(statement, If):
+            yield from statements(statement.then + statement.otherwise)

@@ -1,0 +1,39 @@
+"""What a machine offers to a schedule."""
+
+from dataclasses import dataclass
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Cpu:
+    vector_bytes: int
+    processors: int
+    name: str = "cpu"
+    stack_bytes: int = 256 * 1024  # what one kernel may keep on a worker's stack
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # the target, such as "sm_90a"
+    processors: int
+    shared_bytes: int  # the most that one block can have
+    vector_bytes: int = 16
+    max_threads: int = 1024
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.name == "sm_90a"
+
+
+Machine = Cpu | Gpu
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("sm_80", processors=108, shared_bytes=163 * 1024),
+        Gpu("sm_86", processors=84, shared_bytes=99 * 1024),
+        Gpu("sm_89", processors=128, shared_bytes=99 * 1024),
+        Gpu("sm_90a", processors=132, shared_bytes=227 * 1024),
+    )
+}

@@ -1,0 +1,29 @@
+"""Where a kernel's data lives."""
+
+from enum import Enum
+
+from ingot.index import Expr, Interned, node
+from ingot.ir.dtypes import DType
+
+ALIGNED = 16  # bytes: the widest access that a GPU thread makes
+
+
+class Memory(Enum):
+    GLOBAL = "global"
+    SHARED = "shared"  # one copy per block
+    REGISTERS = "registers"  # one copy per thread; on the CPU, the stack
+    ARGUMENT = "argument"  # one element passed by value: how a GPU kernel reads a 0-d CPU tensor
+
+
+@node
+class Buffer(Interned):
+    """A flat array of `size` elements, whose address is a multiple of `alignment` bytes."""
+
+    name: str
+    dtype: DType
+    size: Expr
+    memory: Memory
+    alignment: int
+
+    def __repr__(self) -> str:
+        return self.name

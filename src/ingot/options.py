@@ -1,0 +1,55 @@
+"""The options of a compilation, and the modes that name sets of them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ingot.errors import OptionError
+
+TARGETS = ("auto", "cpu", "sm_80", "sm_86", "sm_89", "sm_90a")
+
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {},
+    "max-autotune": {},
+    "max-autotune-no-cudagraphs": {},
+}
+
+_CHOICES = {"target": TARGETS}
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field can also come from the environment, as `INGOT_` and its name in capitals."""
+
+    target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
+    cache_dir: str = ""  # empty for the user's cache folder
+    cache: bool = True
+
+    @staticmethod
+    def resolve(mode: str | None = None, given: Mapping[str, Any] | None = None) -> "Options":
+        """What is given wins over the mode, and the mode over the environment."""
+        if mode is not None and mode not in MODES:
+            raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+        kinds = {field.name: field.type for field in fields(Options)}
+        chosen = {name: os.environ[key] for name in kinds if os.environ.get(key := f"INGOT_{name.upper()}")}
+        chosen |= MODES[mode or "default"] | dict(given or {})
+        for name in chosen:
+            if name not in kinds:
+                raise OptionError(f"unknown option {name!r}; the options are {', '.join(kinds)}")
+        return Options(**{name: _parse(name, kinds[name], value) for name, value in chosen.items()})
+
+
+def _parse(name: str, kind: Any, value: Any) -> Any:
+    parsed = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if kind is bool and isinstance(value, str | int):
+        parsed = _TRUTH.get(str(value).strip().lower())
+    elif kind is int and isinstance(value, str) and value.strip().isdecimal():
+        parsed = int(value)
+    if type(parsed) is not kind:
+        raise OptionError(f"the option {name!r} takes a {kind.__name__}, not {value!r}")
+    if name in _CHOICES and parsed not in _CHOICES[name]:
+        raise OptionError(f"unknown {name} {value!r}; choose from {', '.join(_CHOICES[name])}")
+    return parsed
