@@ -1,0 +1,149 @@
+"""The disk cache: one checksummed file per entry, renamed into place.
+
+It only ever saves time. Whatever goes wrong with it, the caller sees a miss and the user at most one warning.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import warnings
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from threading import Lock
+from typing import NamedTuple
+
+from ingot.options import Options
+
+LIMIT = 2**30  # bytes
+_CHECKSUM_BYTES = sha256().digest_size
+_OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.partial)?")  # nothing else in the folder is ever deleted
+
+
+class Entry(NamedTuple):
+    last_used_ns: int
+    size: int
+    path: Path
+
+
+class DiskCache:
+    """Maps text to bytes. Threads and processes may share a folder. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None, limit: int = LIMIT) -> None:
+        self.folder, self.limit = folder, limit
+        self._first_warning = Lock()
+
+    @staticmethod
+    def for_options(options: Options) -> DiskCache:
+        return _cache_in(_folder(options.cache_dir) if options.cache else None)
+
+    def get(self, key: str) -> bytes | None:
+        if self.folder is None:
+            return None
+        digest = _digest(key)
+        path = self.folder / digest.hex()
+        try:
+            _require_private(self.folder)
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum != _checksum(digest, data):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return data
+
+    def put(self, key: str, data: bytes) -> None:
+        if self.folder is None:
+            return
+        digest = _digest(key)
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _require_private(self.folder)
+            _write_whole(self.folder / digest.hex(), _checksum(digest, data) + data)
+        except OSError as error:
+            if self._first_warning.acquire(blocking=False):
+                warnings.warn(f"Ingot cannot keep kernels in {self.folder}: {error}", RuntimeWarning, stacklevel=2)
+            return
+        # Listing the folder is slow, so it happens about once per 64th of the limit that is written. The digest is the
+        # die, which needs no count shared between processes. Evicting to 3/4 leaves room for a long run of misses.
+        if int.from_bytes(digest) % self.limit < 64 * (len(data) + _CHECKSUM_BYTES):
+            self._evict(down_to=self.limit * 3 // 4)
+
+    def entries(self) -> list[Entry]:
+        """From the least recently used to the most, with any file that a killed writer left."""
+        found = []
+        with suppress(OSError):
+            for path in self.folder.iterdir() if self.folder else ():
+                if _OURS.fullmatch(path.name):
+                    with suppress(OSError):
+                        status = path.stat()
+                        found.append(Entry(status.st_mtime_ns, status.st_size, path))
+        return sorted(found)
+
+    def clear(self) -> None:
+        self._evict(down_to=-1)
+
+    def _evict(self, down_to: int) -> None:
+        entries = self.entries()
+        size = sum(entry.size for entry in entries)
+        for entry in entries:
+            if size <= down_to:
+                break
+            with suppress(OSError):
+                entry.path.unlink()
+            size -= entry.size
+
+
+@cache
+def _cache_in(folder: Path | None) -> DiskCache:
+    """One object per folder, so that a bad folder gets one warning however many graphs are compiled."""
+    return DiskCache(folder)
+
+
+def _folder(chosen: str) -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    default = os.path.join(base if os.path.isabs(base) else "~/.cache", "ingot")
+    return Path(os.path.expanduser(chosen or default)).absolute() / "kernels"
+
+
+def _require_private(folder: Path) -> None:
+    """Entries are machine code that this process will run, so nobody else may be able to write them."""
+    status = folder.stat()
+    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        raise PermissionError("other users can write to the folder")
+
+
+def _write_whole(path: Path, contents: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(contents)
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def _digest(key: str) -> bytes:
+    return sha256(key.encode(errors="surrogatepass")).digest()
+
+
+def _checksum(digest: bytes, data: bytes) -> bytes:
+    """It covers the key, so a sound entry under another's name is a miss."""
+    return sha256(digest + data).digest()
+
+
+@cache
+def source_fingerprint() -> str:
+    """A hash of Ingot's own files, for keys whose value depends on how the compiler is written."""
+    package, fingerprint = Path(__file__).parents[1], sha256()
+    for path in sorted(package.rglob("*")):
+        if path.suffix in (".py", ".cu", ".cuh", ".ll") and path.is_file():
+            fingerprint.update(_checksum(_digest(path.relative_to(package).as_posix()), path.read_bytes()))
+    return fingerprint.hexdigest()

@@ -1,0 +1,60 @@
+"""What every test shares: a cache of its own, a fresh Dynamo, and the places where kernels run."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a compiled function runs: tensors go on `device`, and kernels are made for `target`."""
+
+    name: str
+    device: str
+    target: str
+
+    @property
+    def options(self):
+        return {"target": self.target}
+
+    def compile(self, f, options=None, **keywords):
+        return torch.compile(f, backend="ingot", options=self.options | (options or {}), **keywords)
+
+
+PLACES = [
+    pytest.param(Place("cpu", "cpu", "cpu"), id="cpu"),
+    pytest.param(Place("simulator", "cpu", "sm_90a"), id="simulator"),
+    pytest.param(Place("card", "cuda", "auto"), id="card", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    return request.param
+
+
+def pytest_configure():
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))  # two, so that kernels still share work
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INGOT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
