@@ -1,0 +1,127 @@
+"""What names mean to a group of threads. A value is a NumPy array that broadcasts to [block, thread]."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ingot.index import Expr, Leaf, Loaded, Predicate, evaluate, polynomial
+from ingot.ir.dtypes import convert, from_bits, to_bits
+from ingot.ir.machine import WARP
+from ingot.ir.memory import Buffer
+from ingot.ir.ops import OPS
+from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Temp, Value
+from ingot.targets.simulator.storage import Access, Bits, Storage
+from ingot.targets.simulator.wave import Integers, Misbehaviour, Wave
+
+
+@dataclass
+class Scope:
+    wave: Wave
+    lanes: Integers  # [block, thread]: the threads that run in this scope
+    fixed: frozenset[Leaf]  # the block, the thread and the symbols, which no statement changes
+    names: dict[Leaf | Temp, Any]
+    storage: dict[Buffer, Storage]
+    known: dict[Expr, Any] = field(default_factory=dict)  # the values of expressions of `fixed` leaves
+
+    def nested(self) -> Scope:
+        return replace(self, names=dict(self.names), storage=dict(self.storage))
+
+    def of_blocks(self, chosen: Any) -> Scope:
+        """A nested scope for the blocks where `chosen` is true."""
+        if chosen.all():
+            return self.nested()
+        names = {name: v[chosen] if np.ndim(v) and len(v) > 1 else v for name, v in self.names.items()}
+        return Scope(self.wave, self.lanes[chosen], self.fixed, names, dict(self.storage))
+
+    def misbehaviour(self, deed: str) -> Misbehaviour:
+        return Misbehaviour(self.lanes[0, 0], deed)
+
+    def __getitem__(self, name: Leaf | Temp) -> Any:
+        if isinstance(name, Loaded):
+            return self.value(name.source).astype(np.int64)  # type: ignore[arg-type]
+        if name not in self.names:
+            raise self.misbehaviour(f"uses `{name}`, which is not defined here")
+        return self.names[name]
+
+    def memory(self, buffer: Buffer) -> Storage:
+        if buffer not in self.storage:
+            raise self.misbehaviour(f"uses `{buffer}`, which is not declared here")
+        return self.storage[buffer]
+
+    def index(self, e: Expr) -> Any:
+        steady, changing = _split(e, self.fixed)
+        if steady not in self.known:
+            self.known[steady] = evaluate(steady, self)  # type: ignore[arg-type]
+        return self.known[steady] + evaluate(changing, self)  # type: ignore[arg-type]
+
+    def holds(self, predicate: Predicate) -> Any:
+        result = np.True_
+        for margin in predicate.margins:
+            result = result & (self.index(margin) >= 0)
+        return result
+
+    def value(self, value: Value) -> Any:
+        match value:
+            case Temp():
+                return self[value]
+            case Const():
+                return from_bits(value.bits, value.dtype)
+            case Apply():
+                result = np.asarray(OPS[value.op].meaning(*map(self.value, value.operands)))
+                return result if result.dtype == value.dtype.numpy else convert(result, value.dtype)
+            case Cast():
+                return convert(self.value(value.source), value.dtype)
+            case Bitcast():
+                return from_bits(to_bits(self.value(value.source), value.source.dtype), value.dtype)
+            case IndexValue():
+                return convert(self.index(value.expr), value.dtype)
+            case Holds():
+                return self.holds(value.predicate)
+            case Load():
+                return from_bits(self._load(value), value.dtype)
+            case Checked():
+                ok = self.value(value.ok)
+                if np.any(self.holds(value.mask) & ~ok):
+                    raise value.fault.error(value.fault.message)
+                return np.where(ok, self.value(value.value), np.zeros((), value.dtype.numpy))
+            case Shuffle():
+                return self._shuffle(value)
+        raise self.misbehaviour(f"evaluates a {type(value).__name__}, which has no place in a finished kernel")
+
+    def where(self, active: Any, values: Any) -> Any:
+        """The flat list of the values of the lanes that are `active`."""
+        if np.shape(values) != self.lanes.shape:
+            values = np.broadcast_to(values, self.lanes.shape)
+        return values.ravel() if active.all() else values[np.broadcast_to(active, self.lanes.shape)]
+
+    def access(self, active: Any, start: Expr, count: int = 1, asynchronous: bool = False) -> Access:
+        elements = self.where(active, self.index(start)) + np.arange(count)[:, None]
+        return Access(self.wave, self.where(active, self.lanes), elements, asynchronous)
+
+    def _load(self, load: Load) -> Bits:
+        active = self.holds(load.mask)
+        found = self.memory(load.buffer).read(self.access(active, load.index))
+        if found.size == self.lanes.size:
+            return found.reshape(self.lanes.shape)
+        bits = np.zeros(self.lanes.shape, found.dtype)
+        bits[np.broadcast_to(active, bits.shape)] = found[0]
+        return bits
+
+    def _shuffle(self, shuffle: Shuffle) -> Any:
+        threads = self.lanes.shape[1]
+        if threads % WARP:
+            raise Misbehaviour(self.lanes[0, -1], f"shuffles in a warp of only {threads % WARP} threads")
+        if not 0 <= shuffle.distance < WARP:
+            raise self.misbehaviour("shuffles with a lane outside its warp")
+        return np.broadcast_to(self.value(shuffle.source), self.lanes.shape)[:, np.arange(threads) ^ shuffle.distance]
+
+
+@lru_cache(maxsize=1 << 12)
+def _split(e: Expr, fixed: frozenset[Leaf]) -> tuple[Expr, Expr]:
+    """The terms of `fixed` leaves, and the rest. The first has no constant, so neighbouring accesses share it."""
+    steady = [term for term in e.terms if term[0] and all(atom.leaves <= fixed for atom in term[0])]
+    return polynomial(steady), polynomial(term for term in e.terms if term not in steady)
