@@ -1,0 +1,120 @@
+"""A backend's own compile time: `python compile_time.py --against inductor ingot --only softmax_4k gpt2_train`.
+
+Each figure comes from a fresh process that has compiled one throwaway function. Cold starts from empty
+caches; warm reuses them. What is subtracted is the time of a backend that only traces, decomposes and
+partitions, so a warm figure can be negative where a cache skips some of that. `--jobs` measures
+several names side by side; they then compete for cores, so keep it well under their number.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "INGOT_CACHE_DIR")
+LINE = "{name:22}{contender:12} tracing {tracing:5.2f} s, then cold {cold:+6.2f} s, warm {warm:+6.2f} s"
+
+
+def register_tracing_only():
+    import torch
+    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+    from torch._decomp import core_aten_decompositions
+    from torch._dynamo.backends.common import aot_autograd
+
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+        decompositions=core_aten_decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    torch._dynamo.register_backend(backend, name="tracing")
+
+
+def first_call(name, contender):
+    import scoreboard
+    import torch
+    from workloads import WORKLOADS, Make
+
+    register_tracing_only()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    throwaway = torch.ones(8, 8, device=device, requires_grad=True)
+    scoreboard.compiled(lambda x: (x @ x).cos().sum(), contender)(throwaway).backward()
+    if name in WORKLOADS:
+        f, args = WORKLOADS[name].build(Make(device))
+        tangents = [torch.randn_like(o) for o in scoreboard.tensors(f(*args))]
+        eager, step = (
+            lambda run=run: scoreboard.step(run, args, tangents) for run in (f, scoreboard.compiled(f, contender))
+        )
+    else:
+        import models
+
+        with torch.device(device):
+            model, inputs = models.MODELS[name]()
+        eager, step = (models.stepper(model, inputs, c) for c in ("eager", contender))
+    eager()
+    start = time.perf_counter()
+    step()
+    first = time.perf_counter() - start
+    step()
+    return first - (time.perf_counter() - start - first)
+
+
+def in_fresh_process(name, contender, folder):
+    env = os.environ | {cache: f"{folder}/{cache}" for cache in CACHES} | {"CUDA_CACHE_DISABLE": "1"}
+    command = [sys.executable, __file__, "--child", "--only", name, "--against", contender]
+    return float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
+
+
+def measure(name, contenders):
+    with tempfile.TemporaryDirectory() as folder:
+        tracing = in_fresh_process(name, "tracing", folder)
+    rows = []
+    for contender in contenders:
+        with tempfile.TemporaryDirectory() as folder:
+            cold, warm = (in_fresh_process(name, contender, folder) - tracing for _ in range(2))
+        rows.append({"name": name, "contender": contender, "tracing": tracing, "cold": cold, "warm": warm})
+    return rows
+
+
+def expand(names):
+    """Each group becomes its workloads. No names at all mean every workload."""
+    from workloads import WORKLOADS
+
+    def members(name):
+        return [member for member, workload in WORKLOADS.items() if workload.group == name] or [name]
+
+    return [member for name in names or WORKLOADS for member in members(name)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", nargs="+", default=["inductor"])
+    parser.add_argument("--only", nargs="+", help="workload, group or model names (default: every workload)")
+    parser.add_argument("--jobs", type=int, default=1, help="how many names to measure side by side")
+    parser.add_argument("--json", help="append a line per name and contender to this file")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        print(first_call(options.only[0], options.against[0]))
+        return 0
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    with ThreadPoolExecutor(options.jobs) as pool:
+        pending = {name: pool.submit(measure, name, options.against) for name in expand(options.only)}
+        for name, rows in pending.items():
+            if rows.exception():  # one broken name must not cost the rest of the run
+                print(f"{name:22}FAILED {rows.exception()}", flush=True)
+                continue
+            for row in rows.result():
+                print(LINE.format(**row), flush=True)
+                if options.json:
+                    with open(options.json, "a") as file:
+                        print(json.dumps(row), file=file)
+    return any(rows.exception() for rows in pending.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

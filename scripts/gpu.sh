@@ -1,0 +1,87 @@
+#!/usr/bin/env bash
+# Checks and times this checkout on a machine that has a GPU, torch and the other dependencies. It needs no network.
+set -uo pipefail
+
+usage() {
+  cat <<'END'
+usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
+
+  install                 only install the checkout, which every other stage does first
+  tests                   the tests marked `gpu`
+  regressions             tests/cases/regressions.py against eager
+  scoreboard [NAME ...]   time workloads or groups, and hold them against their targets
+  models [NAME ...]       time whole models
+  compile-time [NAME ...] cold and warm compile times of workloads, groups or models
+
+RESULTS   the folder for the log and the figures (build/results)
+AGAINST   the contenders to time (eager ingot)
+JOBS      how many tests or compilations run side by side (a quarter of the cores)
+PYTHON    the interpreter to install into and run (python3)
+END
+}
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+python=${PYTHON:-python3}
+jobs=${JOBS:-$((($(nproc) + 3) / 4))}
+read -ra against <<<"${AGAINST:-eager ingot}"
+
+is_stage() { [[ $1 =~ ^(install|tests|regressions)$ ]] || takes_names "$1"; }
+takes_names() { [[ $1 =~ ^(scoreboard|models|compile-time)$ ]]; }
+
+# Runs benchmarks/$1.py on the names that follow, into a fresh $1.jsonl.
+benchmark() {
+  local script=$1
+  shift
+  : >"$results/$script.jsonl"
+  "$python" "benchmarks/$script.py" --json "$results/$script.jsonl" "${flags[@]}" ${1:+--only} "$@"
+}
+
+run_stage() {
+  local stage=$1 flags=(--against "${against[@]}") contender
+  shift
+  case $stage in
+    install) "$python" -m ingot doctor ;;
+    tests) "$python" -m pytest -q -m "gpu and not slow" -n "$jobs" --dist worksteal --tb=short ;;
+    regressions) "$python" tests/cases/check.py tests/cases/regressions.py --backend ingot --device cuda ;;
+    scoreboard) benchmark scoreboard "$@" && "$python" benchmarks/judge.py "$results/scoreboard.jsonl" "$@" ;;
+    models) benchmark models "$@" ;;
+    compile-time)
+      flags=(--jobs "$jobs" --against)
+      for contender in "${against[@]}"; do [[ $contender == eager ]] || flags+=("$contender"); done
+      benchmark compile_time "$@"
+      ;;
+  esac
+}
+
+# A stage that fails does not stop the later ones, but it fails the run.
+run_all() {
+  local failed=() words start
+  "$python" -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-build-isolation -e . || return
+  while (($#)); do
+    words=("$1")
+    shift
+    while (($#)) && ! is_stage "$1"; do words+=("$1") && shift; done
+    echo "== ${words[*]}"
+    start=$SECONDS
+    run_stage "${words[@]}" || failed+=("${words[0]}")
+    echo "== ${words[0]} took $((SECONDS - start)) s"
+  done
+  echo "== failed stages: ${failed[*]:-none}"
+  ((${#failed[@]} == 0))
+}
+
+(($#)) || set -- install tests regressions scoreboard models compile-time
+stage=
+for word; do
+  if [[ $word == -h || $word == --help ]]; then
+    usage && exit
+  elif is_stage "$word"; then
+    stage=$word
+  elif ! takes_names "$stage"; then
+    echo "unknown stage: $word" >&2 && usage >&2 && exit 2
+  fi
+done
+
+results=$(realpath -m -- "${RESULTS:-$checkout/build/results}")
+mkdir -p "$results" && cd "$checkout" || exit
+run_all "$@" 2>&1 | tee "$results/log.txt"
