@@ -1,0 +1,5 @@
+"""`python -m ingot`."""
+
+from ingot.tools.cli import app
+
+app(prog_name="ingot")

@@ -1,0 +1,1 @@
+"""What users hold: reports on a compilation, and the command line."""
