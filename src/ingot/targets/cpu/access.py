@@ -1,0 +1,216 @@
+"""Loads and stores, in the cheapest form that the index and the mask allow.
+
+Where the lanes' offsets from a shared base are constants, they are covered by a few windows of consecutive elements,
+each one plain access and a shuffle. For four lanes:
+
+    index           offsets     windows
+    i + lane        0 1 2 3     [0, 4)
+    i - lane        0 -1 -2 -3  [-3, 1)
+    i + lane // 2   0 0 1 1     [0, 2)
+    i + 2 * lane    0 2 4 6     [0, 4) and [3, 7)
+
+A window never reaches below the least offset or above the greatest, so it stays inside the buffer. Any other index is
+a gather or a scatter.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from ingot.index import Expr, Predicate, provably_within
+from ingot.ir.dtypes import DType
+from ingot.ir.memory import Buffer, Memory
+from ingot.targets.cpu.builder import Pointer, Reg
+from ingot.targets.cpu.indices import Scope
+
+MOST_WINDOWS = 8  # beyond this, the shuffles cost more than a gather
+
+
+def stored_as(dtype: DType) -> DType:
+    return DType.U8 if dtype is DType.BOOL else dtype
+
+
+def windows_over(offsets: Sequence[int], width: int) -> list[range]:
+    """The fewest ranges of at most `width` that hold every offset. Each starts and ends on one."""
+    windows: list[range] = []
+    for offset in sorted(set(offsets)):
+        start = windows.pop().start if windows and offset < windows[-1].start + width else offset
+        windows.append(range(start, offset + 1))
+    return windows
+
+
+def _widened(window: range, limits: range) -> range:
+    """A window whose length is a power of two, if `limits` has room: an odd length takes several loads."""
+    length = 1 << (len(window) - 1).bit_length()
+    start = min(window.start, limits.stop - length)
+    return range(start, start + length) if start >= limits.start else window
+
+
+class Access:
+    """One load or store."""
+
+    def __init__(self, scope: Scope, buffer: Buffer, address: Pointer, index: Expr, mask: Predicate) -> None:
+        self.scope, self.builder, self.lanes = scope, scope.builder, scope.lanes
+        self.dtype = buffer.dtype
+        index = scope.settle(index)
+        self.mask = scope.mask(scope.settle(mask))
+        shared, self.rest = scope.split(index)
+        self.base = address + scope.index(shared)
+        self.zero = self.builder.constant(0, address.dtype)
+        # On the stack, touching a masked element harms nobody, and only plain accesses let a buffer become registers.
+        self.is_private = buffer.memory is Memory.REGISTERS and provably_within(index, buffer.size)
+        pattern = scope.pattern(self.rest)
+        self.offsets = {lane: at for lane, at in enumerate(pattern or ()) if self.mask.live[lane]}
+        self.windows = windows_over(list(self.offsets.values()), self.lanes)
+        if len(self.windows) > min(MOST_WINDOWS, max(1, self.lanes // 2)):
+            self.windows = []
+
+    @cached_property
+    def _lane_at(self) -> dict[int, int]:
+        return {offset: lane for lane, offset in self.offsets.items()}
+
+    @property
+    def _is_one_to_one(self) -> bool:
+        return bool(self.windows) and len(self._lane_at) == len(self.offsets)
+
+    def _passing(self) -> Reg | None:
+        """The lanes that pass the mask, given that its uniform part holds, or None for all."""
+        live = None if all(self.mask.live) else self.builder.constants(self.mask.live, DType.BOOL)
+        if not self.mask.varying:
+            return live
+        varying = self.scope.holds(self.mask.varying)
+        return varying if live is None else varying & live
+
+    def load(self) -> Reg:
+        is_uniform = self.rest.constant is not None and all(self.mask.live) and not self.mask.varying
+        zeros = self.zero if is_uniform else self.zero.spread(self.lanes)
+        if not any(self.mask.live):
+            value = self.zero
+        else:
+            value = self.builder.branch(self.mask.uniform, self.base.load if is_uniform else self._load, lambda: zeros)
+        return value.differs(0) if self.dtype is DType.BOOL else value
+
+    def _load(self) -> Reg:
+        passing = self._passing()
+        if not self.windows:
+            return self._gather(passing)
+        if passing is None:
+            return self._load_windows()
+        if self.is_private or not self.mask.varying:
+            return passing.select(self._load_windows(), 0)
+        if self._is_one_to_one and self.builder.isa.masks(self.dtype):
+            return self._only_live(self._load_windows(passing))
+        whole = self.scope.holds_in_every_lane(self.mask.varying)
+        return self.builder.branch(whole, lambda: self._only_live(self._load_windows()), lambda: self._gather(passing))
+
+    def _only_live(self, value: Reg) -> Reg:
+        return value if all(self.mask.live) else self.builder.constants(self.mask.live, DType.BOOL).select(value, 0)
+
+    def _load_windows(self, passing: Reg | None = None) -> Reg:
+        limits = range(self.windows[0].start, self.windows[-1].stop)
+        result = None
+        for window in (_widened(window, limits) for window in self.windows):
+            start = self.base + window.start
+            part = start.load(len(window)) if passing is None else _masked_load(start, self._wanted(window, passing))
+            picks = {lane: at - window.start for lane, at in self.offsets.items() if at in window}
+            part = part.shuffle([picks.get(lane, lane % len(window)) for lane in range(self.lanes)])
+            blend = [lane + self.lanes * (lane in picks) for lane in range(self.lanes)]
+            result = part if result is None else result.shuffle(blend, part)
+        assert result is not None
+        return result
+
+    def _wanted(self, window: range, passing: Reg | None) -> Reg:
+        """Which elements of a window belong to a lane that passes."""
+        owned = [at in self._lane_at for at in window]
+        if passing is None:
+            return self.builder.constants(owned, DType.BOOL)
+        wanted = self._in_memory_order(passing, window)
+        return wanted if all(owned) else wanted & self.builder.constants(owned, DType.BOOL)
+
+    def _in_memory_order(self, value: Reg, window: range) -> Reg:
+        return value.shuffle([self._lane_at.get(at, 0) for at in window])
+
+    def _gather(self, passing: Reg | None) -> Reg:
+        offsets, zeros = self.scope.index(self.rest).spread(self.lanes), self.zero.spread(self.lanes)
+        if self._is_indexed_natively(passing):
+            name = f"llvm.masked.gather.{zeros.suffix}.v{self.lanes}p0"
+            arguments = (self._addresses(offsets), _alignment(self.base), self._or_all(passing), zeros)
+            return Reg(self.builder, self.builder.call(zeros.type, name, *arguments), *zeros.shape)
+        result = self.builder.spill(zeros)
+        self._each_lane(offsets, passing, lambda element, lane: (result + lane).store(element.load()))
+        return result.load(self.lanes)
+
+    def store(self, value: Reg) -> None:
+        value = (value.resize(DType.U8) if self.dtype is DType.BOOL else value).spread(self.lanes)
+        if any(self.mask.live):
+            self.builder.when(self.mask.uniform, lambda: self._store(value))
+
+    def _store(self, value: Reg) -> None:
+        passing, isa = self._passing(), self.builder.isa
+        is_dense = sum(map(len, self.windows)) == len(self.offsets)
+        if not self._is_one_to_one or not (is_dense or self.is_private or isa.has_avx512):
+            self._scatter(value, passing)
+        elif not self.mask.varying:
+            self._store_windows(value)
+        elif self.is_private or isa.has_avx512:
+            self._store_windows(value, passing)
+        else:  # a masked store is slow on AVX2 and missing elsewhere, so keep it for the ragged edge
+            ragged = self._store_windows if isa.masks(self.dtype) else self._scatter
+            whole = self.scope.holds_in_every_lane(self.mask.varying)
+            self.builder.branch(whole, lambda: self._store_windows(value), lambda: ragged(value, passing))
+
+    def _store_windows(self, value: Reg, passing: Reg | None = None) -> None:
+        for window in self.windows:
+            start, part = self.base + window.start, self._in_memory_order(value, window)
+            if passing is None and all(at in self._lane_at for at in window):
+                start.store(part)
+            elif self.is_private:
+                start.store(self._wanted(window, passing).select(part, start.load(len(window))))
+            else:
+                _masked_store(start, part, self._wanted(window, passing))
+
+    def _scatter(self, value: Reg, passing: Reg | None) -> None:
+        offsets = self.scope.index(self.rest).spread(self.lanes)
+        if self._is_indexed_natively(passing):
+            arguments = (value, self._addresses(offsets), _alignment(self.base), self._or_all(passing))
+            self.builder.call("void", f"llvm.masked.scatter.{value.suffix}.v{self.lanes}p0", *arguments)
+        else:
+            values = self.builder.spill(value)
+            self._each_lane(offsets, passing, lambda element, lane: element.store((values + lane).load()))
+
+    def _is_indexed_natively(self, passing: Reg | None) -> bool:
+        """Otherwise LLVM would spell out a branch for each lane, which takes long to compile."""
+        return passing is None or not self.mask.varying or (self.builder.isa.has_avx512 and self.dtype.size >= 4)
+
+    def _addresses(self, offsets: Reg) -> Pointer:
+        name = self.builder.assign(f"getelementptr {self.zero.type}, {self.base}, {offsets}")
+        return Pointer(self.builder, name, self.base.dtype, self.lanes)
+
+    def _or_all(self, passing: Reg | None) -> Reg:
+        return self.builder.constant(True, DType.BOOL).spread(self.lanes) if passing is None else passing
+
+    def _each_lane(self, offsets: Reg, passing: Reg | None, visit: Callable[[Pointer, Reg], None]) -> None:
+        places, flags = self.builder.spill(offsets), self.builder.spill(self._or_all(passing).resize(DType.U8))
+        with self.builder.repeat(self.lanes) as lane:
+            element = self.base + (places + lane).load()
+            self.builder.when((flags + lane).load().differs(0), lambda: visit(element, lane))
+
+
+# The masked intrinsics are written as LLVM 20 has them, with an alignment operand. Later versions upgrade that form.
+def _alignment(address: Pointer) -> Reg:
+    return address.builder.constant(address.dtype.size, DType.I32)
+
+
+def _masked_load(start: Pointer, mask: Reg) -> Reg:
+    builder = start.builder
+    zeros = builder.constant(0, start.dtype).spread(mask.lanes)
+    if mask.lanes == 1:
+        return builder.branch(mask, start.load, lambda: zeros)
+    name = builder.call(zeros.type, f"llvm.masked.load.{zeros.suffix}.p0", start, _alignment(start), mask, zeros)
+    return Reg(builder, name, *zeros.shape)
+
+
+def _masked_store(start: Pointer, value: Reg, mask: Reg) -> None:
+    if mask.lanes == 1:
+        start.builder.when(mask, lambda: start.store(value))
+    else:
+        start.builder.call("void", f"llvm.masked.store.{value.suffix}.p0", value, start, _alignment(start), mask)

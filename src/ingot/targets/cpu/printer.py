@@ -1,0 +1,128 @@
+"""A kernel as one LLVM function, which runs a range of its blocks."""
+
+from ingot.index import ZERO, as_expr
+from ingot.ir.dtypes import DType
+from ingot.ir.loops import Block, Declare, For, If, Kernel, Let, LoopKind, Statement, Store
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Temp, Value
+from ingot.targets.cpu.access import Access, stored_as
+from ingot.targets.cpu.arithmetic import ARITHMETIC, libm, minimum
+from ingot.targets.cpu.builder import Builder, Pointer, Reg
+from ingot.targets.cpu.casts import cast
+from ingot.targets.cpu.elementary import ELEMENTARY
+from ingot.targets.cpu.indices import Scope
+from ingot.targets.cpu.isa import Isa
+
+
+def blocks_function(kernel: Kernel, isa: Isa, name: str) -> str:
+    """`i32 name(first, last, *parameters, *symbols)`, with the declarations that it needs.
+
+    It returns the position in `kernel.faults` of the first that failed, or their number if none did.
+    """
+    builder = Builder(isa)
+    printer = _Printer(kernel, builder)
+    symbols = {symbol: Reg(builder, f"%symbol{at}", DType.I64) for at, symbol in enumerate(kernel.symbols)}
+    with builder.loop(Reg(builder, "%first", DType.I64), Reg(builder, "%last", DType.I64)) as block:
+        printer.block(kernel.body, Scope(builder, {kernel.block: block, **symbols}, {kernel.thread: ZERO}))
+    builder.emit(f"ret {printer.fault.load()}")
+    pointers = [f"ptr noalias {printer.addresses[buffer].name}" for buffer in kernel.parameters]
+    parameters = ", ".join(["i64 %first", "i64 %last", *pointers, *map(str, symbols.values())])
+    head = f"define internal i32 @{name}({parameters}) noinline nounwind {{"
+    return "\n".join([head, builder.body(), "}", *builder.declarations.values()])
+
+
+def apply(op: str, *operands: Reg) -> Reg:
+    if op in ARITHMETIC:
+        return ARITHMETIC[op](*operands)
+    if op in ELEMENTARY and operands[0].dtype is DType.F32:
+        return ELEMENTARY[op](*operands)
+    return libm(op, *operands)
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, builder: Builder) -> None:
+        self.builder = builder
+        self.faults = kernel.faults
+        self.addresses: dict[Buffer, Pointer] = {}
+        for at, buffer in enumerate(kernel.parameters):
+            if buffer.memory is not Memory.GLOBAL:
+                raise TypeError(f"a CPU kernel takes addresses, but `{buffer}` is in {buffer.memory.value} memory")
+            self.addresses[buffer] = Pointer(builder, f"%buffer{at}", stored_as(buffer.dtype))
+        for buffer in kernel.shared:  # a block has one thread, so what it shares is its own
+            self.declare(buffer)
+        self.fault = builder.spill(builder.constant(len(self.faults), DType.I32))
+
+    def declare(self, buffer: Buffer) -> None:
+        if buffer not in self.addresses:  # the copies of an unrolled body take turns with one allocation
+            self.addresses[buffer] = self.builder.allocate(stored_as(buffer.dtype), int(buffer.size), buffer.alignment)
+
+    def block(self, block: Block, scope: Scope) -> None:
+        for statement in block:
+            self.statement(statement, scope)
+
+    def statement(self, statement: Statement, scope: Scope) -> None:
+        match statement:
+            case Let(temp, value):
+                scope.registers[temp] = self.value(value, scope)
+            case Store(buffer, index, value, mask):
+                Access(scope, buffer, self.addresses[buffer], index, mask).store(self.value(value, scope))
+            case Declare(buffer):
+                self.declare(buffer)
+            case If(condition, then, otherwise):
+                self.builder.branch(
+                    scope.holds(scope.settle(condition).margins),
+                    lambda: self.block(then, scope.nested()),
+                    lambda: self.block(otherwise, scope.nested()),
+                )
+            case For():
+                self.loop(statement, scope)
+            case _:
+                raise TypeError(f"a CPU kernel cannot hold a {type(statement).__name__}")
+
+    def loop(self, loop: For, scope: Scope) -> None:
+        extent = scope.settle(loop.var.extent)
+        if loop.kind is LoopKind.UNROLLED or extent.constant in (0, 1):
+            for step in range(int(extent)):
+                self.block(loop.body, scope.nested(unrolled=scope.unrolled | {loop.var: as_expr(step)}))
+        elif loop.kind is LoopKind.VECTOR:
+            self.block(loop.body, scope.nested(lane=loop.var))
+        else:
+            with self.builder.loop(self.builder.constant(0, DType.I64), scope.index(extent)) as counter:
+                inner = scope.nested()
+                inner.registers[loop.var] = counter
+                self.block(loop.body, inner)
+
+    def value(self, value: Value, scope: Scope) -> Reg:
+        operands = [self.value(operand, scope) for operand in value.operands]
+        match value:
+            case Temp():
+                return scope.registers[value]
+            case Const():
+                return self.constant(value)
+            case Apply():
+                return apply(value.op, *operands)
+            case Cast():
+                return cast(operands[0], value.dtype)
+            case Bitcast():
+                return operands[0].view(value.dtype)
+            case IndexValue():
+                e = scope.settle(value.expr)
+                return scope.index(e, DType.I32 if e.fits_32_bits and scope.varies(e) else value.dtype).resize(
+                    value.dtype
+                )
+            case Holds():
+                return scope.holds(scope.settle(value.predicate).margins)
+            case Load():
+                return Access(scope, value.buffer, self.addresses[value.buffer], value.index, value.mask).load()
+            case Checked():
+                checked, ok = operands
+                failed = (scope.holds(scope.settle(value.mask).margins) & ~ok).any()
+                earlier = self.fault.load()
+                self.fault.store(failed.select(minimum(earlier, self.faults.index(value.fault)), earlier))
+                return ok.select(checked, 0)
+        raise TypeError(f"a CPU kernel cannot hold a {type(value).__name__}")
+
+    def constant(self, value: Const) -> Reg:
+        if value.dtype.is_half or value.value != value.value:  # as bits, which keeps a NaN's payload
+            return self.builder.constant(value.bits, DType(f"uint{value.dtype.bits}")).view(value.dtype)
+        return self.builder.constant(value.value, value.dtype)
