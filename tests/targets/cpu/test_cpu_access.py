@@ -28,13 +28,16 @@ INDICES = {
     "symbolic_stride": lambda lane: (S + 1) * lane,
     "rows": lambda lane: (lane + N) // 11 * 20 + (lane + N) % 11,
     "long_rows": lambda lane: (lane + N) // (S + 20) * 40 + (lane + N) % (S + 20),
-    "clamped": lambda lane: maximum(lane + N - 3, 0),
+    "planes": lambda lane: (lane + N) // 11 % 3 * 90 + (lane + N) // 33 * 20 + (lane + N) % 11,
+    "halved": lambda lane: (lane + N) // 2,
+    "clamped": lambda lane: minimum(maximum(lane + N - 3, 0), 72),
 }
 MASKS = {
     "always": lambda lane: ALWAYS,
     "uniform": lambda lane: less(2, N),
     "constant": lambda lane: at_most(1, lane) & less(lane, lane.extent - 2),
     "tail": lambda lane: less(lane, N),
+    "wrapped": lambda lane: at_most(3, (lane + N) % 20),
     "mixed": lambda lane: at_most(1, lane) & less(lane, N) & less(2, N) & less((lane + N) % 7, 6),
 }
 SYMBOLS = [(0, 0), (1, 3), (5, 1), (15, 2), (70, 4)]
@@ -133,6 +136,13 @@ def test_constant_patterns_are_not_gathers(pattern):
     spread, packed, body = copying(INDICES[pattern](lane), ALWAYS, lane, DType.F32, gathers=True)
     source = target_for(None).source(kernel([spread, packed], [For(lane, LoopKind.VECTOR, body)], symbols=[S]))
     assert "llvm.masked" not in source
+
+
+def test_a_vector_within_one_row_is_a_plain_load():
+    lane = var("lane", 8)
+    spread, packed, body = copying(INDICES["rows"](lane), ALWAYS, lane, DType.F32, gathers=True)
+    source = target_for(None).source(kernel([spread, packed], [For(lane, LoopKind.VECTOR, body)], symbols=[N]))
+    assert "load <8 x float>" in source
 
 
 @on_each_isa

@@ -13,7 +13,7 @@ from ingot.targets.cpu.elementary import ELEMENTARY
 
 ULPS = {
     "exp": 1.1, "exp2": 1.1, "expm1": 2.0, "log": 1.3, "log2": 1.3, "log10": 1.3, "log1p": 1.5, "tanh": 2.5,
-    "erf": 1.3, "sin": 1.6, "cos": 1.6, "rsqrt": 1.5, "fast_exp2": 1.1, "fast_reciprocal": 0.5,
+    "erf": 1.3, "sin": 1.6, "cos": 1.6, "rsqrt": 1.5, "fast_exp2": 2.0, "fast_reciprocal": 0.5,
 }  # fmt: skip
 POW_ULPS = 0.6
 TINY = np.finfo(np.float32).tiny

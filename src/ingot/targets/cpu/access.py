@@ -91,16 +91,20 @@ class Access:
 
     def _load(self) -> Reg:
         passing = self._passing()
-        if not self.windows:
-            return self._gather(passing)
         if passing is None:
-            return self._load_windows()
+            return self._load_windows() if self.windows else self._gather(None)
+        if self.rest.constant is not None:
+            return passing.select(self.builder.branch(passing.any(), self.base.load, lambda: self.zero), 0)
+        if not self.windows:
+            return self._gather_any(passing)
         if self.is_private or not self.mask.varying:
             return passing.select(self._load_windows(), 0)
         if self._is_one_to_one and self.builder.isa.masks(self.dtype):
             return self._only_live(self._load_windows(passing))
         whole = self.scope.holds_in_every_lane(self.mask.varying)
-        return self.builder.branch(whole, lambda: self._only_live(self._load_windows()), lambda: self._gather(passing))
+        return self.builder.branch(
+            whole, lambda: self._only_live(self._load_windows()), lambda: self._gather_any(passing)
+        )
 
     def _only_live(self, value: Reg) -> Reg:
         return value if all(self.mask.live) else self.builder.constants(self.mask.live, DType.BOOL).select(value, 0)
@@ -129,11 +133,15 @@ class Access:
     def _in_memory_order(self, value: Reg, window: range) -> Reg:
         return value.shuffle([self._lane_at.get(at, 0) for at in window])
 
+    def _gather_any(self, passing: Reg) -> Reg:
+        """Skips a vector that is all masked, as most are under the other pieces of a concatenation."""
+        return self.builder.branch(passing.any(), lambda: self._gather(passing), lambda: self.zero.spread(self.lanes))
+
     def _gather(self, passing: Reg | None) -> Reg:
         offsets, zeros = self.scope.index(self.rest).spread(self.lanes), self.zero.spread(self.lanes)
         if self._is_indexed_natively(passing):
             name = f"llvm.masked.gather.{zeros.suffix}.v{self.lanes}p0"
-            arguments = (self._addresses(offsets), _alignment(self.base), self._or_all(passing), zeros)
+            arguments = (self.base + offsets, _alignment(self.base), self._or_all(passing), zeros)
             return Reg(self.builder, self.builder.call(zeros.type, name, *arguments), *zeros.shape)
         result = self.builder.spill(zeros)
         self._each_lane(offsets, passing, lambda element, lane: (result + lane).store(element.load()))
@@ -171,19 +179,19 @@ class Access:
     def _scatter(self, value: Reg, passing: Reg | None) -> None:
         offsets = self.scope.index(self.rest).spread(self.lanes)
         if self._is_indexed_natively(passing):
-            arguments = (value, self._addresses(offsets), _alignment(self.base), self._or_all(passing))
+            arguments = (value, self.base + offsets, _alignment(self.base), self._or_all(passing))
             self.builder.call("void", f"llvm.masked.scatter.{value.suffix}.v{self.lanes}p0", *arguments)
         else:
             values = self.builder.spill(value)
-            self._each_lane(offsets, passing, lambda element, lane: element.store((values + lane).load()))
+
+            def write(element: Pointer, lane: Reg) -> None:
+                element.store((values + lane).load())
+
+            self.builder.when(self._or_all(passing).any(), lambda: self._each_lane(offsets, passing, write))
 
     def _is_indexed_natively(self, passing: Reg | None) -> bool:
         """Otherwise LLVM would spell out a branch for each lane, which takes long to compile."""
         return passing is None or not self.mask.varying or (self.builder.isa.has_avx512 and self.dtype.size >= 4)
-
-    def _addresses(self, offsets: Reg) -> Pointer:
-        name = self.builder.assign(f"getelementptr {self.zero.type}, {self.base}, {offsets}")
-        return Pointer(self.builder, name, self.base.dtype, self.lanes)
 
     def _or_all(self, passing: Reg | None) -> Reg:
         return self.builder.constant(True, DType.BOOL).spread(self.lanes) if passing is None else passing

@@ -33,7 +33,10 @@ def _extreme(which: str, a: Reg, b: Reg) -> Reg:
     if b.known is not None:
         a, b = b, a
     result = (a < b if which == "min" else a > b).select(a, b)
-    return result if a.known is not None and not math.isnan(a.known) else a.differs(a).select(a, result)
+    if a.known is not None and not math.isnan(a.known):
+        return result
+    ones = a.builder.constant(-1, DType(f"int{a.dtype.bits}")).view(a.dtype)  # a NaN that an `or` can select
+    return a.differs(a).select(ones, result)
 
 
 def quotient(a: Reg, b: Reg) -> Reg:

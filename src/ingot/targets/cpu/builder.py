@@ -226,7 +226,7 @@ class Pointer:
     def __add__(self, offset: Reg | int) -> Pointer:
         if isinstance(offset, int):
             offset = self.builder.constant(offset, DType.I64)
-        if offset.known == 0:
+        if offset.known == 0 and offset.lanes == 1:
             return self
         name = self.builder.assign(f"getelementptr {type_of(self.dtype)}, {self}, {offset}")
         return Pointer(self.builder, name, self.dtype, offset.lanes)

@@ -18,8 +18,9 @@ LN2 = math.log(2)
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2)/2
 EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
-# (2^r - 1) / r for 0 <= r <= 1
-EXP2 = (0.69314706, 0.24022909, 0.055486184, 0.009673775, 0.001248229, 0.00021565972)
+# (2^r - 1) / r for |r| <= 1/2, and for 0 <= r <= 1
+EXP2 = (0.6931472, 0.24022648, 0.055503596, 0.009618499, 0.001339097, 0.0001532931)
+EXP2_ABOVE = (0.69314706, 0.24022909, 0.055486184, 0.009673775, 0.001248229, 0.00021565972)
 # (ln(1 + f) - f) / f^2 for sqrt(1/2) <= 1 + f <= sqrt(2)
 LOG = (-0.49999988, 0.33333325, -0.25001603, 0.20002007, -0.16608667, 0.14180936, -0.13245289, 0.12910962, -0.07624563)
 # erf(x) / x - 1 in powers of x^2, for |x| <= 1
@@ -114,9 +115,9 @@ def tanh(x: Reg) -> Reg:
 
 
 def _reduced_exp2(x: Reg) -> tuple[Reg, Reg, Reg]:
-    """`p` in [1, 2] and `n`, as a float and as an integer, with `2^x == p * 2^n`."""
-    n = x.intrinsic("floor")
-    return _horner(x - n, (1, *EXP2)), n, _nearest(n, 1)[1]
+    """`p` and `n`, as a float and as an integer, with `2^x == p * 2^n`."""
+    n, k = _nearest(x, 1)
+    return _horner(x - n, (1, *EXP2)), n, k
 
 
 def exp2(x: Reg) -> Reg:
@@ -124,8 +125,9 @@ def exp2(x: Reg) -> Reg:
 
 
 def fast_exp2(x: Reg) -> Reg:
-    p, _, k = _reduced_exp2(_clamp(x, -127, 128))
-    return p * _power_of_two(k, x)
+    x = _clamp(x, -127, 128)
+    n = x.intrinsic("floor")  # so that 2^n alone is out of range exactly when the result is
+    return _horner(x - n, (1, *EXP2_ABOVE)) * _power_of_two(_nearest(n, 1)[1], x)
 
 
 def _split(x: Reg) -> tuple[Reg, Reg]:
@@ -198,11 +200,8 @@ def power(x: Reg, y: Reg) -> Reg:
     m, k = _split(size)
     s = (m - 1).convert("fpext", F64)
     s = s / (s + 2)  # ln(m) == 2 * atanh(s)
-    log2 = fma(
-        s,
-        _horner(s * s, [2 / LN2 / odd for odd in range(1, 13, 2)]),
-        _on_domain(size, k.convert("sitofp", F32)).convert("fpext", F64),
-    )
+    exponent = _on_domain(size, k.convert("sitofp", F32)).convert("fpext", F64)
+    log2 = fma(s, _horner(s * s, [2 / LN2 / odd for odd in range(1, 13, 2)]), exponent)
     t = _clamp(log2 * y.convert("fpext", F64), -200, 200)
     n, whole = _nearest(t, 1)
     wide = _horner(t - n, [LN2**at / math.factorial(at) for at in range(9)]) * _power_of_two(whole, t)

@@ -35,6 +35,7 @@ class Scope:
     registers: dict[Any, Reg]  # for symbols, the counters of serial loops, and temps
     unrolled: dict[Var, Expr] = field(default_factory=dict)
     lane: Var | None = None
+    simpler: dict[Expr, Expr] = field(default_factory=dict)  # what some expressions equal here: see `straighten`
 
     @property
     def lanes(self) -> int:
@@ -44,8 +45,11 @@ class Scope:
         return replace(self, registers=dict(self.registers), **changes)
 
     def settle(self, indexing: Indexing) -> Indexing:
-        """Puts in the counters of unrolled loops. The other methods take what this returns."""
-        return indexing.substitute(self.unrolled)
+        """Puts in what is known here, such as the counters of unrolled loops. The other methods take the result."""
+        settled = indexing.substitute(self.unrolled)
+        if isinstance(settled, Predicate):
+            return Predicate(tuple(self.simpler.get(margin, margin) for margin in settled.margins))
+        return self.simpler.get(settled, settled)
 
     def split(self, e: Expr) -> tuple[Expr, Expr]:
         """The part of a sum that all lanes share, and the rest."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
@@ -17,6 +17,7 @@ class Isa:
     features: str  # as LLVM spells them, "+avx2,-avx512f". The printer uses only those that are listed.
 
     @staticmethod
+    @cache
     def host() -> Isa:
         try:
             features = llvm.get_host_cpu_features().flatten()

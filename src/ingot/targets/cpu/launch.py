@@ -1,8 +1,9 @@
-"""How a launch gets from Python to every core: the native entry point, and the Python function that calls it.
+"""How a launch gets from Python to every core.
 
-The arguments travel as one packed record of int64s, since ctypes charges for each argument that it converts:
+Python makes one call, to a dispatcher that all kernels share. ctypes charges for each argument that it converts, so
+they travel as one packed record of 64-bit words:
 
-    threads, blocks, *addresses, *symbols
+    entry, threads, blocks, *addresses, *symbols
 """
 
 import ctypes
@@ -15,70 +16,77 @@ import torch
 from ingot.ir.loops import Kernel
 from ingot.targets.target import Launcher
 
-ENTRY = "ingot.launch"
+ENTRY, DISPATCH = "ingot.entry", "ingot.dispatch"
 OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's runtimes have them too
 
-
-def entry_functions(kernel: Kernel, blocks_function: str) -> str:
-    """`i32 ENTRY(record)`, which gives each thread a contiguous range of blocks and returns the first fault.
-
-    The team always has all of PyTorch's threads, however few the blocks: libgomp ends the threads that a smaller
-    team leaves out, and the next full team pays to start them again.
-    """
-    types = ["ptr"] * len(kernel.parameters) + ["i64"] * len(kernel.symbols)
-    unpack = "".join(
-        f"  %at{at} = getelementptr i64, ptr %record, i64 {at + 2}\n"
-        f"  %argument{at} = load {kind}, ptr %at{at}, align 1\n"
-        for at, kind in enumerate(types)
-    )
-    arguments = "".join(f", {kind} %argument{at}" for at, kind in enumerate(types))
-    report = "  atomicrmw min ptr %outcome, i32 %fault monotonic\n" if kernel.faults else ""
-    return f"""
-define internal i32 @ingot.range(ptr %record, i64 %first, i64 %last) nounwind {{
-{unpack}  %fault = call i32 @{blocks_function}(i64 %first, i64 %last{arguments})
-  ret i32 %fault
+# Gives each thread a contiguous range of blocks, and returns the least of their outcomes. A team has all of PyTorch's
+# threads however few the blocks: libgomp ends those that a smaller team leaves out, and must then start them again.
+DISPATCHER = f"""
+define i32 @{DISPATCH}(ptr %record) nounwind {{
+  %job = alloca [2 x i64]
+  %field = getelementptr i64, ptr %record, i64 1
+  %threads = load i64, ptr %field, align 1
+  %single = icmp eq i64 %threads, 1
+  br i1 %single, label %alone, label %team
+alone:
+  %own = call i32 @share(ptr %record, i32 0, i32 1)
+  ret i32 %own
+team:
+  %outcome = getelementptr i64, ptr %job, i64 1
+  store ptr %record, ptr %job
+  store i32 -1, ptr %outcome
+  %size = trunc i64 %threads to i32
+  call void @GOMP_parallel(ptr @worker, ptr %job, i32 %size, i32 0)
+  %least = load i32, ptr %outcome
+  ret i32 %least
 }}
 
-define internal void @ingot.share(ptr %job) nounwind {{
+define internal void @worker(ptr %job) nounwind {{
   %record = load ptr, ptr %job
-  %outcome = getelementptr i64, ptr %job, i64 1
-  %count = getelementptr i64, ptr %record, i64 1
-  %blocks = load i64, ptr %count, align 1
   %thread = call i32 @omp_get_thread_num()
   %threads = call i32 @omp_get_num_threads()
+  %own = call i32 @share(ptr %record, i32 %thread, i32 %threads)
+  %failed = icmp ne i32 %own, -1
+  br i1 %failed, label %report, label %done
+report:
+  %outcome = getelementptr i64, ptr %job, i64 1
+  atomicrmw umin ptr %outcome, i32 %own monotonic
+  br label %done
+done:
+  ret void
+}}
+
+define internal i32 @share(ptr %record, i32 %thread, i32 %threads) nounwind {{
+  %entry = load ptr, ptr %record, align 1
+  %field = getelementptr i64, ptr %record, i64 2
+  %blocks = load i64, ptr %field, align 1
+  %arguments = getelementptr i64, ptr %record, i64 3
   %me = zext i32 %thread to i64
   %team = zext i32 %threads to i64
   %before = mul i64 %blocks, %me
   %through = add i64 %before, %blocks
   %first = udiv i64 %before, %team
   %last = udiv i64 %through, %team
-  %fault = call i32 @ingot.range(ptr %record, i64 %first, i64 %last)
-{report}  ret void
+  %own = call i32 %entry(i64 %first, i64 %last, ptr %arguments)
+  ret i32 %own
 }}
 
-define i32 @{ENTRY}(ptr %record) nounwind {{
-  %job = alloca [2 x i64]
-  %threads = load i64, ptr %record, align 1
-  %count = getelementptr i64, ptr %record, i64 1
-  %blocks = load i64, ptr %count, align 1
-  %single = icmp eq i64 %threads, 1
-  br i1 %single, label %alone, label %team
-alone:
-  %fault = call i32 @ingot.range(ptr %record, i64 0, i64 %blocks)
-  ret i32 %fault
-team:
-  %outcome = getelementptr i64, ptr %job, i64 1
-  store ptr %record, ptr %job
-  store i32 {len(kernel.faults)}, ptr %outcome
-  %size = trunc i64 %threads to i32
-  call void @GOMP_parallel(ptr @ingot.share, ptr %job, i32 %size, i32 0)
-  %least = load i32, ptr %outcome
-  ret i32 %least
-}}
 declare void @GOMP_parallel(ptr, ptr, i32, i32)
 declare i32 @omp_get_thread_num()
 declare i32 @omp_get_num_threads()
 """
+
+
+def entry_function(kernel: Kernel, blocks_function: str) -> str:
+    """Unpacks the record. The kernel proper is a function of its own, since only parameters can be `noalias`."""
+    types = ["ptr"] * len(kernel.parameters) + ["i64"] * len(kernel.symbols)
+    lines = [f"define i32 @{ENTRY}(i64 %first, i64 %last, ptr %arguments) nounwind {{"]
+    for at, kind in enumerate(types):
+        lines.append(f"  %field{at} = getelementptr i64, ptr %arguments, i64 {at}")
+        lines.append(f"  %argument{at} = load {kind}, ptr %field{at}, align 1")
+    arguments = "".join(f", {kind} %argument{at}" for at, kind in enumerate(types))
+    lines.append(f"  %outcome = call i32 @{blocks_function}(i64 %first, i64 %last{arguments})")
+    return "\n".join([*lines, "  ret i32 %outcome", "}"])
 
 
 @cache
@@ -91,16 +99,17 @@ def openmp() -> dict[str, int] | None:
         return None
 
 
-def launcher(kernel: Kernel, address: int, threads: Callable[[], int], code: object) -> Launcher:
-    """`code` owns the memory at `address`, and lives as long as the launcher does."""
-    entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(address)  # a call releases the GIL
-    entry.code = code  # type: ignore[attr-defined]
-    pack = struct.Struct(f"qq{len(kernel.parameters)}Q{len(kernel.symbols)}q").pack
-    faults, success = kernel.faults, len(kernel.faults)
+def launcher(kernel: Kernel, dispatcher: int, entry: int, code: object) -> Launcher:
+    """`code` owns the memory at `entry`, and lives as long as the launcher does."""
+    dispatch = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(dispatcher)  # a call releases the GIL
+    dispatch.code = code  # type: ignore[attr-defined]
+    pack = struct.Struct(f"Qqq{len(kernel.parameters)}Q{len(kernel.symbols)}q").pack
+    threads: Callable[[], int] = torch.get_num_threads if openmp() else lambda: 1
+    faults = kernel.faults
 
     def launch(blocks: int, *arguments: int) -> None:
-        outcome = entry(pack(threads() if blocks > 1 else 1, blocks, *arguments))
-        if outcome != success:
+        outcome = dispatch(pack(entry, threads() if blocks > 1 else 1, blocks, *arguments))
+        if outcome >= 0:
             raise faults[outcome].error(faults[outcome].message)
 
     return launch

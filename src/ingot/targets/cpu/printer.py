@@ -1,6 +1,6 @@
 """A kernel as one LLVM function, which runs a range of its blocks."""
 
-from ingot.index import ZERO, as_expr
+from ingot.index import NEVER, ZERO, as_expr
 from ingot.ir.dtypes import DType
 from ingot.ir.loops import Block, Declare, For, If, Kernel, Let, LoopKind, Statement, Store
 from ingot.ir.memory import Buffer, Memory
@@ -12,12 +12,13 @@ from ingot.targets.cpu.casts import cast
 from ingot.targets.cpu.elementary import ELEMENTARY
 from ingot.targets.cpu.indices import Scope
 from ingot.targets.cpu.isa import Isa
+from ingot.targets.cpu.straighten import straighten
 
 
 def blocks_function(kernel: Kernel, isa: Isa, name: str) -> str:
     """`i32 name(first, last, *parameters, *symbols)`, with the declarations that it needs.
 
-    It returns the position in `kernel.faults` of the first that failed, or their number if none did.
+    It returns the position in `kernel.faults` of the first that failed, or -1.
     """
     builder = Builder(isa)
     printer = _Printer(kernel, builder)
@@ -27,7 +28,7 @@ def blocks_function(kernel: Kernel, isa: Isa, name: str) -> str:
     builder.emit(f"ret {printer.fault.load()}")
     pointers = [f"ptr noalias {printer.addresses[buffer].name}" for buffer in kernel.parameters]
     parameters = ", ".join(["i64 %first", "i64 %last", *pointers, *map(str, symbols.values())])
-    head = f"define internal i32 @{name}({parameters}) noinline nounwind {{"
+    head = f"define internal i32 @{name}({parameters}) nounwind {{"
     return "\n".join([head, builder.body(), "}", *builder.declarations.values()])
 
 
@@ -50,7 +51,7 @@ class _Printer:
             self.addresses[buffer] = Pointer(builder, f"%buffer{at}", stored_as(buffer.dtype))
         for buffer in kernel.shared:  # a block has one thread, so what it shares is its own
             self.declare(buffer)
-        self.fault = builder.spill(builder.constant(len(self.faults), DType.I32))
+        self.fault = builder.spill(builder.constant(-1, DType.U32))
 
     def declare(self, buffer: Buffer) -> None:
         if buffer not in self.addresses:  # the copies of an unrolled body take turns with one allocation
@@ -85,12 +86,22 @@ class _Printer:
             for step in range(int(extent)):
                 self.block(loop.body, scope.nested(unrolled=scope.unrolled | {loop.var: as_expr(step)}))
         elif loop.kind is LoopKind.VECTOR:
-            self.block(loop.body, scope.nested(lane=loop.var))
+            self.vector(loop.body, scope.nested(lane=loop.var))
         else:
             with self.builder.loop(self.builder.constant(0, DType.I64), scope.index(extent)) as counter:
                 inner = scope.nested()
                 inner.registers[loop.var] = counter
                 self.block(loop.body, inner)
+
+    def vector(self, body: Block, scope: Scope) -> None:
+        condition, simpler = straighten(body, scope)
+        if not simpler or condition is NEVER:
+            self.block(body, scope)
+        else:
+            usual = scope.nested(simpler=simpler)
+            self.builder.branch(
+                scope.holds(condition.margins), lambda: self.block(body, usual), lambda: self.block(body, scope)
+            )
 
     def value(self, value: Value, scope: Scope) -> Reg:
         operands = [self.value(operand, scope) for operand in value.operands]

@@ -1,13 +1,15 @@
 """Compiles and loads kernels with LLVM, in this process."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
+from threading import Lock
 from typing import Any
 from uuid import uuid4
 
 import llvmlite
 import llvmlite.binding as llvm
-import torch
 
 from ingot.errors import ToolchainError
 from ingot.ir.loops import Kernel
@@ -17,12 +19,13 @@ from ingot.targets.cpu.isa import Isa
 from ingot.targets.cpu.printer import blocks_function
 from ingot.targets.target import Launcher
 
+_starting = Lock()
+
 
 class CpuTarget:
     """The host by default. Code for another `isa` can always be built, and loaded if the host can run it."""
 
     def __init__(self, isa: Isa | None = None) -> None:
-        _initialize()
         self.isa = isa or Isa.host()
         processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.machine = Cpu(self.isa.vector_bytes, processors or 1)
@@ -31,66 +34,78 @@ class CpuTarget:
 
     def source(self, kernel: Kernel) -> str:
         name = f'"kernel.{kernel.name}"'  # no C function has a dot in its name
-        return f"{blocks_function(kernel, self.isa, name)}\n{launch.entry_functions(kernel, name)}"
+        return f"{blocks_function(kernel, self.isa, name)}\n\n{launch.entry_function(kernel, name)}\n"
 
     def build(self, source: str) -> bytes:
-        return bytes(self._compile(source, "emit_object"))
+        with _optimized(source, self.isa) as (machine, module):
+            return bytes(machine.emit_object(module))
 
     def assembly(self, source: str) -> str:
         """What `build` makes, for people."""
-        return str(self._compile(source, "emit_assembly"))
-
-    def _compile(self, source: str, emit: str) -> Any:
-        # A context and a machine for each build: LLVM shares neither between threads, and a context never shrinks.
-        try:
-            with (
-                self._target_machine() as machine,
-                llvm.create_context() as context,
-                llvm.parse_assembly(source, context) as module,
-            ):
-                module.triple, module.data_layout = self.isa.triple, str(machine.target_data)
-                module.verify()
-                _optimize(module, machine)
-                return getattr(machine, emit)(module)
-        except RuntimeError as error:
-            raise ToolchainError(f"LLVM could not compile a kernel for {self.isa.triple}: {error}") from error
-
-    def _target_machine(self) -> Any:
-        target = llvm.Target.from_triple(self.isa.triple)
-        return target.create_target_machine(self.isa.cpu, self.isa.features, opt=2, reloc="pic", codemodel="small")
+        with _optimized(source, self.isa) as (machine, module):
+            return str(machine.emit_assembly(module))
 
     def load(self, kernel: Kernel, binary: bytes) -> Launcher:
         if not self.isa.runs_on(host := Isa.host()):
             raise ToolchainError(
                 f"code for {self.isa.cpu} ({self.isa.triple}) cannot run on {host.cpu} ({host.triple})"
             )
-        openmp = launch.openmp()
-        library = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().export_symbol(launch.ENTRY)
-        for name in launch.OPENMP:  # without a runtime every launch has one thread, and calls none of these
-            library.import_symbol(name, openmp[name] if openmp else 1)
+        with _starting:
+            linker, dispatcher = _runtime()
         try:
-            code = library.link(_linker(), uuid4().hex)
+            code = _link(linker, binary, launch.ENTRY, {})
         except RuntimeError as error:
             raise ToolchainError(f"LLVM could not load the kernel {kernel.name}: {error}") from error
-        return launch.launcher(
-            kernel, code[launch.ENTRY], torch.get_num_threads if openmp else lambda: 1, (code, _linker())
-        )
+        return launch.launcher(kernel, dispatcher[launch.DISPATCH], code[launch.ENTRY], code)
 
 
-def _optimize(module: Any, machine: Any) -> None:
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+@contextmanager
+def _optimized(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
+    """A target machine, and the module ready for it. Each build has its own context, since one never shrinks."""
+    _register_targets()
+    try:
+        target = llvm.Target.from_triple(isa.triple)
+        with (
+            target.create_target_machine(isa.cpu, isa.features, opt=2, reloc="pic", codemodel="small") as machine,
+            llvm.create_context() as context,
+            llvm.parse_assembly(source, context) as module,
+        ):
+            module.triple, module.data_layout = isa.triple, str(machine.target_data)
+            module.verify()
+            _simplify(next(iter(module.functions)), machine)
+            yield machine, module
+    except RuntimeError as error:
+        raise ToolchainError(f"LLVM could not compile a kernel for {isa.triple}: {error}") from error
+
+
+def _simplify(function: Any, machine: Any) -> None:
+    """The printer has vectorised, unrolled and inlined. What is left is SROA, CSE, LICM and peepholes.
+
+    Those are -O1's passes for one function, which take under half the time of -O2 for a module.
+    """
+    with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)) as passes:
+        passes.getFunctionPassManager().run(function, passes)
+
+
+def _link(linker: Any, binary: bytes, export: str, imports: Mapping[str, int]) -> Any:
+    """Each object is a library of its own, so names never clash. It is unloaded when the result is dropped."""
+    library = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().export_symbol(export)
+    for name, address in imports.items():
+        library.import_symbol(name, address)
+    return library.link(linker, uuid4().hex)
 
 
 @cache
-def _initialize() -> None:
+def _register_targets() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
 
 
 @cache
-def _linker() -> Any:
+def _runtime() -> tuple[Any, Any]:
+    """The linker and the dispatcher, which last as long as the process."""
+    binary = CpuTarget().build(launch.DISPATCHER)
     # JITLink keeps an object's code and constants together, which the small code model needs.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    unused = dict.fromkeys(launch.OPENMP, 1)  # without OpenMP every launch has one thread, and calls none of these
+    return linker, _link(linker, binary, launch.DISPATCH, launch.openmp() or unused)
