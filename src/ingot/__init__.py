@@ -1,0 +1,26 @@
+"""Ingot: a tensor compiler behind `torch.compile(model, backend="ingot")`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ingot.errors import Error, ScheduleError
+
+if TYPE_CHECKING:
+    from ingot.tools.explain import explain
+    from ingot.tools.schedule import Schedule
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Schedule", "ScheduleError", "__version__", "explain"]
+
+# These need torch, which takes seconds to import, so they load on first use.
+_HOMES = {"explain": "ingot.tools.explain", "Schedule": "ingot.tools.schedule"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ingot' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,154 @@
+"""Every use of a private PyTorch API, so that a new release of torch has one file to break."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+Compiler = Callable[..., Any]
+
+
+def trace_autograd(
+    gm: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    decompositions: Mapping[Any, Callable[..., Any]],
+    inference: Compiler,
+    forward: Compiler,
+    backward: Compiler,
+) -> Callable[..., Any]:
+    return aot_autograd(
+        inference_compiler=inference,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=decompositions,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(gm, example_inputs)
+
+
+def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass one list. The mark must be on the instance, since its wrappers drop a class's."""
+
+    def call(arguments: list[Any]) -> Any:
+        return run(arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def keep_saved_tensors() -> None:
+    """Declares that no backward overwrites what its forward saved, which `retain_graph=True` needs."""
+    context = TracingContext.try_get()
+    if context is not None and context.fw_metadata is not None:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Leaves the fake tensor mode that tracing may have entered."""
+    return _disable_current_modes()
+
+
+def stock_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own decompositions of those of the named ATen ops that this release has."""
+    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]))
+
+
+def map_tensors(tree: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return tree_map_only(torch.Tensor, change, tree)
+
+
+# What an op declares
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def is_view(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.is_view
+
+
+def may_alias(target: Any) -> bool:
+    """Whether a result can share memory with an operand. Only ATen's schemas are taken at their word."""
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return True
+    # These return their operand's memory without saying so.
+    undeclared = torch.Tag.maybe_aliasing_or_mutating in target.tags or "unsafe" in target.name()
+    composite = torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), "CompositeImplicitAutograd")
+    return undeclared or composite or any(result.alias_info is not None for result in target._schema.returns)
+
+
+# Symbolic sizes
+
+
+def expression(size: torch.SymInt) -> Any:
+    """The sympy expression."""
+    return size.node.expr
+
+
+def hint(size: torch.SymInt) -> int | None:
+    """The value at trace time, unless it depends on data."""
+    return None if size.node.hint is None else int(size.node.hint)
+
+
+def value_range(size: torch.SymInt) -> tuple[float, float]:
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return (
+        int(known.lower) if known.lower.is_Integer else -math.inf,
+        int(known.upper) if known.upper.is_Integer else math.inf,
+    )
+
+
+def fills_storage(traced: Any) -> bool:
+    """Whether it is provably a tensor whose elements are all that its storage holds."""
+    if not isinstance(traced, torch.Tensor) or traced.layout is not torch.strided:
+        return False
+    return statically_known_true(traced.untyped_storage().nbytes() == traced.numel() * traced.element_size())
+
+
+# Compiling on the side
+
+
+@contextmanager
+def compiling_aside(backend: Compiler) -> Iterator[Callable[[Callable[..., Any]], Callable[..., Any]]]:
+    """A `torch.compile` that compiles each backward at once, and leaves Dynamo's memory of user code as it was."""
+    from torch._dynamo import convert_frame, eval_frame, pgo
+
+    def frames() -> list[Any]:
+        return [code for reference in convert_frame.input_codes.seen if (code := reference()) is not None]
+
+    compiled = {id(code) for code in frames() if eval_frame._debug_get_cache_entry_list(code)}
+    # From torch 2.13 on, a compilation can count its recompiles apart from the user's.
+    isolation: dict[str, Any] = {"isolate_recompiles": True}
+    if not isolation.keys() <= inspect.signature(torch.compile).parameters.keys():
+        isolation = {}
+    shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, None  # or another shape here would make the user's dynamic
+    limits = {"recompile_limit": 1 << 16, "accumulated_recompile_limit": 1 << 16, "suppress_errors": False}
+    try:
+        with torch._dynamo.config.patch(limits), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            yield lambda function: torch.compile(function, backend=backend, **isolation)
+    finally:
+        pgo._CODE_STATE = shapes_seen
+        for code in frames():
+            if id(code) not in compiled:
+                torch._C._dynamo.eval_frame.reset_code(code)
+
+
+def uncompiled(function: Any) -> Any:
+    """What was given to `torch.compile`, if `function` came from there."""
+    if isinstance(function, torch._dynamo.OptimizedModule):
+        return function._orig_mod
+    return torch._dynamo.eval_frame.innermost_fn(function)

@@ -1,0 +1,18 @@
+"""The lowering rules, by family. Importing a family registers its rules."""
+
+from functools import cache
+from typing import Any
+
+from ingot.frontend import private
+from ingot.frontend.rules import activations, arithmetic, creation, gathers, movement, reductions, views, windows
+from ingot.frontend.site import RULES, Rule
+
+__all__ = ["activations", "arithmetic", "creation", "gathers", "movement", "reductions", "rule_for", "views", "windows"]
+
+
+@cache
+def rule_for(target: Any) -> Rule | None:
+    if not private.is_operator(target) or target.namespace not in ("aten", "prims"):
+        return None
+    overload = str(target).removeprefix("aten.")
+    return RULES.get(overload) or RULES.get(overload.rpartition(".")[0])

@@ -1,0 +1,216 @@
+"""Pooling: each element of the result combines a window of the operand's last dims."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+from ingot.frontend.rules.views import Int
+from ingot.frontend.scalars import Scalar, scalar, where, widened
+from ingot.frontend.site import Element, NotLowered, Position, Site, at, lowers, static
+from ingot.index import (
+    ALWAYS,
+    Expr,
+    Shape,
+    as_expr,
+    as_shape,
+    ceildiv,
+    flatten,
+    maximum,
+    minimum,
+    product,
+    within,
+)
+from ingot.ir.combiners import Combiner, folding, locating
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import View
+
+# A window of up to this many elements is written out, which makes the op elementwise for whatever surrounds it.
+MOST_UNROLLED = 16
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one dim, result `i` takes the elements `start(i) + k*dilation` for k < size, that lie in [0, end(i))."""
+
+    size: Expr
+    start: Callable[[Expr], Expr]
+    end: Callable[[Expr], Expr]
+    dilation: int = 1
+
+
+def _combine(
+    site: Site,
+    windows: Sequence[Window],
+    combiner: Combiner,
+    elements: Callable[[Position, Position], Sequence[Scalar]],
+) -> Sequence[Element]:
+    """Combines `elements(position, source)` over each position's window."""
+    rank, sizes = len(windows), tuple(window.size for window in windows)
+
+    def state(position: Position, step: Position) -> list[Scalar]:
+        source, inside = list(position[:-rank]), ALWAYS
+        for window, i, k in zip(windows, position[-rank:], step, strict=True):
+            source.append(window.start(i) + k * window.dilation)
+            inside &= within(source[-1], window.end(i))
+        parts = zip(elements(position, tuple(source)), combiner.identity, strict=True)
+        return [where(inside, part.only_if(inside), Scalar(identity)) for part, identity in parts]
+
+    def unrolled(part: int, position: Position) -> Scalar:
+        steps = itertools.product(*(range(int(size)) for size in sizes))
+        states = (tuple(each.value for each in state(position, as_shape(step))) for step in steps)
+        return Scalar(reduce(combiner, states)[part])
+
+    if 0 < (product(sizes).constant or 0) <= MOST_UNROLLED:
+        return [partial(unrolled, part) for part in range(len(combiner.identity))]
+    return site.reduce(site.shape, sizes, combiner, state)
+
+
+def _sum(site: Site, windows: Sequence[Window], addend: Callable[[Position, Position], Scalar]) -> Element:
+    if not site.dtype.is_float:
+        raise NotLowered
+    return _combine(site, windows, folding("add", widened(site.dtype)), lambda *places: [addend(*places)])[0]
+
+
+def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
+    """The maximum and its place in the plane. As in eager, the first of equals wins, but the last NaN."""
+    plane = x.shape[-len(windows) :]
+    dtype, place = widened(x.dtype), DType.I32 if product(plane).fits_32_bits else DType.I64
+
+    def elements(_: Position, source: Position) -> list[Scalar]:
+        value, index = at(x, source).widen(), scalar(flatten(source[-len(windows) :], plane), place)
+        return [value, where(value.is_nan(), -index, index)]
+
+    value, index = _combine(site, windows, locating("max", dtype, place), elements)
+    return [site.map(value), site.map(lambda position: abs(index(position)), 1)]
+
+
+# Windows that slide
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """The parameters of a pooling op along one dim, whose operand has `extent` elements."""
+
+    extent: Expr
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def window(self) -> Window:
+        return Window(
+            as_expr(self.size), lambda i: i * self.stride - self.padding, lambda _: self.extent, self.dilation
+        )
+
+    def readers(self, count: Expr) -> Window:
+        """Which of the `count` results have a window that spans an element."""
+        reach = (self.size - 1) * self.dilation + 1
+        return Window(
+            ceildiv(reach, self.stride),
+            lambda i: (i + self.padding - reach) // self.stride + 1,
+            lambda i: minimum((i + self.padding) // self.stride + 1, count),
+        )
+
+    def count(self, i: Expr, with_padding: bool) -> Expr:
+        start, margin = self.window.start(i), self.padding * with_padding
+        return minimum(start + self.size, self.extent + margin) - maximum(start, -margin)
+
+
+def _sliding(rank: int, x: View, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> list[Sliding]:
+    def per_dim(given: Any) -> list[int]:
+        numbers = [static(number) for number in (given if isinstance(given, list | tuple) else [given])]
+        return numbers * (rank // len(numbers))
+
+    parameters = map(per_dim, (size, stride or size, padding, dilation))
+    return [Sliding(*each) for each in zip(x.shape[-rank:], *parameters, strict=True)]
+
+
+def max_pool(rank: int, site: Site, x: View, *parameters: Any) -> list[View]:
+    return _maximum(site, x, [dim.window for dim in _sliding(rank, x, *parameters[:4])])
+
+
+def max_pool_backward(rank: int, site: Site, grad: View, x: View, *parameters: Any) -> View:
+    """Each element collects from the windows that chose it, so nothing is scattered."""
+    places, plane = parameters[-1], x.shape[-rank:]
+    place = DType.I32 if product(plane).fits_32_bits else DType.I64
+
+    def share(position: Position, source: Position) -> Scalar:
+        chose = at(places, source).to(place).eq(flatten(position[-rank:], plane))
+        return where(chose, at(grad, source).widen(), 0)
+
+    return site.map(_sum(site, _readers(_sliding(rank, x, *parameters[:4]), grad), share))
+
+
+def _readers(dims: Sequence[Sliding], result: View) -> list[Window]:
+    return [dim.readers(count) for dim, count in zip(dims, result.shape[-len(dims) :], strict=True)]
+
+
+def _divisor(
+    dims: Sequence[Sliding], position: Position, ceil_mode: bool = False, with_padding: bool = True, given: Any = None
+) -> Int:
+    counts = (dim.count(i, with_padding) for dim, i in zip(dims, position[-len(dims) :], strict=True))
+    return product(counts) if given is None else given
+
+
+def average_pool(rank: int, site: Site, x: View, *parameters: Any) -> View:
+    dims = _sliding(rank, x, *parameters[:3])
+    total = _sum(site, [dim.window for dim in dims], lambda _, source: at(x, source).widen())
+    return site.map(lambda position: total(position) / _divisor(dims, position, *parameters[3:]))
+
+
+def average_pool_backward(rank: int, site: Site, grad: View, x: View, *parameters: Any) -> View:
+    dims = _sliding(rank, x, *parameters[:3])
+    shares = site.stage(grad.shape, lambda i: at(grad, i).widen() / _divisor(dims, i, *parameters[3:]))
+    return site.map(_sum(site, _readers(dims, grad), lambda _, source: shares(source)))
+
+
+# Windows that share out a dim
+
+
+def _adaptive(extent: Expr, count: Expr) -> Window:
+    """`count` windows that cover `extent` elements. Swapping the two gives the windows that hold an element."""
+    size = ceildiv(extent, count) + 1
+    if extent.constant and count.constant:
+        size = as_expr(
+            max(-(-(i + 1) * int(extent) // int(count)) - i * int(extent) // int(count) for i in range(int(count)))
+        )
+    return Window(size, lambda i: i * extent // count, lambda i: ceildiv((i + 1) * extent, count))
+
+
+def _adaptive_windows(rank: int, source: Shape, result: Shape) -> list[Window]:
+    return [_adaptive(extent, count) for extent, count in zip(source[-rank:], result[-rank:], strict=True)]
+
+
+def _area(windows: Sequence[Window], position: Position) -> Expr:
+    return product(
+        window.end(i) - window.start(i) for window, i in zip(windows, position[-len(windows) :], strict=True)
+    )
+
+
+def adaptive_average_pool(rank: int, site: Site, x: View, size: Any) -> View:
+    windows = _adaptive_windows(rank, x.shape, site.shape)
+    total = _sum(site, windows, lambda _, source: at(x, source).widen())
+    return site.map(lambda position: total(position) / _area(windows, position))
+
+
+def adaptive_average_pool_backward(rank: int, site: Site, grad: View, x: View) -> View:
+    windows = _adaptive_windows(rank, x.shape, grad.shape)
+    shares = site.stage(grad.shape, lambda position: at(grad, position).widen() / _area(windows, position))
+    return site.map(_sum(site, _adaptive_windows(rank, grad.shape, x.shape), lambda _, source: shares(source)))
+
+
+def adaptive_max_pool(rank: int, site: Site, x: View, size: Any) -> list[View]:
+    return _maximum(site, x, _adaptive_windows(rank, x.shape, site.shape))
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices")(partial(max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward")(partial(max_pool_backward, _rank))
+    lowers(f"avg_pool{_rank}d")(partial(average_pool, _rank))
+    lowers(f"avg_pool{_rank}d_backward")(partial(average_pool_backward, _rank))
+    lowers(f"_adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, _rank))
+    lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(adaptive_average_pool_backward, _rank))
+    lowers(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool, _rank))

@@ -1,0 +1,151 @@
+"""What a lowering rule works with: the op's traced results, and ways to define them.
+
+A rule is called as `rule(site, *args, **kwargs)` with the op's own arguments, in which a tensor is a `View`, a
+symbolic int is an `Expr`, and any other number that is known only at run time is a `Scalar`. The arguments that
+only describe the result (`dtype`, `device`, `memory_format`, ...) are left out, since the site has the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ingot.frontend.scalars import Number, Scalar, scalar
+from ingot.index import ONE, ZERO, Expr, Shape, axes_of
+from ingot.ir.combiners import Combiner
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Func, Map, Origin, Reduce, View
+from ingot.ir.values import read
+
+Position = tuple[Expr, ...]
+Element = Callable[[Position], Scalar]  # a tensor, as the rule for its element at a position
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*ops: str) -> Callable[[R], R]:
+    """Registers a rule for ops named like `max.dim`, `prims.iota`, or `add` for all of its overloads."""
+
+    def register(rule: R) -> R:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+class NotLowered(Exception):
+    """Raised by a rule that does not cover these arguments. The op becomes a library call."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A traced tensor, without its elements."""
+
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    device: str
+
+
+@dataclass
+class Site:
+    origin: Origin
+    results: Sequence[Layout]
+    decomposed: bool = False  # the op is part of another, and not one that the user called
+    funcs: list[Func] = field(default_factory=list)
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0].shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.results[0].dtype
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.results[0].device == "cpu"
+
+    def map(self, element: Callable[[Position], Number], result: int = 0) -> View:
+        """Defines a result in fresh memory. Its elements are rounded to the traced dtype."""
+        layout = self.results[result]
+        axes = axes_of(layout.shape)
+        body = scalar(0 if is_empty(layout.shape) else element(axes), layout.dtype).value
+        return View.of(self._add(Map, axes=axes, body=body, strides=layout.strides))
+
+    def view(self, source: View, locate: Callable[[Position], Sequence[Expr]], result: int = 0) -> View:
+        """Defines a result whose element at `position` is `source[locate(position)]`, in the same memory."""
+        layout = self.results[result]
+        indices = source.indices_at(tuple(locate(axes_of(layout.shape))))
+        return View(source.func, layout.shape, indices, layout.strides)
+
+    def stage(self, shape: Shape, element: Element) -> Element:
+        """Defines an intermediate of a composite op, which the planner may then compute once for many uses."""
+        axes = axes_of(shape)
+        return _reader(self._add(Map, axes=axes, body=element(axes).value))
+
+    def reduce(
+        self,
+        shape: Shape,
+        extents: Shape,
+        combiner: Combiner,
+        elements: Callable[[Position, Position], Sequence[Scalar]],
+    ) -> Sequence[Element]:
+        """Combines `elements(position, step)` over every step within `extents`. Returns each part of the state."""
+        axes, reduced = axes_of(shape), axes_of(extents, "r")
+        if is_empty(shape + extents):
+            state = combiner.identity
+        elif all(extent is ONE for extent in extents):
+            state = tuple(part.value for part in elements(axes, (ZERO,) * len(extents)))
+        else:
+            values = tuple(part.value for part in elements(axes, reduced))
+            func = self._add(Reduce, axes=axes, reduced=reduced, combiner=combiner, elements=values)
+            return [_reader(func, part) for part in range(len(values))]
+        return [_reader(self._add(Map, axes=axes, body=part)) for part in state]
+
+    def _add(self, kind: type[Func], **fields: Any) -> Func:
+        name = f"{self.origin.node}_t{len(self.funcs)}" if self.funcs else self.origin.node
+        self.funcs.append(kind(name=name, device=self.results[0].device, origin=self.origin, **fields))
+        return self.funcs[-1]
+
+
+def _reader(func: Func, part: int = 0) -> Element:
+    return lambda position: Scalar(read(func, _broadcast(position, func.shape), part))
+
+
+def _broadcast(position: Sequence[Expr], shape: Shape) -> Position:
+    trailing = position[len(position) - len(shape) :]
+    return tuple(ZERO if extent is ONE else index for index, extent in zip(trailing, shape, strict=True))
+
+
+def at(x: View, position: Sequence[Expr]) -> Scalar:
+    """An element of `x`, which is broadcast to wherever `position` lies."""
+    return Scalar(x.at(_broadcast(position, x.shape)))
+
+
+def is_empty(shape: Shape) -> bool:
+    return any(extent is ZERO for extent in shape)
+
+
+def axis(dim: int | Expr, rank: int) -> int:
+    """A dim counted from the front. A 0-d tensor accepts 0 and -1."""
+    return int(static(dim)) % max(rank, 1)
+
+
+def static(number: Any) -> Any:
+    """An argument that the rule must know while compiling."""
+    if isinstance(number, Expr | Scalar):
+        raise NotLowered
+    return number
+
+
+def replaced(position: Sequence[Expr], dim: int, *indices: Expr) -> Position:
+    """`position` with any number of indices in place of the one at `dim`."""
+    return (*position[:dim], *indices, *position[dim + 1 :])
+
+
+def inserted(position: Sequence[Expr], dim: int, index: Expr) -> Position:
+    return (*position[:dim], index, *position[dim:])

@@ -1,0 +1,267 @@
+"""Translates a graph of ATen ops, node by node: into Funcs where a rule covers the op, and into a Call otherwise."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx
+
+from ingot.frontend import private
+from ingot.frontend.rules import rule_for
+from ingot.frontend.scalars import Scalar
+from ingot.frontend.site import Layout, NotLowered, Site, at
+from ingot.frontend.sizes import Sizes, is_compound
+from ingot.index import ONE, ZERO, Expr, axes_of
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Input, Origin, View
+from ingot.ir.graph import Argument, Bind, Call, Constant, Graph, Handle, Mutation, Node
+from ingot.ir.values import read
+
+aten = torch.ops.aten
+
+DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+_DESCRIBES_RESULT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
+_ADDRESSES_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+
+
+def translate(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Graph:
+    return _Translation(module).run(example_inputs)
+
+
+class _Translation:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.nodes: list[Node] = []
+        self.mutations: list[Mutation] = []
+        self.sizes = Sizes()
+        self.needs_memory = _needing_real_memory(module.graph)
+        # What each node stands for: a View, an Expr, a Handle, a plain value, or a list of Views.
+        self.meanings: dict[fx.Node, Any] = {}
+        # The numbers that come from data. PyTorch simplifies their expressions with the very facts that the graph
+        # goes on to assert, so the host must compute them as written, or the assertions would be vacuous.
+        self.measured: dict[fx.Node, Handle] = {}
+
+    def run(self, example_inputs: Sequence[Any]) -> Graph:
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        arguments = [
+            (Argument(position), example if isinstance(example, Tensor) else node.meta.get("val"))
+            for position, (node, example) in enumerate(zip(placeholders, example_inputs, strict=True))
+        ]
+        self.bind_sizes(arguments)
+        for node, (handle, traced) in zip(placeholders, arguments, strict=True):
+            self.meanings[node] = self.receive(node.name, handle, traced)
+        for node in self.module.graph.nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(node.target)(self.module)
+                self.meanings[node] = self.receive(node.name, Constant(value), value)
+            elif node.op == "call_function":
+                self.meanings[node] = self.translate(node)
+        (outputs,) = self.module.graph.output_node().args
+        results = list(_substituted(outputs, self.meanings.__getitem__))
+        return Graph(len(arguments), self.nodes, self.mutations, results, self.sizes.hints)
+
+    def translate(self, node: fx.Node) -> Any:
+        traced, sources = node.meta.get("val"), node.all_input_nodes
+        if node.target is operator.getitem and isinstance(parts := self.meanings[sources[0]], list):
+            return parts[node.args[1]]  # type: ignore[index]
+        is_measured = bool(node.meta.get("unbacked_bindings")) or (
+            not _holds_tensor(traced) and any(source in self.measured for source in sources)
+        )
+        if not is_measured:
+            if isinstance(traced, SymInt) and (size := self.size(traced)) is not None:
+                return size
+            try:
+                return self.mutate(node) if node.target is aten.copy_.default else self.lower(node)
+            except NotLowered:
+                pass
+        call = self.call(node)
+        if is_measured:
+            self.measured[node] = call
+        self.bind_sizes([(call, traced)])
+        return self.receive(node.name, call, traced, call.origin)
+
+    # Funcs
+
+    def lower(self, node: fx.Node) -> Any:
+        rule, traced = rule_for(node.target), node.meta.get("val")
+        if rule is None or node in self.needs_memory or node.kwargs.get("pin_memory"):
+            raise NotLowered
+        results = [self.layout(part) for part in (traced if isinstance(traced, list | tuple) else [traced])]
+        if not results or not (private.is_view(node.target) or all(map(_is_writable, results))):
+            raise NotLowered
+        site = Site(_origin(node), results, decomposed=node.meta.get("original_aten", node.target) is not node.target)
+        kwargs = {key: value for key, value in node.kwargs.items() if key not in _DESCRIBES_RESULT}
+        if any(isinstance(argument, complex) for argument in (*node.args, *kwargs.values())):
+            raise NotLowered
+        args, kwargs = _substituted((node.args, kwargs), lambda source: self.operand(source, results[0].device))
+        result = rule(site, *args, **kwargs)
+        self.nodes += site.funcs
+        return result
+
+    def operand(self, node: fx.Node, device: str) -> Any:
+        """What a rule gets for `node`."""
+        meaning = self.meanings[node]
+        if isinstance(meaning, View) and meaning.func.device != device:
+            if meaning.shape or meaning.func.device != "cpu":
+                raise NotLowered
+            if meaning.func.shape:  # a GPU kernel takes a whole CPU tensor by value, so it must have one element
+                site = Site(Origin("aten.clone.default", f"{node.name}_{len(self.nodes)}"), [_number(meaning.dtype)])
+                copy = site.map(lambda _: at(meaning, ()))
+                self.nodes += site.funcs
+                return copy
+        elif isinstance(meaning, Handle):
+            traced = node.meta.get("val")
+            if not isinstance(traced, torch.SymFloat | torch.SymBool | float | bool):
+                raise NotLowered
+            dtype = torch.float64 if isinstance(traced, torch.SymFloat | float) else torch.bool
+            boxed = self.emit(Call(torch.scalar_tensor, (meaning,), {"dtype": dtype, "device": "cpu"}))
+            return Scalar(read(self.input(f"{node.name}_{len(self.nodes)}", boxed, _number(DTYPES[dtype])), ()))
+        return meaning
+
+    def mutate(self, node: fx.Node) -> View:
+        destination, value = _substituted(node.args[:2], self.meanings.__getitem__)
+        if not (isinstance(destination, View) and isinstance(value, View) and isinstance(destination.func, Input)):
+            raise NotLowered
+        origin, layout = _origin(node), self.layout(node.meta["val"])
+        if (value.shape, value.dtype, value.func.device) != (layout.shape, layout.dtype, layout.device):
+            # Converting on the side keeps the write itself with the others, after every read.
+            copy = self.emit(Call(aten.copy.default, (destination, value), {}, origin, is_library=True))
+            value = View.of(self.input(node.name, copy, layout, origin))
+        self.mutations.append(Mutation(destination.func, value, origin))
+        return destination
+
+    # The host
+
+    def call(self, node: fx.Node) -> Call:
+        def on_host(source: fx.Node) -> Any:
+            meaning = self.meanings[source]
+            return meaning if isinstance(meaning, View) else self.measured.get(source, meaning)
+
+        args, kwargs = _substituted((node.args, node.kwargs), on_host)
+        touched = [node, *node.all_input_nodes]
+        computes = any(_holds_tensor(each.meta.get("val")) for each in touched) and not _only_describes(node.target)
+        target: Any = node.target
+        return self.emit(Call(target, args, kwargs, _origin(node), computes, private.may_alias(target)))
+
+    def emit(self, call: Call) -> Call:
+        self.nodes.append(call)
+        return call
+
+    def receive(self, name: str, handle: Handle, traced: Any, origin: Origin | None = None) -> Any:
+        """What stands for an object of the host, whose sizes have been bound."""
+        if isinstance(traced, SymInt):
+            return self.size(traced)
+        try:
+            return View.of(self.input(name, handle, self.layout(traced), origin))
+        except NotLowered:
+            return handle
+
+    def input(self, name: str, handle: Handle, layout: Layout, origin: Origin | None = None) -> Input:
+        axes, device, strides = axes_of(layout.shape), layout.device, layout.strides
+        func = Input(
+            name=name, axes=axes, device=device, strides=strides, origin=origin, handle=handle, dtype=layout.dtype
+        )
+        self.nodes.append(func)
+        return func
+
+    # Sizes
+
+    def bind_sizes(self, objects: Iterable[tuple[Handle, Any]]) -> None:
+        """Gives a symbol to each size of these objects that cannot be spelt yet: plain ones first, and ints first."""
+        sizes = [entry for handle, traced in objects for entry in _symbolic_sizes(handle, traced)]
+        for size, source, is_extent in sorted(sizes, key=lambda entry: (is_compound(entry[0]), entry[2])):
+            if self.sizes.find(size) is None:
+                if is_extent:
+                    self.nodes.append(source)  # type: ignore[arg-type]
+                self.nodes.append(Bind(self.sizes.declare(size, nonnegative=is_extent), source))
+
+    def size(self, traced: SymInt) -> Expr | int | None:
+        size = self.sizes.find(traced)
+        return size if size is None or size.constant is None else size.constant
+
+    def layout(self, traced: Any) -> Layout:
+        if not (_is_plain(traced) and traced.dtype in DTYPES and traced.device.type in ("cpu", "cuda")):
+            raise NotLowered
+        sizes: Any = [self.sizes.find(size) for size in (*traced.shape, *traced.stride())]
+        if None in sizes:
+            raise NotLowered
+        rank = traced.dim()
+        return Layout(tuple(sizes[:rank]), tuple(sizes[rank:]), DTYPES[traced.dtype], str(traced.device))
+
+
+def _substituted(tree: Any, meaning: Callable[[fx.Node], Any]) -> Any:
+    """`tree` with a meaning for each node, and plain containers for fx's immutable ones."""
+    if isinstance(tree, fx.Node):
+        return meaning(tree)
+    if isinstance(tree, list) or type(tree) is tuple:
+        return (list if isinstance(tree, list) else tuple)(_substituted(item, meaning) for item in tree)
+    if isinstance(tree, dict):
+        return {key: _substituted(item, meaning) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*_substituted((tree.start, tree.stop, tree.step), meaning))
+    return tree
+
+
+def _symbolic_sizes(handle: Handle, traced: Any) -> Iterator[tuple[SymInt, Handle, bool]]:
+    """Each symbolic int of an object, how the host gets its value, and whether it is a tensor's size or stride."""
+    if isinstance(traced, SymInt):
+        yield traced, handle, False
+    elif _is_plain(traced):
+        for getter, sizes in ((Tensor.size, traced.shape), (Tensor.stride, traced.stride())):
+            for dim, size in enumerate(sizes):
+                if isinstance(size, SymInt):
+                    yield size, Call(getter, (handle, dim)), True
+
+
+def _needing_real_memory(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that ATen must run, because the program depends on more of their memory than a Func describes."""
+
+    def viewed(node: Any) -> Iterator[fx.Node]:
+        """The node, what it is a view of, and so on."""
+        while isinstance(node, fx.Node):
+            yield node
+            is_part = node.target is operator.getitem and private.is_view(node.all_input_nodes[0].target)
+            node = node.args[0] if is_part or private.is_view(node.target) else None
+
+    # A change of dtype is lowered as a copy, but an output must share memory with its base.
+    found = {n for out in graph.output_node().all_input_nodes for n in viewed(out) if n.target is aten.view.dtype}
+    # `as_strided` can reach what lies before and between a tensor's elements, which a scatter carries over.
+    for node in graph.nodes:
+        if node.target in _ADDRESSES_STORAGE:
+            *views, base = viewed(node.args[0])
+            found.update(view for view in views if view.target is aten.view.dtype)
+            if not private.fills_storage(base.meta.get("val")):
+                found.add(base)
+    return found
+
+
+def _is_plain(traced: Any) -> bool:
+    """Whether it is a tensor whose memory holds its elements as they are."""
+    strided = isinstance(traced, Tensor) and traced.layout is torch.strided and not traced.is_nested
+    return strided and not (traced.is_neg() or traced.is_conj())
+
+
+def _is_writable(layout: Layout) -> bool:
+    pairs = zip(layout.shape, layout.strides, strict=True)
+    return ZERO in layout.shape or not any(stride is ZERO and extent is not ONE for extent, stride in pairs)
+
+
+def _holds_tensor(traced: Any) -> bool:
+    return any(map(_holds_tensor, traced)) if isinstance(traced, list | tuple) else isinstance(traced, Tensor)
+
+
+def _only_describes(target: Any) -> bool:
+    return target is operator.getitem or private.is_view(target) or _name(target).startswith("aten.sym_")
+
+
+def _number(dtype: DType) -> Layout:
+    return Layout((), (), dtype, "cpu")
+
+
+def _name(target: Any) -> str:
+    return str(target) if private.is_operator(target) else getattr(target, "__name__", str(target))
+
+
+def _origin(node: fx.Node) -> Origin:
+    return Origin(_name(node.target), node.name, node.meta.get("stack_trace") or "")

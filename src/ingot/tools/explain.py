@@ -1,0 +1,85 @@
+"""`ingot.explain`: what a function compiles to."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ingot.compiler import compile_graph
+from ingot.errors import Error
+from ingot.frontend import private
+from ingot.frontend.trace import Runner, Traced, trace
+from ingot.ir.graph import Argument
+from ingot.options import Options
+from ingot.tools.report import Report, Section
+
+
+def explain(
+    f: Callable[..., Any], *args: Any, target: str | None = None, options: Mapping[str, Any] | None = None
+) -> Report:
+    """Compiles `f(*args)`, and its backward if it has one, and reports the kernels, library calls and buffers.
+
+    No kernel is launched, so a GPU target needs no GPU. To get past graph breaks, `f` runs once on ATen's ops with
+    copies of `args`. Your tensors, the random state and what `torch.compile` has cached are left as they were.
+    """
+    if not callable(f):
+        raise Error(f"explain takes a function or a module, not a {type(f).__name__}")
+    f = private.uncompiled(f)
+    resolved = Options.resolve(given=dict(options or {}) | ({} if target is None else {"target": target}))
+    sections: list[Section] = []
+    overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def build(traced: Traced) -> Runner:
+        described = compile_graph(traced.graph, resolved).describe()
+        parts = described.kernels, described.library_calls, described.buffers, described.refusals
+        sections.append(Section(traced.phase, *map(list, parts)))
+        handles = [mutation.destination.handle for mutation in traced.graph.mutations]
+        mutated = [handle.position for handle in handles if isinstance(handle, Argument)]
+
+        def run(arguments: list[Any]) -> Sequence[Any]:
+            overwritten.extend((arguments[position].data, arguments[position].clone()) for position in mutated)
+            return traced.module(*arguments)  # type: ignore[no-any-return]
+
+        return run
+
+    try:
+        with _own_random_state(), private.compiling_aside(lambda gm, inputs: trace(gm, inputs, build)) as compile_aside:
+            compile_aside(_with_own_code(f))(*_copied(args))
+    finally:
+        for tensor, before in reversed(overwritten):  # a module's buffers, and whatever else `f` reaches by itself
+            tensor.copy_(before)
+    return Report(getattr(f, "__name__", type(f).__name__), resolved.target, sections)
+
+
+@contextmanager
+def _own_random_state() -> Iterator[None]:
+    with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+        yield
+
+
+def _with_own_code(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps what it compiles on a function's code object, so it gets one that is not the user's."""
+    if not isinstance(f, FunctionType):
+        return lambda *args: f(*args)
+    twin = FunctionType(f.__code__.replace(), f.__globals__, f.__name__, f.__defaults__, f.__closure__)
+    twin.__kwdefaults__ = f.__kwdefaults__
+    return twin
+
+
+def _copied(args: tuple[Any, ...]) -> Any:
+    """The arguments with new tensors, which keep their strides, offsets, aliasing and `mark_dynamic` marks."""
+    storages: dict[int, Any] = {}
+    copies: dict[int, torch.Tensor] = {}
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in copies:
+            twin = copy.deepcopy(tensor.detach(), storages).requires_grad_(tensor.requires_grad)
+            twin = twin if tensor.is_leaf else twin.clone()  # only a result may be updated in place
+            vars(twin).update(vars(tensor))
+            copies[id(tensor)] = twin
+        return copies[id(tensor)]
+
+    return private.map_tensors(args, copied)
