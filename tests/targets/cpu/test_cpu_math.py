@@ -81,6 +81,14 @@ def test_error_bound_on_every_61st_float(op):
     assert worst <= ULPS[op]
 
 
+@pytest.mark.slow
+def test_error_bound_of_pow_on_many_pairs():
+    compiled, pairs = function("pow"), (powers(200_000, seed) for seed in range(25))
+    worst = max(worst_error("pow", compiled(x, y), x, y) for x, y in pairs)
+    print(f"pow: {worst:.2f} ulp")
+    assert worst <= POW_ULPS
+
+
 @pytest.mark.parametrize("op", ELEMENTARY)
 def test_the_bits_depend_on_neither_lanes_nor_isa(op):
     columns = powers(2000) if op == "pow" else [samples(2000)]
