@@ -43,6 +43,7 @@ def quotient(a: Reg, b: Reg) -> Reg:
     """Rounds towards zero. A zero divisor gives 0, and the one overflow wraps."""
     if b.known is not None and b.known > 0:
         return a.binary("sdiv" if a.dtype.is_signed else "udiv", b)
+    b = b.freeze()
     if not a.dtype.is_signed:
         return b.equals(0).select(0, _divide(a, maximum(b, 1)))
     trapping = b.equals(0) | b.equals(-1)

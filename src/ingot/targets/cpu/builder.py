@@ -131,7 +131,7 @@ class Reg:
         return Reg(self.builder, self.builder.call("i1", f"llvm.vector.reduce.or.{self.suffix}", self), DType.BOOL)
 
     def freeze(self) -> Reg:
-        """Turns poison into some fixed value."""
+        """Fixes a value that may be poison or unwritten stack memory, so that a branch or a division can use it."""
         return self._new(f"freeze {self}")
 
     @property

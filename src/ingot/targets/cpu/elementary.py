@@ -182,7 +182,7 @@ def _sine(size: Reg, quarter_turns: int) -> Reg:
 
 
 def _unless_huge(name: str, x: Reg, result: Reg) -> Reg:
-    huge = abs(x) > REDUCIBLE
+    huge = (abs(x) > REDUCIBLE).freeze()
     return x.builder.branch(huge.any(), lambda: huge.select(libm(name, x), result), lambda: result)
 
 
