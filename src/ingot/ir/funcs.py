@@ -80,6 +80,17 @@ class Map(Func):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
+class Bundle(Func):
+    """Maps that are computed together before any is stored, which updates in place need. Only fusions hold them."""
+
+    parts: tuple[Value, ...]
+
+    @property
+    def bodies(self) -> tuple[Value, ...]:
+        return self.parts
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class Reduce(Func):
     """`self[axes]` is `elements`, combined over all of `reduced` in any order."""
 

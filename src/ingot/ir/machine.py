@@ -10,7 +10,7 @@ class Cpu:
     vector_bytes: int
     processors: int
     name: str = "cpu"
-    stack_bytes: int = 256 * 1024  # what one kernel may keep on a worker's stack
+    private_bytes: int = 256 * 1024  # what one kernel may keep on a worker's stack
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Gpu:
     shared_bytes: int  # the most that one block can have
     vector_bytes: int = 16
     max_threads: int = 1024
+    private_bytes: int = 32 * 1024  # what one thread may hold; beyond its registers, that spills
 
     @property
     def is_hopper(self) -> bool:

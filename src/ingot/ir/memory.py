@@ -25,5 +25,10 @@ class Buffer(Interned):
     memory: Memory
     alignment: int
 
+    @property
+    def bytes(self) -> int:
+        """The room that a buffer of constant size takes, up to the next aligned address."""
+        return -(-int(self.size) * self.dtype.size // ALIGNED) * ALIGNED
+
     def __repr__(self) -> str:
         return self.name

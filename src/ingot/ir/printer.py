@@ -43,8 +43,8 @@ def node_text(value: Value, name: Callable[[Value], str] = repr) -> str:
     return repr(value)
 
 
-def values_text(roots: Sequence[Value]) -> tuple[list[str], list[str]]:
-    """A line for each node under `roots`, and the name of each root."""
+def values_text(roots: Sequence[Value]) -> tuple[list[str], dict[Value, str]]:
+    """A line for each node under `roots`, and the name that each goes by."""
     names: dict[Value, str] = {}
     lines: list[str] = []
     for value in walk(roots):
@@ -53,7 +53,7 @@ def values_text(roots: Sequence[Value]) -> tuple[list[str], list[str]]:
         else:
             names[value] = f"v{len(lines)}"
             lines.append(f"{names[value]} = {node_text(value, names.__getitem__)}")
-    return lines, [names[root] for root in roots]
+    return lines, names
 
 
 def buffer_text(buffer: Buffer) -> str:

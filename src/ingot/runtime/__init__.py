@@ -1,1 +1,1 @@
-"""What runs a compiled program: its launches, and the cache of its kernels."""
+"""Runs plans: the launch list, kernel variants, and the cache."""

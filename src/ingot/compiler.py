@@ -1,0 +1,59 @@
+"""The pipeline: a graph is planned, and each of its fusions is scheduled, lowered, printed and built."""
+
+import os
+import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+
+from ingot.ir.fusion import Fusion
+from ingot.ir.graph import Graph
+from ingot.lower import lower
+from ingot.options import Options
+from ingot.plan import make_plan
+from ingot.runtime.cache import DiskCache, source_fingerprint
+from ingot.runtime.compiled import Compiled
+from ingot.runtime.devices import target_for
+from ingot.runtime.program import Program
+from ingot.schedule import Schedule
+from ingot.strategies import automatic
+from ingot.targets.target import Target
+
+
+def compile_graph(graph: Graph, options: Options) -> Program:
+    target_of = partial(target_for, name=options.target)
+    plan = make_plan(graph, lambda device: target_of(device).machine)
+    return Program(plan, target_of, partial(compile_fusion, options))
+
+
+def compile_fusion(options: Options, target: Target, fusion: Fusion) -> Future[Compiled]:
+    disk = DiskCache.for_options(options)
+    key = "\n".join((source_fingerprint(), target.toolchain, repr(target.machine), fusion.text))
+    if (entry := disk.get(key)) is not None:
+        found: Future[Compiled] = Future()
+        found.set_result(pickle.loads(entry))
+        return found
+    build = prepare(automatic(fusion, target.machine), target)
+
+    def build_and_keep() -> Compiled:
+        compiled = build()
+        disk.put(key, pickle.dumps(compiled))
+        return compiled
+
+    return _builders(os.getpid()).submit(build_and_keep)
+
+
+def prepare(schedule: Schedule, target: Target) -> partial[Compiled]:
+    """Lowers and prints. What it returns does the rest, which is native code and can run beside Python."""
+    lowered = lower(schedule)
+    sources = tuple(map(target.source, lowered.kernels))
+
+    def build(text: str) -> Compiled:
+        return Compiled(lowered.kernels, sources, tuple(map(target.build, sources)), lowered.scratch, text)
+
+    return partial(build, str(schedule))
+
+
+@cache
+def _builders(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="ingot")

@@ -1,0 +1,77 @@
+"""A fusion: Funcs that are compiled together, cut loose from the graph they came from.
+
+Its Funcs read each other with `Read`, and everything outside with `Load` at a flat address. Axes of different Funcs
+that are the same `Var` are the same axis. Twelve identical layers give twelve fusions with one `text`.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ingot.index import Expr, Symbol, Var
+from ingot.ir.funcs import Func, Reduce
+from ingot.ir.memory import Buffer
+from ingot.ir.printer import buffer_text, values_text
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Load, Value
+
+
+@dataclass(frozen=True)
+class Output:
+    """One result of `func` goes to `buffer[address]`, where the address is in terms of the Func's axes."""
+
+    func: Func
+    part: int
+    buffer: Buffer
+    address: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    name: str
+    parameters: tuple[Buffer, ...]
+    funcs: tuple[Func, ...]  # producers first
+    outputs: tuple[Output, ...]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return walk(body for func in self.funcs for body in func.bodies)
+
+    @cached_property
+    def updated(self) -> set[Buffer]:
+        """The buffers that are both loaded and stored. Each element is loaded only at the point that stores it."""
+        return {v.buffer for v in self.values if isinstance(v, Load)} & {output.buffer for output in self.outputs}
+
+    @cached_property
+    def value_names(self) -> dict[Value, str]:
+        """What `text` calls each value, which is also how a schedule refers to it."""
+        return values_text(self.values)[1]
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        parts: list[Expr | Value] = [axis.extent for func in self.funcs for axis in domain(func)]
+        parts += [body for func in self.funcs for body in func.bodies]
+        parts += [buffer.size for buffer in self.parameters] + [output.address for output in self.outputs]
+        return tuple(sorted({leaf for part in parts for leaf in part.leaves if isinstance(leaf, Symbol)}, key=str))
+
+    @cached_property
+    def text(self) -> str:
+        """Everything that decides the generated code."""
+        lines = [f"{symbol} in [{symbol.lo}, {symbol.hi}]" for symbol in self.symbols]
+        lines += [f"{buffer_text(buffer)}, aligned to {buffer.alignment}" for buffer in self.parameters]
+        lines += values_text(self.values)[0]
+        for func in self.funcs:
+            body = ", ".join(self.value_names[body] for body in func.bodies)
+            if isinstance(func, Reduce):
+                body = f"{func.combiner.name}({body} for {_ranges(func.reduced)})"
+            lines.append(f"{func}[{_ranges(func.axes)}] = {body}")
+        lines += [f"{out.buffer}[{out.address}] = {out.func}.{out.part}" for out in self.outputs]
+        return "\n".join([f"fusion {self.name}", *lines])
+
+
+def domain(func: Func) -> tuple[Var, ...]:
+    """All the axes that a Func's bodies range over."""
+    return func.axes + func.reduced if isinstance(func, Reduce) else func.axes
+
+
+def _ranges(axes: tuple[Var, ...]) -> str:
+    return ", ".join(f"{axis} < {axis.extent}" for axis in axes)

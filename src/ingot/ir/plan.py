@@ -1,0 +1,64 @@
+"""A plan: the launches and library calls that run a graph, in order, with every layout fixed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ingot.index import Expr, Shape, Symbol
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Origin
+from ingot.ir.fusion import Fusion
+from ingot.ir.graph import Bind, Call, Handle
+
+
+@dataclass(eq=False)
+class Tensor(Handle):
+    """Memory that the program allocates, just before the launch that fills it."""
+
+    name: str
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    device: str
+
+
+@dataclass(eq=False)
+class Conformed(Handle):
+    """`source` with the strides that the plan assumes: itself, or else a copy. PyTorch does not promise them."""
+
+    source: Handle
+    shape: Shape
+    strides: Shape
+    for_kernels: bool = False  # then another shape is an error; otherwise such a tensor passes as it is
+
+
+@dataclass(eq=False)
+class Strided(Handle):
+    """A view of `base`, whose offset counts from that tensor's first element."""
+
+    base: Handle
+    shape: Shape
+    strides: Shape
+    offset: Expr
+
+
+@dataclass(eq=False)
+class Launch:
+    fusion: Fusion
+    operands: tuple[Handle, ...]  # one for each of the fusion's parameters
+    device: str
+    origins: tuple[Origin, ...]
+
+
+Step = Tensor | Conformed | Strided | Call | Bind | Launch
+
+
+@dataclass
+class Plan:
+    """Operands of calls, and `outputs`, hold `Handle`s and `Expr`s but no `View`s."""
+
+    argument_count: int
+    steps: list[Step]
+    outputs: list[Any]
+    mutated: list[int]  # the positions of the arguments that launches write to
+    hints: dict[Symbol, int]
+    refusals: list[str] = field(default_factory=list)  # why neighbours were not fused

@@ -1,0 +1,42 @@
+"""A fusion for a narrower case: symbols with tighter ranges or known factors, or buffers with less alignment."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ingot.index import Expr, Symbol, Var
+from ingot.ir.funcs import Bundle, Func, Map, Reduce
+from ingot.ir.fusion import Fusion, Output, domain
+from ingot.ir.memory import Buffer
+from ingot.ir.rewrite import rewrite
+from ingot.ir.values import Load, Read, Value, load, read
+
+
+def specialise(fusion: Fusion, symbols: Mapping[Symbol, Expr], misaligned: Collection[Buffer]) -> Fusion:
+    if not symbols and not misaligned:
+        return fusion
+    axes = {axis: Var(axis.name, axis.extent.substitute(symbols)) for func in fusion.funcs for axis in domain(func)}
+    leaves: dict[Any, Expr] = {**symbols, **axes}
+    buffers = {
+        b: Buffer(
+            b.name, b.dtype, b.size.substitute(symbols), b.memory, b.dtype.size if b in misaligned else b.alignment
+        )
+        for b in fusion.parameters
+    }
+    funcs: dict[Func, Func] = {}
+
+    def relink(_: Value, value: Value) -> Value:
+        if isinstance(value, Load):
+            return load(buffers[value.buffer], value.index, value.mask)
+        return read(funcs[value.func], value.indices, value.part, value.mask) if isinstance(value, Read) else value
+
+    for func in fusion.funcs:
+        bodies, own = rewrite(func.bodies, relink, leaves), tuple(axes[axis] for axis in func.axes)
+        if isinstance(func, Reduce):
+            funcs[func] = replace(func, axes=own, reduced=tuple(axes[axis] for axis in func.reduced), elements=bodies)
+        elif isinstance(func, Bundle):
+            funcs[func] = replace(func, axes=own, parts=bodies)
+        else:
+            funcs[func] = Map(name=func.name, axes=own, body=bodies[0])
+    outputs = [Output(funcs[o.func], o.part, buffers[o.buffer], o.address.substitute(leaves)) for o in fusion.outputs]
+    return Fusion(fusion.name, tuple(buffers.values()), tuple(funcs.values()), tuple(outputs))

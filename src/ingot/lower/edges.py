@@ -1,0 +1,84 @@
+"""Tests the bounds of unrolled code once: a guard-free body for the interior, and a guarded one for the edge.
+
+    for k in unrolled(4):                      if block*512 + 511 < n:
+        i = block*512 + k*128 + thread    ->       for k in unrolled(4): y[i] = x[i]
+        y[i] = x[i] if i < n                   else:
+                                                   for k in unrolled(4): y[i] = x[i] if i < n
+
+The test is the same for all threads of a block, so barriers and shuffles may lie under it.
+"""
+
+from dataclasses import replace
+from itertools import groupby
+
+from ingot.index import NEVER, Counted, Expr, Leaf, Predicate, Var, extreme, nonnegative
+from ingot.ir.loops import Block, Declare, For, If, Let, LoopKind, Statement, Store, statements
+from ingot.ir.rewrite import rewrite
+from ingot.ir.values import Holds, Masked, Value, truth
+from ingot.lower.visit import expressions, map_blocks
+
+
+def separate_edges(block: Block, guards: set[Expr], thread: Var) -> Block:
+    if not guards:
+        return block
+    body: list[Statement] = []
+    for loops_serially, run in groupby(block, _has_serial_loop):
+        if loops_serially:
+            body += [map_blocks(statement, lambda inner: separate_edges(inner, guards, thread)) for statement in run]
+        else:
+            body += _separate(tuple(run), guards, thread)
+    return tuple(body)
+
+
+def _has_serial_loop(statement: Statement) -> bool:
+    loops = [inner for inner in statements([statement]) if isinstance(inner, For)]
+    return any(loop.kind is LoopKind.SERIAL and loop.var.extent.hi > 1 for loop in loops)
+
+
+def _separate(run: Block, guards: set[Expr], thread: Var) -> Block:
+    unrolled: set[Leaf] = {statement.var for statement in statements(run) if isinstance(statement, For)}
+    used = [_margins(statement) & guards for statement in run]
+    least: dict[Expr, Expr] = {}
+    for margin in set().union(*used):
+        bound = extreme(margin, lambda leaf: leaf is thread or leaf in unrolled, upper=False)
+        # A test of sizes alone would have every block take the same side, and so gain little for twice the code.
+        varies = bound is not None and any(isinstance(leaf, Counted) for leaf in bound.leaves)
+        if bound is not None and varies and nonnegative([bound]) is not NEVER:
+            least[margin] = bound
+    if all(unrolled.isdisjoint(margin.leaves) for margin in least):
+        return run
+    touched = [at for at, margins in enumerate(used) if not margins.isdisjoint(least)]
+    start, stop = touched[0], touched[-1] + 1
+    while stop < len(run) and isinstance(run[stop], Let | Store):  # they may use what a Let before them names
+        stop += 1
+    span = run[start:stop]
+    edge = tuple(statement for statement in span if not isinstance(statement, Declare))
+    return (
+        *run[:start],
+        *(statement for statement in span if isinstance(statement, Declare)),
+        If(nonnegative(least.values()), _assume(edge, set(least)), edge),
+        *run[stop:],
+    )
+
+
+def _margins(statement: Statement) -> set[Expr]:
+    return {margin for part in expressions((statement,)) if isinstance(part, Predicate) for margin in part.margins}
+
+
+def _assume(block: Block, known: set[Expr]) -> Block:
+    def rest(predicate: Predicate) -> Predicate:
+        return Predicate(tuple(margin for margin in predicate.margins if margin not in known))
+
+    def unguard(_: Value, value: Value) -> Value:
+        if isinstance(value, Masked):
+            return value.with_mask(rest(value.mask))
+        return truth(rest(value.predicate)) if isinstance(value, Holds) else value
+
+    def assume(statement: Statement) -> Statement:
+        if isinstance(statement, Store):
+            statement = replace(statement, mask=rest(statement.mask))
+        if isinstance(statement, Let | Store):
+            return replace(statement, value=rewrite([statement.value], unguard)[0])
+        return map_blocks(statement, lambda inner: _assume(inner, known))
+
+    return tuple(map(assume, block))

@@ -1,0 +1,58 @@
+"""Flattens DAGs of values into `Let`s, and computes each value once for as long as the memory it reads is unchanged."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+from ingot.index import Expr, Loaded
+from ingot.ir.loops import Block, For, If, Let, Move, Statement, Store
+from ingot.ir.memory import Buffer
+from ingot.ir.rewrite import index_from, rebuilt, walk
+from ingot.ir.values import Const, Load, Temp, Value
+from ingot.lower.visit import map_blocks, own_indexing, own_values, stored_buffers
+
+
+def name_values(block: Block) -> Block:
+    return _name(block, {}, count())
+
+
+def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Block:
+    known = dict(outer)  # the name of a node whose children are already named, or what an earlier `Let` stands for
+    body: list[Statement] = []
+
+    def name(roots: list[Value]) -> dict[Value, Value]:
+        names: dict[Value, Value] = {}
+        for value in walk(roots):
+            node = rebuilt(value, names, {}) if value.children else value
+            if not isinstance(node, Const | Temp) and node not in known:
+                known[node] = temp = Temp(f"t{next(serials)}", node.dtype)
+                body.append(Let(temp, node))
+            names[value] = known.get(node, node)
+        return names
+
+    def forget(buffers: set[Buffer]) -> None:
+        for node in [node for node in known if isinstance(node, Load) and node.buffer in buffers]:
+            del known[node]
+
+    for statement in block:
+        if isinstance(statement, For | If):
+            forget(stored_buffers((statement,)))
+            body.append(map_blocks(statement, lambda inner: _name(inner, known, serials)))
+        elif isinstance(statement, Let):
+            known[statement.temp] = name([statement.value])[statement.value]
+        else:
+            body.append(_renamed(statement, name(own_values(statement))))
+            forget(stored_buffers((statement,)))
+    return tuple(body)
+
+
+def _renamed(statement: Statement, names: dict[Value, Value]) -> Statement:
+    loaded = {leaf for part in own_indexing(statement) for leaf in part.leaves if isinstance(leaf, Loaded)}
+    named: dict[Loaded, Expr] = {leaf: index_from(names[leaf.source], leaf.extent) for leaf in loaded}  # type: ignore[index]
+    if isinstance(statement, Store):
+        index, mask = statement.index.substitute(named), statement.mask.substitute(named)  # type: ignore[arg-type]
+        return Store(statement.buffer, index, names[statement.value], mask)
+    if isinstance(statement, Move):
+        to, start = statement.to.substitute(named), statement.start.substitute(named)  # type: ignore[arg-type]
+        return replace(statement, to=to, start=start, mask=statement.mask.substitute(named))
+    return statement

@@ -1,0 +1,147 @@
+"""Where a stage keeps its values. One object answers both "how large" and "where".
+
+A stage's loops are *owned* or *stored*. An owned loop is shared with every reader, or bound to hardware that has its own
+copy of the memory. The stored loops make the layout. A read is legal only if it asks, in each owned loop, for the very
+iteration that it is in.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ingot.index import Expr, Var, as_expr, ceildiv, flatten, product, xor
+from ingot.ir.loops import LoopKind
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.lower.nest import Level, Nest, Phase, Work, common_prefix
+from ingot.schedule import BLOCK_AXES, THREAD_AXES, Schedule, Stage
+from ingot.schedule.transforms import Transform, ancestry
+
+PRIVATE_TO = {Memory.REGISTERS: BLOCK_AXES + THREAD_AXES, Memory.SHARED: BLOCK_AXES, Memory.GLOBAL: ()}
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a stage is at work: the value of every loop that it has or had, and what each derives from."""
+
+    stage: Stage
+    values: dict[Var, Expr]
+
+
+@dataclass(frozen=True)
+class Storage:
+    stage: Stage
+    level: Level | None  # the buffers are made afresh in each iteration of this
+    owned: dict[Var, Expr]
+    stored: tuple[Var, ...]
+    history: tuple[Transform, ...]  # derives the stored loops from the stage's axes
+    buffers: tuple[Buffer, ...]
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether every iteration of the stage's loops has a place of its own, in range or not."""
+        return self.history == tuple(self.stage.history)
+
+    def address(self, indices: tuple[Expr, ...], point: Point) -> Expr:
+        """Where the element at `indices` lies. They are in terms of the axes of the stage at `point`."""
+        owned = self._coordinates(tuple(self.stage.history), indices, point)
+        for loop, here in self.owned.items():
+            if owned[loop] is not here:
+                self._refuse(loop, point.stage)
+        stored = owned if self.is_padded else self._coordinates(self.history, indices, point)
+        address = flatten([stored[loop] for loop in self.stored], [_room(self.stage, loop) for loop in self.stored])
+        if (swizzle := self.stage.swizzled) is None:
+            return address
+        run, piece, within = address // (swizzle.unit * swizzle.ways), address // swizzle.unit, address % swizzle.unit
+        moved = xor(piece % swizzle.ways, address // swizzle.stride % swizzle.ways)
+        return (run * swizzle.ways + moved) * swizzle.unit + within
+
+    def _coordinates(self, history: tuple[Transform, ...], indices: tuple[Expr, ...], point: Point) -> dict[Var, Expr]:
+        axes = dict(zip(self.stage.axes, indices, strict=True))
+        in_step = {axis for axis, index in axes.items() if index is axis or index is axis * 1}
+        roots = ancestry(history, self.stage.axes)
+        coordinates = {axis: index.substitute(point.values) for axis, index in axes.items()}
+        for transform in history:
+            if not all(source in roots for source in transform.sources):
+                continue
+            # A reader that derived the same loop from the same axes is at that loop's value, with nothing to prove.
+            if roots[transform.results[0]] <= in_step and transform in point.stage.history:
+                results = tuple(point.values[result] for result in transform.results)
+            else:
+                results = transform.forward([coordinates[source] for source in transform.sources])
+            coordinates.update(zip(transform.results, results, strict=True))
+        return coordinates
+
+    def _refuse(self, loop: Var, reader: Stage) -> None:
+        stage, axis = self.stage, self.stage.bindings.get(loop)
+        action = f"be read by `{reader.name}` across its loop {stage.loops.index(loop)}"
+        if axis in THREAD_AXES:
+            reason = f"{axis} would read elements that other threads hold in registers"
+            stage.refuse(action, reason, f'Use {stage.name}.store_in("shared"), or bind the same loop in both')
+        if axis in BLOCK_AXES:
+            reason = f"{axis} would read elements that other blocks hold"
+            stage.refuse(action, reason, f'Use {stage.name}.store_in("global"), or bind the same loop in both')
+        stage.refuse(action, "an iteration would read what another iteration computes", "Compute it at an outer loop")
+
+
+def allocate(schedule: Schedule, stages: list[Stage], nest: Nest) -> dict[Stage, Storage]:
+    """Storage for those of a launch's stages that some stage reads."""
+    readers: dict[Stage, list[Stage]] = {}
+    for reader in schedule.stages:
+        for producer in schedule.producers(reader):
+            readers.setdefault(producer, []).append(reader)
+    return {stage: _storage(stage, readers[stage], stages, nest) for stage in stages if stage in readers}
+
+
+def _storage(stage: Stage, readers: list[Stage], launch: list[Stage], nest: Nest) -> Storage:
+    scope: tuple[Level, ...] = ()
+    if stage.memory is not Memory.GLOBAL:
+        for reader in readers:
+            if reader not in launch:
+                reason = f"`{reader.name}` reads it in another launch"
+                stage.refuse(f"stay in {stage.memory.value}", reason, f'Use {stage.name}.store_in("global")')
+        works = [nest.result_of(stage), *(Work(reader, Phase.COMPUTE) for reader in readers)]
+        scope = common_prefix([nest.paths[work] for work in works])
+    shared = {level.loop for level in scope}
+    owned = {
+        loop: value
+        for loop, value in nest.counters[stage].items()
+        if loop not in stage.reducing and (loop in shared or stage.bindings.get(loop) in PRIVATE_TO[stage.memory])
+    }
+    # The lanes of a vector are in step like the iterations of an owned loop, but all alive at once.
+    lanes = {level.loop for level in scope if level.kind is LoopKind.VECTOR}
+    model, order = stage.storage_order or (stage, tuple(stage.loops))
+    if set(order) != set(model.loops):
+        stage.refuse("order its storage", f"the loops of `{model.name}` have changed since", "Take order_storage last")
+    if model is not stage and (missing := [loop for loop in owned if loop not in order]):
+        reason = f"that stage has no loop {missing[0]}"
+        stage.refuse(f"take the layout of `{model.name}`", reason, "Give both the same outer loops")
+    reducing = stage.reducing if model is stage else set()
+    stored = tuple(loop for loop in order if loop not in reducing and (loop not in owned or loop in lanes))
+    size = product(_room(stage, loop) for loop in stored)
+    if stage.swizzled:
+        run = stage.swizzled.unit * stage.swizzled.ways
+        size = ceildiv(size, run) * run
+    level = scope[-1 - len(lanes)] if scope else None
+    return Storage(stage, level, owned, stored, tuple(model.history), make_buffers(stage, "", size, stage.memory))
+
+
+def make_buffers(stage: Stage, suffix: str, size: Expr, memory: Memory) -> tuple[Buffer, ...]:
+    """One buffer for each of the stage's results."""
+    parts = [""] if len(stage.bodies) == 1 else [f"_{part}" for part in range(len(stage.bodies))]
+    return tuple(
+        Buffer(f"{stage.name}{suffix}{part}", body.dtype, size, memory, ALIGNED)
+        for part, body in zip(parts, stage.bodies, strict=True)
+    )
+
+
+def _room(stage: Stage, loop: Var) -> Expr:
+    return loop.extent if stage.memory is Memory.GLOBAL else fixed_room(stage, loop)
+
+
+def fixed_room(stage: Stage, loop: Var) -> Expr:
+    """The most iterations that a stored loop can have, which on the chip must be known."""
+    if math.isinf(loop.extent.hi):
+        reason = f"its extent {loop.extent} has no maximum"
+        stage.refuse(
+            f"keep loop {loop} on the chip", reason, "Compute it inside that loop, or store it in global memory"
+        )
+    return as_expr(max(1, int(loop.extent.hi)))

@@ -1,0 +1,162 @@
+"""Turns a GPU's vector loops into wide moves around an unrolled loop.
+
+    for v in vector(8):                        a[0 :+ 8] = x[base :+ 8]
+        y[base + v] = f(x[base + v])    ->     for v in unrolled(8): b[v] = f(a[v])
+                                               y[base :+ 8] = b[0 :+ 8]
+
+An access is widened if its lanes fall into aligned runs, in whatever order: `v // 2` is one run of half the length,
+`7 - v` is one run backwards, and `v // 2 + v % 2 * n` is two runs.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, product
+
+from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, dot, polynomial, separate
+from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, Store
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.ir.rewrite import rewrite, walk
+from ingot.ir.values import Load, Value, load
+from ingot.lower.visit import map_blocks, stored_buffers
+
+MOST_WASTED = 2  # a load may fetch this many times what the lanes use
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The elements that the lanes of an access touch, as pieces of `width` that start at `starts`."""
+
+    starts: tuple[Expr, ...]
+    width: int
+    slot: Expr  # where a lane's element lies once the pieces are put end to end
+
+    @property
+    def size(self) -> int:
+        return len(self.starts) * self.width
+
+
+def find_runs(buffer: Buffer, index: Expr, lane: Var, gaps: bool = False) -> Runs | None:
+    """With `gaps`, a piece may hold elements that no lane asks for."""
+    base, varying = separate(index, [lane])
+    digits: list[tuple[Expr, int, Expr]] = []  # a function of the lane, how many values it takes, and its stride
+    for monomial, coefficient in varying.terms:
+        own = [atom for atom in monomial if lane in atom.leaves]
+        if len(own) > 1 or own[0].leaves != {lane} or own[0].lo != 0:
+            return None
+        digit: Expr = own[0]
+        stride = polynomial([(tuple(atom for atom in monomial if atom is not digit), coefficient)])
+        if stride.hi < 0:
+            base, digit, stride = base + stride * int(digit.hi), int(digit.hi) - digit, -stride
+        digits.append((digit, int(digit.hi) + 1, stride))
+    digits.sort(key=lambda digit: digit[2].lo)
+    length, slot, shift = 1, ZERO, 0
+    if gaps and digits and (step := digits[0][2].constant or 0) in range(2, MOST_WASTED + 1):
+        # The lanes take every `step`th element, from an offset that must be known.
+        shift = sum(c for monomial, c in base.terms if not monomial) % step
+        length, slot, base = step, as_expr(shift), base - shift
+        if buffer.size.divisor % step:
+            return None
+    while digits and digits[0][2].constant == length:
+        digit, values, _ = digits.pop(0)
+        length, slot = length * values, slot + digit * length
+    strides = [stride for _, _, stride in digits]
+    aligned = min(ALIGNED, buffer.alignment) // buffer.dtype.size
+    width = math.gcd(length, aligned, base.divisor, *(stride.divisor for stride in strides))
+    if width < 2 or not _all_touched(varying, lane, length // (MOST_WASTED if gaps else 1), digits):
+        return None
+    size = length
+    for digit, values, _ in reversed(digits):
+        size, slot = size * values, slot + digit * size
+    corners = product(*([as_expr(n) for n in range(values)] for _, values, _ in digits))
+    starts = [base + dot(corner, strides) + offset for corner in corners for offset in range(0, length, width)]
+    return Runs(tuple(starts), width, slot)
+
+
+def _all_touched(offset: Expr, lane: Var, length: int, digits: list[tuple[Expr, int, Expr]]) -> bool:
+    """Whether the lanes reach every combination of the digits, so that no piece lies outside what they read."""
+    reached = {offset.substitute({lane: as_expr(n)}) for n in range(int(lane.extent))}
+    return len(reached) == length * math.prod(values for _, values, _ in digits)
+
+
+def widen_accesses(block: Block, serials: Iterator[int] | None = None) -> Block:
+    serials = serials or count()
+    body: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
+            body += _as_copy(statement) or _staged(statement, serials)
+        else:
+            body.append(map_blocks(statement, lambda inner: widen_accesses(inner, serials)))
+    return tuple(body)
+
+
+def _runs_of(loop: For, buffer: Buffer, index: Expr, mask: Predicate, gaps: bool = False) -> Runs | None:
+    sources = [leaf.source for leaf in index.leaves | mask.leaves if isinstance(leaf, Loaded)]
+    needed: list[Value] = walk(sources)  # type: ignore[arg-type]
+    if loop.var in mask.leaves or any(loop.var in value.leaves for value in needed):
+        return None
+    if any(isinstance(value, Load) and value.buffer in stored_buffers(loop.body) for value in needed):
+        return None
+    return find_runs(buffer, index, loop.var, gaps)
+
+
+def _as_copy(loop: For) -> Block:
+    """Moves straight from source to destination, if the loop does nothing else."""
+    match loop.body:
+        case (Store(buffer=destination, index=to, value=Load() as source, mask=mask),):
+            pass
+        case _:
+            return ()
+    zeroes = destination.memory is Memory.REGISTERS and mask is ALWAYS
+    if source.buffer.memory is destination.memory or not (zeroes or set(source.mask.margins) <= set(mask.margins)):
+        return ()
+    if destination.memory is Memory.REGISTERS and not zeroes:
+        return ()
+    mask &= source.mask
+    here, there = _runs_of(loop, source.buffer, source.index, mask), _runs_of(loop, destination, to, mask)
+    if here is None or there is None or (here.width, here.slot) != (there.width, there.slot):
+        return ()
+    pairs = zip(there.starts, here.starts, strict=True)
+    return tuple(Move(destination, to, source.buffer, start, here.width, mask) for to, start in pairs)
+
+
+def _staged(loop: For, serials: Iterator[int]) -> Block:
+    before: list[Statement] = []
+    after: list[Statement] = []
+    fetched: dict[Value, Value] = {}
+
+    def registers(like: Buffer, runs: Runs) -> Buffer:
+        buffer = Buffer(f"lanes{next(serials)}", like.dtype, as_expr(runs.size), Memory.REGISTERS, ALIGNED)
+        before.append(Declare(buffer))
+        return buffer
+
+    def fetch(_: Value, value: Value) -> Value:
+        if isinstance(value, Load) and value.buffer.memory in (Memory.GLOBAL, Memory.SHARED) and value not in fetched:
+            runs = _runs_of(loop, value.buffer, value.index, value.mask)
+            if runs is None and value.buffer.memory is Memory.GLOBAL:
+                runs = _runs_of(loop, value.buffer, value.index, value.mask, gaps=True)
+            if runs is not None:
+                buffer = registers(value.buffer, runs)
+                for at, start in enumerate(runs.starts):
+                    before.append(Move(buffer, as_expr(at * runs.width), value.buffer, start, runs.width, value.mask))
+                fetched[value] = load(buffer, runs.slot)
+        return fetched.get(value, value)
+
+    body: list[Statement] = []
+    for store in loop.body:
+        assert isinstance(store, Let | Store)
+        (value,) = rewrite([store.value], fetch)
+        if isinstance(store, Let):
+            body.append(Let(store.temp, value))
+            continue
+        runs = (
+            None if store.buffer.memory is Memory.REGISTERS else _runs_of(loop, store.buffer, store.index, store.mask)
+        )
+        if runs is None:
+            body.append(Store(store.buffer, store.index, value, store.mask))
+            continue
+        buffer = registers(store.buffer, runs)
+        body.append(Store(buffer, runs.slot, value, ALWAYS))
+        for at, start in enumerate(runs.starts):
+            after.append(Move(store.buffer, start, buffer, as_expr(at * runs.width), runs.width, store.mask))
+    return (*before, For(loop.var, LoopKind.UNROLLED, tuple(body)), *after)

@@ -1,0 +1,5 @@
+"""From a graph to a plan: what is stored, what is fused, and in which order it all runs."""
+
+from ingot.plan.planner import make_plan
+
+__all__ = ["make_plan"]

@@ -1,0 +1,81 @@
+"""Joins groups greedily: first those that would otherwise pass the most bytes through memory."""
+
+from collections.abc import Callable, Iterator
+
+from ingot.ir.funcs import Func
+from ingot.ir.graph import Bind, Call
+from ingot.ir.machine import Machine
+from ingot.plan.group import Group, align
+from ingot.plan.legality import objections
+from ingot.plan.order import Order
+from ingot.plan.sizes import Sizes
+
+Node = Group | Call | Bind
+NEAREST_SIBLINGS = 6  # how many of a tensor's later readers each reader is tried with
+LEAST_SHARED = 1 / 8  # siblings must share this much of the smaller one's domain
+
+
+class Fuser:
+    def __init__(
+        self, order: Order[Node], aliases: dict[Func, set[Func]], sizes: Sizes, machine_of: Callable[[str], Machine]
+    ) -> None:
+        self.order, self.aliases, self.sizes, self.machine_of = order, aliases, sizes, machine_of
+        groups = [node for node in order.sorted() if isinstance(node, Group)]
+        self._group_of = {group.members[0].func: group for group in groups}
+        self._refused: dict[tuple[Group, Group], str] = {}
+        candidates = sorted(self._candidates(groups), key=lambda candidate: -candidate[0])
+        self._pairs = list(dict.fromkeys((a, b) for _, a, b in candidates))
+
+    def run(self) -> list[str]:
+        """Fuses, and returns why the neighbours that remain are apart."""
+        while sum(self._join(self._group_of[a], self._group_of[b]) for a, b in self._pairs):
+            pass
+        pairs = [pair for pair in self._refused if all(group in self.order.position for group in pair)]
+        return [f"{first} and {second}: {self._refused[first, second]}" for first, second in pairs]
+
+    def _candidates(self, groups: list[Group]) -> Iterator[tuple[float, Func, Func]]:
+        readers: dict[Func, list[Group]] = {}
+        for group in groups:
+            (member,) = group.members
+            for func in dict.fromkeys(access.func for access in member.reads):
+                readers.setdefault(func, []).append(group)
+                if func in self._group_of:
+                    yield 2 * self._bytes(group, func), func, member.func
+        for func, users in readers.items():
+            for at, first in enumerate(users):
+                for second in users[at + 1 : at + 1 + NEAREST_SIBLINGS]:
+                    shared = min(self._bytes(first, func), self._bytes(second, func))
+                    if shared >= LEAST_SHARED * min(self.sizes.count(first.axes), self.sizes.count(second.axes)):
+                        yield shared, first.members[0].func, second.members[0].func
+
+    def _bytes(self, group: Group, func: Func) -> int:
+        access = group.accesses[func][0]
+        return access.size * min(self.sizes.count(func.axes), self.sizes.count(access.address.leaves))
+
+    def _join(self, a: Group, b: Group) -> bool:
+        first, second = self.order.sorted([a, b])
+        assert isinstance(first, Group) and isinstance(second, Group)
+        if first is second or (first, second) in self._refused:
+            return False
+        joined = self._joined(first, second)
+        if isinstance(joined, str):
+            self._refused[first, second] = joined
+            return False
+        self.order.merge(first, second, joined)
+        self._group_of.update({member.func: joined for member in joined.members})
+        return True
+
+    def _joined(self, first: Group, second: Group) -> Group | str:
+        if first.device != second.device:
+            return "they are on different devices"
+        if (obstacle := self.order.obstacle(first, second)) is not None:
+            name = (
+                obstacle if isinstance(obstacle, Group) else getattr(getattr(obstacle, "origin", None), "op", "a size")
+            )
+            return f"{name} must run between them"
+        produced = {member.func for member in first.members}
+        shared = [func for func in first.accesses if func in second.accesses]
+        shared.sort(key=lambda func: (func not in produced, -self._bytes(second, func)))
+        first, second = align(first, second, shared)
+        reasons = objections(first, second, self.aliases, self.sizes, self.machine_of(first.device))
+        return next(reasons, None) or Group(first.members + second.members)

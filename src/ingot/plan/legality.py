@@ -1,0 +1,108 @@
+"""Whether the members of a group can be one kernel, and whether that kernel would be fast.
+
+The frame's axes are *rows* and *columns*: the group's reductions fold the columns. Each member spans the whole frame,
+or only the rows. A reduction that folds the rows instead, as a norm's weight gradient does, may ride along.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ingot.index import ONE, Var, stride_of
+from ingot.ir.funcs import Func
+from ingot.ir.machine import Machine
+from ingot.plan.group import Group, Member
+from ingot.plan.sizes import Sizes
+from ingot.strategies import can_cross, can_revisit
+
+MOST_MEMBERS = 48
+MOST_TENSORS = 96  # well within a launch's 4 KB of arguments
+
+
+@dataclass(frozen=True)
+class Frame:
+    rows: frozenset[Var]
+    columns: frozenset[Var]
+
+
+def frame_of(group: Group, sizes: Sizes) -> Frame:
+    """Where reductions go both ways, the columns are those that lie along memory."""
+    axes = frozenset(group.axes)
+    folded = [member.axes - member.kept for member in group.members if member.definition.reduces]
+    leading = leading_axis(group, sizes)
+    columns = next((candidate for candidate in folded if leading in candidate), folded[0] if folded else frozenset())
+    return Frame(axes - columns, columns)
+
+
+def leading_axis(group: Group, sizes: Sizes) -> Var | None:
+    """The axis along which most of the group's traffic is contiguous."""
+    traffic: dict[Var, int] = {}
+    for func, (access, *_) in group.accesses.items():
+        is_member = any(member.func is func for member in group.members)
+        for axis in group.axes:
+            if axis in access.address.leaves and stride_of(access.address, axis) is ONE:
+                weight = sizes.count(access.address.leaves) * (1 if is_member else access.size)
+                traffic[axis] = traffic.get(axis, 0) + weight
+    return max(traffic, key=traffic.__getitem__, default=None)
+
+
+def objections(
+    first: Group, second: Group, aliases: dict[Func, set[Func]], sizes: Sizes, machine: Machine
+) -> Iterator[str]:
+    """The reasons not to join two groups that are in one frame. `aliases` holds the inputs that may overlap each."""
+    group = Group(first.members + second.members)
+    if len(group.members) > MOST_MEMBERS or len(group.accesses) > MOST_TENSORS:
+        yield "the kernel would be too large"
+    frame, axes = frame_of(group, sizes), frozenset(group.axes)
+    members = {member.func: member for member in group.members}
+    crossing = {m.func for m in group.members if frame.columns and frame.rows and m.kept == frame.columns}
+    for member in group.members:
+        if member.definition.reduces and member.axes == axes and member.kept not in (frame.rows, frame.columns):
+            yield f"`{member.func}` reduces over other axes than the rest"
+        fits = (axes,) if member.definition.reduces else (axes, frame.rows, frame.columns or axes)
+        if member.axes not in fits:
+            yield f"`{member.func}` ranges over other axes than the rest"
+        for access in member.reads:
+            if access.func in members and access.address is not members[access.func].write.address:
+                yield f"`{member.func}` reads `{access.func}` at other points than its own"
+            if access.func in members and (access.func in crossing) != (
+                member.func in crossing and member.axes != axes
+            ):
+                if access.func in crossing or member.func in crossing and member.axes != axes:
+                    yield f"`{member.func}` needs all of `{access.func}`, which is complete only when the kernel ends"
+        if member.destination is not None:
+            yield from _hazards(member, group, aliases.get(member.destination, set()))
+    if frame.columns:
+        yield from _slowdowns(first, second, group, frame, crossing, sizes, machine)
+
+
+def _hazards(update: Member, group: Group, aliases: set[Func]) -> Iterator[str]:
+    for member in group.members:
+        for access in member.reads:
+            in_step = access.address is update.write.address and member.axes == update.axes
+            if access.func in aliases or (access.func is update.destination and not in_step):
+                yield f"`{member.func}` reads old elements of `{update.destination}` that other threads would overwrite"
+
+
+def _slowdowns(
+    first: Group, second: Group, group: Group, frame: Frame, crossing: set[Func], sizes: Sizes, machine: Machine
+) -> Iterator[str]:
+    rows, columns = sizes.count(frame.rows), sizes.count(frame.columns)
+    along_rows = leading_axis(group, sizes) in frame.columns
+    whole = [part for part in (first, second) if len(part.axes) == len(group.axes)]
+    leaders = {axis in frame.columns for part in whole if (axis := leading_axis(part, sizes)) is not None}
+    if len(leaders) > 1 and rows * columns > 1 << 16:
+        yield "they run through memory in different orders"
+    if crossing:
+        reductions = [member for member in group.members if member.definition.reduces]
+        if not any(member.func in crossing for member in reductions):
+            yield "one of them is needed once, not for each row"
+        fixed = all(axis.extent.constant is not None for axis in frame.columns)
+        if not (along_rows and fixed and can_cross(machine, rows, columns)):
+            yield "they reduce over different axes, and a row does not fit in registers"
+    late: set[Func] = set()
+    for member in group.members:
+        waits = any(access.func in late for access in member.reads)
+        if waits and len(member.axes) == len(group.axes) and not can_revisit(machine, rows, columns, along_rows):
+            yield f"`{member.func}` needs a reduction that has too few results ({rows}) to fill the machine unsplit"
+        if waits or member.definition.reduces:
+            late.add(member.func)

@@ -1,0 +1,186 @@
+"""Makes a graph's plan: picks the roots, orders them among the host's calls, fuses them, and lists the steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ingot.index import ZERO, axes_of
+from ingot.ir.funcs import Func, Input, Map, View
+from ingot.ir.graph import Argument, Bind, Call, Graph, Handle, map_operands, operands_in
+from ingot.ir.machine import Machine
+from ingot.ir.plan import Conformed, Launch, Plan, Step, Strided, Tensor
+from ingot.ir.values import read
+from ingot.plan.boundary import Exposed, expose
+from ingot.plan.extract import Part, extract
+from ingot.plan.fuse import Fuser, Node
+from ingot.plan.group import Group, single
+from ingot.plan.order import Order
+from ingot.plan.roots import Definition, Inliner, reads_in
+from ingot.plan.sizes import Sizes
+
+
+def make_plan(graph: Graph, machine_of: Callable[[str], Machine]) -> Plan:
+    """`machine_of` tells what runs the kernels of a device."""
+    return _Planner(graph, machine_of).plan()
+
+
+class _Planner:
+    def __init__(self, graph: Graph, machine_of: Callable[[str], Machine]) -> None:
+        self.graph, self.machine_of, self.sizes = graph, machine_of, Sizes(graph.hints)
+        self.exposed: dict[View, Exposed] = {}
+        self.nodes: list[Func | Call | Bind] = []
+        for node in graph.nodes:
+            if isinstance(node, Call):
+                self._expose((node.args, node.kwargs))
+            self.nodes.append(node)
+        self._expose(graph.outputs)
+        self.updates: dict[Func, Input] = {}  # the Funcs that are stored over an argument
+        for mutation in graph.mutations:
+            target, axes = mutation.destination, axes_of(mutation.destination.shape)
+            body = mutation.value.at(axes)
+            update = Map(name=f"new_{target.name}", axes=axes, body=body, device=target.device, strides=target.layout)
+            update.origin, self.updates[update] = mutation.origin, target
+        self.aliases = self._aliases_of_mutated()
+        self.steps: list[Step] = []
+        self.handles: dict[Any, Handle] = {}
+
+    def plan(self) -> Plan:
+        required = {exposed.func for exposed in self.exposed.values()}
+        funcs = [node for node in self.nodes if isinstance(node, Func)]
+        roots = Inliner([*funcs, *self.updates], required | set(self.updates), self.sizes).roots
+        order = self._order(roots)
+        refusals = Fuser(order, self.aliases, self.sizes, self.machine_of).run()
+        nodes = order.sorted()
+        stored = {(func, 0) for func in (*required, *self.updates)}
+        for group in (node for node in nodes if isinstance(node, Group)):
+            own = {member.func for member in group.members}
+            reads = (access for member in group.members for access in reads_in(member.definition.bodies))
+            stored.update((access.func, access.part) for access in reads if access.func not in own)
+        for node in nodes:
+            if isinstance(node, Group):
+                self._launch(node, stored)
+            elif isinstance(node, Call):
+                args, kwargs = self._for_host((node.args, node.kwargs))
+                self.handles[node] = call = replace(node, args=args, kwargs=kwargs)
+                self.steps.append(call)
+            else:
+                self.steps.append(Bind(node.symbol, self._for_host(node.source)))
+        outputs = self._for_host(self.graph.outputs, returned=True)
+        mutated = [target.handle.position for target in self.updates.values() if isinstance(target.handle, Argument)]
+        return Plan(self.graph.argument_count, self.steps, outputs, mutated, self.graph.hints, refusals)
+
+    def _expose(self, tree: Any) -> None:
+        for view in operands_in(tree, View):
+            if view not in self.exposed:
+                self.exposed[view] = exposed = expose(view)
+                if exposed.func is not view.func:
+                    self.nodes.append(exposed.func)
+
+    # Order
+
+    def _host_operands(self, call: Call) -> list[Func | Handle]:
+        operands = operands_in((call.args, call.kwargs), View | Handle)
+        return [self.exposed[operand].func if isinstance(operand, View) else operand for operand in operands]
+
+    def _aliases_of_mutated(self) -> dict[Func, set[Any]]:
+        """For each mutated argument, the other inputs and the handles that may share its memory."""
+        bases: dict[Any, set[Func]] = {target.handle: {target} for target in self.updates.values()}
+        for node in self.nodes if bases else ():
+            if isinstance(node, Input) and node.handle in bases:
+                bases[node] = bases[node.handle]
+            elif isinstance(node, Call) and (node.may_alias or not node.is_library):
+                bases[node] = set().union(*(bases.get(operand, ()) for operand in self._host_operands(node)))
+        aliases: dict[Func, set[Any]] = {}
+        for alias, targets in bases.items():
+            for target in targets - {alias}:
+                aliases.setdefault(target, set()).add(alias)
+        return aliases
+
+    def _order(self, roots: dict[Func, Definition]) -> Order[Node]:
+        order: Order[Node] = Order()
+        maker: dict[Any, Node] = {}
+        readers: dict[Any, list[Node]] = {}
+        last: dict[type, Node] = {}
+
+        def add(node: Node, result: Any, operands: list[Any], after: list[Node | None]) -> None:
+            needs = [maker.get(operand) for operand in operands] + after
+            order.append(node, (need for need in needs if need is not None))
+            maker[result] = node
+            for operand in operands:
+                readers.setdefault(operand, []).append(node)
+
+        def add_root(func: Func, definition: Definition, after: list[Node]) -> None:
+            group = single(func, definition, len(order.position), self.updates.get(func))
+            add(group, func, [access.func for access in group.members[0].reads], [last.get(Bind), *after])
+
+        for node in self.nodes:
+            if isinstance(node, Call | Bind):
+                add(node, node, self._host_operands(node) if isinstance(node, Call) else [], [last.get(object)])
+                last[object] = last[type(node)] = node
+            elif isinstance(node, Input) and node.handle in maker:
+                maker[node] = maker[node.handle]
+            elif node in roots:
+                add_root(node, roots[node], [])
+        for update in self.updates:
+            if self._reads_overwritten(update, roots[update]):
+                value = Map(name=f"{update.name}_value", axes=update.axes, body=update.bodies[0], device=update.device)
+                add_root(value, roots[update], [])
+                roots[update] = Definition((read(value, value.axes),), {}, reduces=False)
+        for update, target in self.updates.items():
+            old = [reader for name in (target, *self.aliases.get(target, ())) for reader in readers.get(name, ())]
+            add_root(update, roots[update], old)
+        return order
+
+    def _reads_overwritten(self, update: Func, definition: Definition) -> bool:
+        """Whether an update needs more of the mutated arguments than the one element that it replaces."""
+        own = read(self.updates[update], update.axes)
+        for access in reads_in(definition.bodies):
+            mutated = access.func in self.aliases or any(access.func in names for names in self.aliases.values())
+            if mutated and (access.func, access.indices) != (own.func, own.indices):  # type: ignore[attr-defined]
+                return True
+        return False
+
+    # Steps
+
+    def _launch(self, group: Group, stored: set[Part]) -> None:
+        results = [
+            (m.func, part) for m in group.members for part in range(len(m.func.dtypes)) if (m.func, part) in stored
+        ]
+        if all(ZERO in func.shape for func, _ in results):
+            for func, part in results:
+                self._tensor(self.updates.get(func, func), part)
+            return
+        extracted = extract(group, stored, self.sizes)
+        operands = tuple(self._tensor(func, part, for_kernels=True) for func, part in extracted.tensors)
+        self.steps.append(Launch(extracted.fusion, operands, group.device, extracted.origins))
+
+    def _tensor(self, func: Func, part: int = 0, for_kernels: bool = False) -> Handle:
+        """The memory of a stored Func. It is allocated, or checked, when it is first asked for."""
+        if isinstance(func, Input) and func in self.aliases:
+            return func.handle
+        if (func, part) not in self.handles:
+            if isinstance(func, Input):
+                self.steps.append(Conformed(self._for_host(func.handle), func.shape, func.layout))
+            else:
+                self.steps.append(Tensor(func.name, func.shape, func.layout, func.dtypes[part], func.device))
+            self.handles[func, part] = self.steps[-1]  # type: ignore[assignment]
+        handle = self.handles[func, part]
+        if isinstance(handle, Conformed):
+            handle.for_kernels |= for_kernels
+        return handle
+
+    def _for_host(self, tree: Any, returned: bool = False) -> Any:
+        def convert(operand: View | Handle) -> Handle:
+            if isinstance(operand, Handle):
+                return self.handles.get(operand, operand)
+            exposed = self.exposed[operand]
+            func = exposed.func
+            if exposed.is_whole and isinstance(func, Input) and (not returned or isinstance(func.handle, Argument)):
+                return self.handles.get(func.handle, func.handle)
+            if exposed.is_whole:
+                return self._tensor(func)
+            base = self._tensor(func, for_kernels=True)
+            self.steps.append(view := Strided(base, exposed.shape, exposed.strides, exposed.offset))
+            return view
+
+        return map_operands(tree, convert, View | Handle)

@@ -1,0 +1,119 @@
+"""Decides which Funcs are *roots*, and inlines the others into them.
+
+A root is computed once. It is stored unless fusion later puts all its readers into its own kernel. Every other Func is
+recomputed wherever it is read, which is right for what is cheap and reads no more than it would itself take up.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import product
+
+from ingot.index import ALWAYS, as_expr
+from ingot.ir.funcs import Func, Input, Map, Origin, Reduce
+from ingot.ir.fusion import domain
+from ingot.ir.ops import OPS, SLOW
+from ingot.ir.rewrite import masked, rewrite, walk
+from ingot.ir.values import Apply, Read, Value
+from ingot.plan.sizes import Sizes
+
+MOST_NODES = 160  # in one inlined body
+MOST_RECOMPUTED = 32  # the cost of what is recomputed for several readers
+MOST_BROADCAST = 2 * SLOW + 4  # the cost of what is recomputed along a broadcast
+MOST_UNROLLED = 9  # elements of a reduction that is written out as a Map
+LAUNCH_ELEMENTS = 1 << 14  # recomputing this many elements costs less than a launch
+
+
+@dataclass
+class Definition:
+    """A Func's bodies, reading roots and inputs only."""
+
+    bodies: tuple[Value, ...]
+    origins: dict[Origin, None]
+    reduces: bool
+
+
+def reads_in(bodies: tuple[Value, ...]) -> list[Read]:
+    return [value for value in walk(bodies) if isinstance(value, Read)]
+
+
+class Inliner:
+    def __init__(self, funcs: list[Func], required: set[Func], sizes: Sizes) -> None:
+        """`funcs` come producers first. The host needs those in `required`; others that they do not need are dropped."""
+        self.sizes = sizes
+        self.roots: dict[Func, Definition] = {}
+        self._inlined: dict[Func, Definition] = {}
+        self._uses: dict[Func, set[Hashable]] = {func: set() for func in required}
+        self._widest: dict[Func, int] = {}  # the largest domain that would recompute a Func
+        self._required = set(required)
+        for func in reversed(funcs):
+            if func in self._uses:
+                self._note_uses(func)
+        for func in funcs:
+            if func in self._uses and not isinstance(func, Input):
+                definition = self.define(func)
+                (self.roots if self._is_root(func, definition) else self._inlined)[func] = definition
+
+    def _note_uses(self, reader: Func) -> None:
+        """Reads that end up at the same point of the same root are one use, however many Funcs they pass through."""
+        uses = self._uses[reader]
+        anchor = (
+            next(iter(uses)) if len(uses) == 1 and isinstance(reader, Map) and reader not in self._required else reader
+        )
+        points = self.sizes.count(domain(reader))
+        for access in reads_in(reader.bodies):
+            func = access.func
+            in_step = func.shape == reader.shape and access.indices == tuple(axis * 1 for axis in domain(reader))
+            self._uses.setdefault(func, set()).add(anchor if in_step and access.mask is ALWAYS else (anchor, access))
+            if access.mask is ALWAYS:
+                self._widest[func] = max(self._widest.get(func, 0), points)
+            if func.device != reader.device:
+                self._required.add(func)
+
+    def define(self, func: Func) -> Definition:
+        origins: dict[Origin, None] = {}
+
+        def inline(_: Value, value: Value) -> Value:
+            if not isinstance(value, Read) or value.func not in self._inlined:
+                return value
+            source = self._inlined[value.func]
+            origins.update(source.origins)
+            moved = {a: i for a, i in zip(value.func.axes, value.indices, strict=True) if i is not a * 1}
+            body = source.bodies[value.part]
+            return masked(rewrite([body], indices=moved)[0] if moved else body, value.mask)
+
+        bodies = rewrite(func.bodies, inline)
+        if func.origin is not None:
+            origins[func.origin] = None
+        if not isinstance(func, Reduce):
+            return Definition(bodies, origins, reduces=False)
+        extents = [axis.extent.constant for axis in func.reduced]
+        if 0 in extents:
+            return Definition(func.combiner.identity, origins, reduces=False)
+        count = math.inf if None in extents else math.prod(extent or 0 for extent in extents)
+        if count > MOST_UNROLLED or (count > 1 and count * len(walk(bodies)) > 2 * MOST_NODES):
+            return Definition(bodies, origins, reduces=True)
+        state = func.combiner.identity
+        for point in product(*(range(int(axis.extent)) for axis in func.reduced)):
+            at = dict(zip(func.reduced, map(as_expr, point), strict=True))
+            state = func.combiner(state, rewrite(bodies, indices=at))
+        return Definition(state, origins, reduces=False)
+
+    def _is_root(self, func: Func, definition: Definition) -> bool:
+        if definition.reduces or func in self._required:
+            return True
+        values = walk(definition.bodies)
+        if len(values) > MOST_NODES:
+            return True
+        points = self.sizes.count(func.axes)
+        reads = [value for value in values if isinstance(value, Read)]
+        cost = sum(OPS[value.op].cost for value in values if isinstance(value, Apply))
+        widest = self._widest.get(func, 0)
+        if widest > points:
+            follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)
+            if (cost and follows_reduction) or (widest > LAUNCH_ELEMENTS and (cost > MOST_BROADCAST or len(reads) > 4)):
+                return True
+        if len(self._uses[func]) < 2:
+            return False
+        traffic = sum(access.dtype.size * self.sizes.count(access.leaves) for access in reads)
+        return cost > MOST_RECOMPUTED or traffic > 1.25 * points * sum(dtype.size for dtype in func.dtypes) + 64

@@ -1,0 +1,47 @@
+"""One fusion's machine code, and the function that launches it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ingot.index import Symbol
+from ingot.ir.fusion import Fusion
+from ingot.ir.loops import Kernel
+from ingot.ir.memory import Buffer
+from ingot.runtime import host
+from ingot.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Holds nothing of a process or a device, so that it can be cached."""
+
+    kernels: tuple[Kernel, ...]
+    sources: tuple[str, ...]
+    binaries: tuple[bytes, ...]
+    scratch: tuple[Buffer, ...]
+    schedule: str
+
+
+def define(name: str, parameters: list[str], lines: list[str], namespace: dict[str, Any]) -> Callable[..., Any]:
+    """Makes a function of generated lines. They hold only names and numbers of our own; objects go by `namespace`."""
+    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])
+    exec(compile(source, f"<ingot {name}>", "exec"), namespace)
+    return namespace.pop(name)  # type: ignore[no-any-return]
+
+
+def launcher(
+    compiled: Compiled, fusion: Fusion, factors: Mapping[Symbol, int], target: Target, device: str
+) -> Callable[..., None]:
+    """Takes the fusion's parameters and then its symbols. The kernels know each symbol divided by its factor."""
+    namespace: dict[str, Any] = {"empty": host.allocator(device)}
+    lines = [f"{symbol} //= {factor}" for symbol, factor in factors.items() if factor > 1]
+    addresses = {}
+    for at, buffer in enumerate(compiled.scratch):
+        namespace[f"dtype{at}"], addresses[buffer] = host.torch_dtype(buffer.dtype), f"scratch{at}.data_ptr()"
+        lines.append(f"scratch{at} = empty(({buffer.size},), (1,), dtype{at})")
+    for at, (kernel, binary) in enumerate(zip(compiled.kernels, compiled.binaries, strict=True)):
+        namespace[f"kernel{at}"] = target.load(kernel, binary)
+        arguments = [*(addresses.get(buffer, buffer.name) for buffer in kernel.parameters), *map(str, kernel.symbols)]
+        lines.append(f"if (blocks := {kernel.block.extent}) > 0: kernel{at}(blocks, {', '.join(arguments)})")
+    return define("launch", [*map(str, fusion.parameters), *map(str, fusion.symbols)], lines, namespace)

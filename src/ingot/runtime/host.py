@@ -1,0 +1,69 @@
+"""What a running program asks of PyTorch. The private calls here are several times quicker than their public twins."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from ingot.errors import Error
+from ingot.ir.dtypes import DType
+
+reinterpret: Callable[..., torch.Tensor] = guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.value)  # type: ignore[no-any-return]
+
+
+def allocator(device: str) -> Callable[..., torch.Tensor]:
+    """Takes a shape, strides and a dtype. A GPU's allocates on the current device."""
+    return getattr(guards, f"_empty_strided_{torch.device(device).type}")  # type: ignore[no-any-return]
+
+
+def current_stream() -> Callable[[int], int]:
+    return torch._C._cuda_getCurrentRawStream
+
+
+def exchange_device() -> Callable[[int], int]:
+    """Makes a GPU the current one, and returns the one that was."""
+    return torch._C._cuda_exchangeDevice
+
+
+def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], for_kernels: bool) -> Any:
+    """`tensor` with these strides. See `ir.plan.Conformed`."""
+    if tensor.shape != shape:
+        if for_kernels:
+            raise Error(
+                f"An op returned a tensor of shape {tuple(tensor.shape)}, but its fake kernel promised {shape}."
+            )
+        return tensor
+    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
+
+
+def separate_overlaps(arguments: list[Any], mutated: Sequence[int], read: Sequence[int]) -> list[Callable[[], object]]:
+    """Replaces by a copy each argument that overlaps a mutated one, which PyTorch does not guard against.
+
+    Returns what must be done afterwards, to write back the copies that were themselves mutated.
+    """
+    storages = [arguments[at].untyped_storage().data_ptr() for at in read]
+    if len(set(storages)) == len(storages):
+        return []
+    write_backs: list[Callable[[], object]] = []
+    kept: list[range] = []
+    for at in (*mutated, *(at for at in read if at not in mutated)):
+        tensor = arguments[at]
+        span = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)) + 1 if tensor.numel() else 0
+        own = range(tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size())
+        if any(max(own.start, other.start) < min(own.stop, other.stop) for other in kept):
+            copy = arguments[at] = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+            if at in mutated:
+                write_backs.append(lambda tensor=tensor, copy=copy: tensor.data.copy_(copy))  # type: ignore[misc]
+        elif at in mutated:
+            kept.append(own)
+    return write_backs

@@ -1,0 +1,95 @@
+"""A plan made runnable."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ingot.index import Expr
+from ingot.ir.funcs import Origin
+from ingot.ir.fusion import Fusion
+from ingot.ir.graph import Call, Handle, operands_in
+from ingot.ir.machine import Gpu
+from ingot.ir.memory import Memory
+from ingot.ir.plan import Launch, Plan, Tensor
+from ingot.runtime import host
+from ingot.runtime.compiled import Compiled
+from ingot.runtime.script import write_script
+from ingot.runtime.variants import Variants
+from ingot.targets.target import Target
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    source: str
+    schedule: str
+    ops: tuple[str, ...]
+    origins: tuple[Origin, ...]
+
+
+@dataclass(frozen=True)
+class BufferInfo:
+    """A size that is symbolic is given as text."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    strides: tuple[int | str, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Description:
+    kernels: list[KernelInfo]  # one for each launch, in order
+    library_calls: list[str]
+    buffers: list[BufferInfo]  # the intermediates
+    refusals: list[str]
+
+
+class Program:
+    """Call it with a list of arguments, which it clears so that each can be freed at its last use."""
+
+    def __init__(
+        self, plan: Plan, target_of: Callable[[str], Target], compile: Callable[[Target, Fusion], "Future[Compiled]"]
+    ) -> None:
+        self.plan = plan
+        self.variants: dict[Launch, Variants] = {}
+        distinct: dict[object, Variants] = {}
+        for launch in (step for step in plan.steps if isinstance(step, Launch)):
+            fusion, target = launch.fusion, target_of(launch.device)
+            pairs = zip(fusion.parameters, launch.operands, strict=True)
+            foreign = [b for b, handle in pairs if b.memory is Memory.GLOBAL and not isinstance(handle, Tensor)]
+            watched = frozenset(foreign if isinstance(target.machine, Gpu) else ())
+            key = fusion.text, watched, launch.device
+            if key not in distinct:
+                distinct[key] = variants = Variants(fusion, watched, target, launch.device, partial(compile, target))
+                variants.start(variants.expected(plan.hints))
+            self.variants[launch] = distinct[key]
+        self.run = write_script(plan, self.variants)
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        return self.run(arguments)
+
+    def describe(self) -> Description:
+        kernels = []
+        for launch, variants in self.variants.items():
+            compiled = variants.start(variants.expected(self.plan.hints)).result()
+            ops = tuple(origin.op for origin in launch.origins)
+            for kernel, source in zip(compiled.kernels, compiled.sources, strict=True):
+                kernels.append(KernelInfo(kernel.name, source, compiled.schedule, ops, launch.origins))
+        calls = [step for step in self.plan.steps if isinstance(step, Call) and step.is_library]
+        returned = {getattr(handle, "base", handle) for handle in operands_in(self.plan.outputs, Handle)}
+        buffers = [
+            BufferInfo(step.name, _plain(step.shape), _plain(step.strides), host.torch_dtype(step.dtype))
+            for step in self.plan.steps
+            if isinstance(step, Tensor) and step not in returned
+        ]
+        names = [call.origin.op if call.origin else str(call.target) for call in calls]
+        return Description(kernels, names, buffers, self.plan.refusals)
+
+
+def _plain(sizes: tuple[Expr, ...]) -> tuple[int | str, ...]:
+    return tuple(str(size) if size.constant is None else size.constant for size in sizes)

@@ -1,0 +1,151 @@
+"""Writes a plan as one Python function: allocations, launches and library calls, with each tensor freed at its last use."""
+
+import keyword
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ingot.index import Expr
+from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, operands_in
+from ingot.ir.memory import ALIGNED, Memory
+from ingot.ir.plan import Conformed, Launch, Plan, Step, Strided, Tensor
+from ingot.runtime import host
+from ingot.runtime.compiled import define
+from ingot.runtime.variants import Variants
+
+
+def write_script(plan: Plan, variants: Mapping[Launch, Variants]) -> Callable[[list[Any]], list[Any]]:
+    return _Script(plan, variants).function()
+
+
+def _uses(step: Step) -> list[Handle]:
+    match step:
+        case Conformed(source=source) | Bind(source=source) | Strided(base=source):
+            return [source]
+        case Call():
+            return list(operands_in((step.args, step.kwargs), Handle))
+        case Launch():
+            return list(step.operands)
+    return []
+
+
+class _Script:
+    def __init__(self, plan: Plan, variants: Mapping[Launch, Variants]) -> None:
+        self.plan, self.variants = plan, variants
+        self.namespace: dict[str, Any] = {"conform": host.conform, "reinterpret": host.reinterpret}
+        self.names: dict[Handle, str] = {}
+        self.objects: dict[int, str] = {}
+        self.gpu: int | None = None  # the device that the lines so far have made current
+
+    def function(self) -> Callable[[list[Any]], list[Any]]:
+        plan = self.plan
+        returned = {self._name(handle) for handle in operands_in(plan.outputs, Handle)}
+        last_use: dict[str, int] = {}
+        for at, step in enumerate(plan.steps):
+            made = [step] if isinstance(step, Handle) else []
+            last_use |= {self._name(handle): at for handle in (*made, *_uses(step)) if not isinstance(handle, Constant)}
+        dead: dict[int, list[str]] = {}
+        for name, at in last_use.items():
+            if name not in returned:
+                dead.setdefault(at, []).append(name)
+        body = []
+        for at, step in enumerate(plan.steps):
+            body += self._step(step) + [f"del {', '.join(dead[at])}" for _ in range(at in dead)]
+        head = self._unpacking(returned | set(last_use))
+        body += ["for write_back in write_backs: write_back()"] * any("write_backs" in line for line in head)
+        body.append(f"return {self._spell(plan.outputs)}")
+        if self.gpu is not None:
+            self.namespace["exchange_device"] = host.exchange_device()
+            head.append("previous = -1")
+            body = ["try:", *(f"    {line}" for line in body), "finally:", "    exchange_device(previous)"]
+        return define("program", ["arguments"], head + body, self.namespace)
+
+    def _unpacking(self, used: set[str]) -> list[str]:
+        sources = [
+            getattr(h, "source", h) for step in self.plan.steps if isinstance(step, Launch) for h in step.operands
+        ]
+        read = sorted({handle.position for handle in sources if isinstance(handle, Argument)} | set(self.plan.mutated))
+        lines = []
+        if self.plan.mutated and len(read) > 1:
+            lines.append(
+                f"write_backs = {self._object(host.separate_overlaps)}(arguments, {self.plan.mutated}, {read})"
+            )
+        names = [f"a{at}" if f"a{at}" in used else "_" for at in range(self.plan.argument_count)]
+        return [*lines, f"[{', '.join(names)}] = arguments", "arguments.clear()", *["del _"] * ("_" in names)]
+
+    def _step(self, step: Step) -> list[str]:
+        match step:
+            case Tensor(shape=shape, strides=strides):
+                make, dtype = self._object(host.allocator(step.device)), self._object(host.torch_dtype(step.dtype))
+                allocation = f"{self._name(step)} = {make}({self._spell(shape)}, {self._spell(strides)}, {dtype})"
+                return [*self._switch_to(step.device), allocation]
+            case Conformed(source=source):
+                name, shape_text, strides_text = self._name(source), self._spell(step.shape), self._spell(step.strides)
+                fits = f"{name}.stride() == {strides_text}" + f" and {name}.shape == {shape_text}" * isinstance(
+                    source, Call
+                )
+                fixed = f"conform({name}, {shape_text}, {strides_text}, {step.for_kernels})"
+                return [f"{self._name(step)} = {name} if {name} is None or {fits} else {fixed}"]
+            case Strided(base=base):
+                layout = ", ".join(map(self._spell, (step.shape, step.strides, step.offset)))
+                return [f"{self._name(step)} = reinterpret({self._name(base)}, {layout})"]
+            case Bind(symbol=symbol, source=source):
+                return [f"{symbol} = int({self._name(source)})"]
+            case Call(target=target):
+                named = [
+                    f"{key}={self._spell(value)}"
+                    if key.isidentifier() and not keyword.iskeyword(key)
+                    else f"**{self._spell({key: value})}"
+                    for key, value in step.kwargs.items()
+                ]
+                return [
+                    f"{self._name(step)} = {self._object(target)}({', '.join([*map(self._spell, step.args), *named])})"
+                ]
+        return [*self._switch_to(step.device), *self._launch(step)]
+
+    def _launch(self, launch: Launch) -> list[str]:
+        variants, lines, arguments, foreign = self.variants[launch], [], [], []
+        for at, (buffer, handle) in enumerate(zip(launch.fusion.parameters, launch.operands, strict=True)):
+            arguments.append(f"{self._name(handle)}.{'item' if buffer.memory is Memory.ARGUMENT else 'data_ptr'}()")
+            if buffer in variants.foreign:
+                lines.append(f"p{at} = {arguments[-1]}")
+                foreign.append(f"p{at}")
+                arguments[-1] = f"p{at}"
+        key = [f"({' | '.join(foreign)}) & {ALIGNED - 1} != 0" if foreign else "False"]
+        key += [f"{self._object(classes)}[{symbol}]" for symbol, classes in variants.classes.items()]
+        arguments += map(str, variants.classes)
+        return [*lines, f"{self._object(variants)}[{', '.join(key)},]({', '.join(arguments)})"]
+
+    def _switch_to(self, device: str) -> list[str]:
+        place = torch.device(device)
+        if place.type != "cuda" or self.gpu == (place.index or 0):
+            return []
+        first, self.gpu = self.gpu is None, place.index or 0
+        return [f"{'previous = ' * first}exchange_device({self.gpu})"]
+
+    def _name(self, handle: Handle) -> str:
+        if isinstance(handle, Argument):
+            return f"a{handle.position}"
+        if isinstance(handle, Constant):
+            return self._object(handle.value)
+        return self.names.setdefault(handle, f"v{len(self.names)}")
+
+    def _object(self, value: Any) -> str:
+        name = self.objects.setdefault(id(value), f"c{len(self.objects)}")
+        self.namespace[name] = value
+        return name
+
+    def _spell(self, value: Any) -> str:
+        if isinstance(value, Handle):
+            return self._name(value)
+        if isinstance(value, Expr) or value is None or type(value) in (bool, int):
+            return str(value)
+        if type(value) in (list, tuple):
+            items = "".join(f"{self._spell(item)}, " for item in value)
+            return f"[{items}]" if type(value) is list else f"({items})"
+        if type(value) is dict:
+            return f"{{{', '.join(f'{self._spell(key)}: {self._spell(item)}' for key, item in value.items())}}}"
+        if type(value) is slice:
+            return f"slice{self._spell((value.start, value.stop, value.step))}"
+        return self._object(value)

@@ -1,0 +1,105 @@
+"""The variants of one fusion. Each is compiled when a launch first needs it.
+
+PyTorch guards neither the alignment of a tensor nor the size that a symbol stands for. So a launch picks its variant
+by whether its tensors are aligned, and by each symbol's bucket and divisibility. No shape is slow for coming second.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from ingot.index import Expr, Symbol, stride_of
+from ingot.ir.funcs import Reduce
+from ingot.ir.fusion import Fusion, domain
+from ingot.ir.memory import Buffer
+from ingot.ir.specialise import specialise
+from ingot.ir.values import Load
+from ingot.runtime.compiled import Compiled, launcher
+from ingot.targets.target import Target
+
+SMALLEST_BUCKET = 6  # all sizes up to 2**6 share one
+FACTORS = (8, 4, 1)
+
+Key = tuple[object, ...]  # whether some tensor is misaligned, and then a SizeClass for each symbol
+Compile = Callable[[Fusion], "Future[Compiled]"]
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    least: int
+    most: int
+    factor: int
+
+
+class SizeClasses(dict[int, SizeClass]):
+    """The class of each value of one symbol. Its buckets are `2**bits` times as wide as the one before."""
+
+    def __init__(self, bits: int, factors: tuple[int, ...]) -> None:
+        self.bits, self.factors = bits, factors
+
+    def __missing__(self, value: int) -> SizeClass:
+        steps = -(-max(0, (value - 1).bit_length() - SMALLEST_BUCKET) // self.bits)
+        most = 1 << SMALLEST_BUCKET + steps * self.bits
+        factor = next(factor for factor in self.factors if value % factor == 0)
+        found = (
+            SizeClass(-(2**63), -1, 1)
+            if value < 0
+            else SizeClass((most >> self.bits) + 1 if steps else 0, most, factor)
+        )
+        if len(self) < 1 << 12:
+            self[value] = found
+        return found
+
+
+class Variants(dict[Key, Callable[..., None]]):
+    """Maps a key to the function that launches that variant."""
+
+    def __init__(
+        self, fusion: Fusion, foreign: Collection[Buffer], target: Target, device: str, compile: Compile
+    ) -> None:
+        """Only the `foreign` buffers can be misaligned: the program allocates the others."""
+        self.fusion, self.foreign, self.target, self.device, self.compile = fusion, foreign, target, device, compile
+        self.classes = {symbol: _size_classes(fusion, symbol) for symbol in fusion.symbols}
+        self._started: dict[Key, Future[Compiled]] = {}
+
+    def expected(self, hints: Mapping[Symbol, int]) -> Key:
+        """The key of the launch that was traced."""
+        return (False, *(classes[hints.get(symbol, 1024)] for symbol, classes in self.classes.items()))
+
+    def start(self, key: Key) -> "Future[Compiled]":
+        if key not in self._started:
+            sizes = {symbol: _narrowed(symbol, size) for symbol, size in self._sizes(key).items()}
+            self._started[key] = self.compile(specialise(self.fusion, sizes, self.foreign if key[0] else ()))
+        return self._started[key]
+
+    def __missing__(self, key: Key) -> Callable[..., None]:
+        factors = {symbol: size.factor for symbol, size in self._sizes(key).items()}
+        self[key] = launch = launcher(self.start(key).result(), self.fusion, factors, self.target, self.device)
+        return launch
+
+    def _sizes(self, key: Key) -> dict[Symbol, SizeClass]:
+        return dict(zip(self.classes, key[1:], strict=True))  # type: ignore[arg-type]
+
+
+def _narrowed(symbol: Symbol, size: SizeClass) -> Expr:
+    least, most = int(max(symbol.lo, size.least)), int(min(symbol.hi, size.most))
+    if least > most:  # PyTorch reasons as if some sizes were at least 2, and then passes 0 or 1
+        least, most = size.least, size.most
+    return Symbol(symbol.name, -(-least // size.factor), most // size.factor) * size.factor
+
+
+def _size_classes(fusion: Fusion, symbol: Symbol) -> SizeClasses:
+    """Only what can change the kernel tells variants apart: the length of a reduction, and factors that align vectors."""
+    reduced = [axis.extent for func in fusion.funcs if isinstance(func, Reduce) for axis in func.reduced]
+    addresses = [value.index for value in fusion.values if isinstance(value, Load)]
+    addresses += [output.address for output in fusion.outputs]
+    axes = {axis for func in fusion.funcs for axis in domain(func)}
+    steps = [
+        axis.extent * stride
+        for address in addresses
+        for axis in axes
+        if (stride := stride_of(address, axis)) is not None
+    ]
+    terms = [(monomial, c) for e in (*addresses, *steps * (len(axes) > 1)) for monomial, c in e.terms]
+    aligns = any(c % FACTORS[0] and any(symbol in atom.leaves for atom in monomial) for monomial, c in terms)
+    return SizeClasses(1 if any(symbol in e.leaves for e in reduced) else 3, FACTORS if aligns else (1,))

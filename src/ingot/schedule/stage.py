@@ -1,0 +1,336 @@
+"""A stage: one Func with its loops, and the steps that shape them.
+
+A position counts the stage's loops from 0, outermost first. A negative one counts from the end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from ingot.errors import ScheduleError
+from ingot.index import Var, as_expr, ceildiv
+from ingot.ir.combiners import Combiner
+from ingot.ir.funcs import Bundle, Func, Map, Reduce
+from ingot.ir.fusion import Output, domain
+from ingot.ir.machine import Cpu
+from ingot.ir.memory import Memory
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Load, Read, Value, read
+from ingot.schedule.steps import step
+from ingot.schedule.transforms import Bound, Merge, Split, Transform
+
+if TYPE_CHECKING:
+    from ingot.schedule.schedule import Schedule
+
+BLOCK_AXES = ("block.x", "block.y", "block.z")  # x varies fastest
+THREAD_AXES = ("thread.x", "thread.y", "thread.z")
+UNROLL, VECTOR = "unroll", "vector"
+MOST_UNROLLED = 1024
+
+
+@dataclass(frozen=True)
+class Swizzle:
+    """Each run of `unit * ways` elements has its pieces of `unit` permuted, by xor with `address // stride % ways`."""
+
+    unit: int
+    ways: int
+    stride: int
+
+
+class Stage:
+    def __init__(self, schedule: Schedule, func: Func) -> None:
+        self.schedule = schedule
+        self.func = func  # what a `Read` of this stage names
+        self.name = func.name
+        self.axes = func.axes  # what such a read gives an index for
+        self.roots = domain(func)  # what the bodies are written in, and the loops derive from
+        self.bodies = func.bodies
+        self.combiner: Combiner | None = func.combiner if isinstance(func, Reduce) else None
+        self.outputs: list[Output] = []
+        self.loops = list(self.roots)
+        self.reducing = set(self.roots) - set(self.axes)
+        self.history: list[Transform] = []
+        self.bindings: dict[Var, str] = {}  # a hardware axis, UNROLL or VECTOR
+        self.host: tuple[Stage, tuple[Var, ...]] | None = None  # the stage and the loops that this one sits in
+        self.memory = Memory.REGISTERS
+        self.storage_order: tuple[Stage, tuple[Var, ...]] | None = None
+        self.swizzled: Swizzle | None = None
+
+    # Loops
+
+    @step
+    def split(self, position: int, factor: int, inner: bool = True) -> None:
+        """Makes two loops of one. The inner has `factor` iterations, or the outer if `inner` is false."""
+        loop = self._free_loop(position, "split")
+        if type(factor) is not int or factor < 1:
+            self.refuse(f"split loop {position}", f"the factor is {factor!r}", "Give a positive int")
+        extents = ceildiv(loop.extent, factor), as_expr(factor)
+        self.apply(Split(loop, *(extents if inner else extents[::-1])))
+
+    @step
+    def merge(self, first: int, last: int | None = None) -> None:
+        """Makes one loop of those from `first` to `last`, inclusive. By default `last` is the next loop."""
+        start = self.loops.index(self._free_loop(first, "merge"))
+        stop = self.loops.index(self._free_loop(start + 1 if last is None else last, "merge"))
+        loops = tuple(self._free_loop(at, "merge") for at in range(start, stop + 1))
+        if not loops:
+            self.refuse(f"merge loops {first} to {last}", "the first is inside the last", "Swap the positions")
+        if len({loop in self.reducing for loop in loops}) > 1:
+            reason = "some are reduction loops and some are not"
+            self.refuse(
+                f"merge loops {start} to {stop}", reason, "Turn the reduction loops into plain ones with rfactor"
+            )
+        if len(loops) > 1:
+            self.apply(Merge(loops))
+
+    @step
+    def reorder(self, order: Sequence[int]) -> None:
+        """Puts the loops at these positions into this order. The others stay where they are."""
+        chosen = self._distinct_loops(order, "reorder")
+        for at, loop in zip(sorted(map(self.loops.index, chosen)), chosen, strict=True):
+            self.loops[at] = loop
+
+    @step
+    def bound(self, position: int, most: int) -> None:
+        """Runs a loop of symbolic extent up to a constant, so that it can be unrolled and its values held."""
+        loop = self._free_loop(position, "bound")
+        if type(most) is not int or loop.extent.hi > most:
+            known = "has no known maximum" if math.isinf(loop.extent.hi) else f"can reach {loop.extent.hi}"
+            self.refuse(f"bound loop {position}", f"its extent {loop.extent} {known}", "Split it instead")
+        self.apply(Bound(loop, as_expr(most)))
+
+    @step
+    def parallelize(self, position: int, axis: str) -> None:
+        """Runs a loop's iterations on different blocks or threads. On the CPU, a block is a task for one core."""
+        loop, action = self._free_loop(position, "parallelize"), f"bind loop {position} to {axis}"
+        offered = BLOCK_AXES if isinstance(self.schedule.machine, Cpu) else BLOCK_AXES + THREAD_AXES
+        if axis not in offered:
+            self.refuse(action, f"{self.schedule.machine.name} has no such axis", f"Choose from {', '.join(offered)}")
+        if axis in self.bindings.values():
+            self.refuse(action, "another of its loops has that axis", "Merge the two loops, or choose another axis")
+        if axis in BLOCK_AXES and loop in self.reducing:
+            advice = 'Take the other reduction loops out with rfactor, and give that stage store_in("global")'
+            self.refuse(action, "it is a reduction loop, and blocks cannot combine their results", advice)
+        if axis in THREAD_AXES:
+            self._require_constant(loop, action)
+        self.bindings[loop] = axis
+
+    @step
+    def unroll(self, position: int) -> None:
+        loop = self._free_loop(position, "unroll")
+        self._require_constant(loop, f"unroll loop {position}")
+        self.bindings[loop] = UNROLL
+
+    @step
+    def vectorize(self, position: int) -> None:
+        """On the CPU, runs the innermost loop as vector lanes. On a GPU, unrolls it and widens its memory accesses."""
+        loop, action = self._free_loop(position, "vectorize"), f"vectorize loop {position}"
+        self._require_constant(loop, action)
+        if loop is not self.loops[-1]:
+            self.refuse(action, "it is not the innermost loop", "Reorder it to the end")
+        if not self.can_take(loop, VECTOR):
+            self.refuse(action, "the lanes of a reduction loop share one accumulator", "Give each its own with rfactor")
+        self.bindings[loop] = VECTOR
+
+    @step
+    def rfactor(self, positions: Sequence[int]) -> Stage:
+        """Returns a new stage that reduces over these loops only. This stage then combines its partial results."""
+        factored = self._distinct_loops(positions, "rfactor")
+        for position, loop in zip(positions, factored, strict=True):
+            if loop not in self.reducing:
+                self.refuse(
+                    f"rfactor loop {position}", "it is not a reduction loop", "Choose among those marked `reduce`"
+                )
+        if self.combiner is None or self.host or self.schedule.guests(self):
+            self.refuse("rfactor", "it is no reduction, or already shares loops", "Take rfactor before compute_at")
+        kept = tuple(loop for loop in self.loops if loop in self.reducing and loop not in factored)
+        name = self.schedule.fresh_name(f"{self.name}_partial")
+        func = Reduce(name=name, axes=self.axes + kept, reduced=factored, combiner=self.combiner, elements=self.bodies)
+        partial = self.schedule.insert(func, before=self)
+        partial.roots, partial.loops, partial.history = self.roots, list(self.loops), list(self.history)
+        partial.bindings, partial.reducing = dict(self.bindings), set(factored)
+        self._copy_from(partial, [loop for loop in self.loops if loop not in factored])
+        return partial
+
+    # Nesting
+
+    @step
+    def compute_at(self, consumer: Stage, position: int) -> None:
+        """Computes this stage inside a loop of a stage that uses it, taking over that stage's splits and bindings."""
+        if self not in self.schedule.ancestors(consumer):
+            reason = f"`{consumer.name}` does not use it"
+            self.refuse(f"compute at loop {position} of `{consumer.name}`", reason, "Use compute_with for siblings")
+        self.compute_with(consumer, position)
+
+    @step
+    def compute_with(self, other: Stage, position: int) -> None:
+        """Shares the loops of any other stage, down to and including `position`."""
+        shared = tuple(other.loops[: other.loops.index(other.loop_at(position, "share")) + 1])
+        outer: Stage | None = other
+        while outer is not None:
+            if outer is self:
+                reason = f"`{other.name}` is this stage, or already inside it"
+                self.refuse(f"compute at loop {position} of `{other.name}`", reason, "Nest them in one direction only")
+            outer = outer.host[0] if outer.host else None
+        self.follow(other, shared if self.history or self.bindings else other.loops)
+        self.host = other, shared
+
+    # Storage
+
+    @step
+    def cache(self, value: Value | str, narrow: bool = False) -> Stage:
+        """Returns a new stage that holds a value which this stage uses. Every other user reads it from there too.
+
+        The new stage has all this stage's axes, or with `narrow` only those that the value depends on.
+        """
+        current = self.schedule.resolve(value)
+        if not self.uses(value):
+            self.refuse(
+                f"cache {self.schedule.spell(value)}", "it does not use that value", "See `schedule.fusion.text`"
+            )
+        axes = tuple(axis for axis in self.roots if axis in current.leaves or not narrow)
+        return self.schedule.extract(Map(name=self.schedule.fresh_name("cached"), axes=axes, body=current))
+
+    @step
+    def cache_write(self) -> Stage:
+        """Returns a new stage that takes over the computing, with the loops so far. This stage then only copies."""
+        if self.combiner is not None:
+            return self.rfactor([at for at, loop in enumerate(self.loops) if loop in self.reducing])
+        func = Bundle(name=self.schedule.fresh_name(f"{self.name}_staged"), axes=self.axes, parts=self.bodies)
+        staged = self.schedule.insert(func, before=self)
+        staged.loops, staged.history, staged.bindings = list(self.loops), list(self.history), dict(self.bindings)
+        self._copy_from(staged, self.loops)
+        return staged
+
+    @step
+    def store_in(self, memory: str) -> None:
+        """Chooses "registers", "shared" or "global". Readers of a stage in global memory run in a later launch."""
+        offered = ["registers", "global"] + ["shared"] * (not isinstance(self.schedule.machine, Cpu))
+        if memory not in offered:
+            reason = f"{self.schedule.machine.name} has no such memory"
+            self.refuse(f"use {memory!r} memory", reason, f"Choose from {', '.join(offered)}")
+        self.memory = Memory(memory)
+
+    @step
+    def order_storage(self, order: Sequence[int] | Stage) -> None:
+        """Lays out the stored loops in this order, or as the loops of another stage over the same axes."""
+        if not isinstance(order, Stage):
+            chosen = self._distinct_loops(order, "order the storage by")
+            self.storage_order = self, (*(loop for loop in self.loops if loop not in chosen), *chosen)
+        elif set(order.roots) != set(self.axes):
+            self.refuse(f"take the layout of `{order.name}`", "their axes differ", "Give a list of positions instead")
+        else:
+            self.storage_order = order, tuple(order.loops)
+
+    @step
+    def swizzle(self, unit: int, ways: int, stride: int) -> None:
+        """Permutes pieces of `unit` elements among `ways` places, differently every `stride` elements.
+
+        A column of the stored tile then lies in different banks of shared memory.
+        """
+        if not all(type(n) is int and n > 0 for n in (unit, ways, stride)) or ways & ways - 1 or stride % (unit * ways):
+            advice = "Make `ways` a power of two, and `stride` a multiple of `unit * ways`"
+            self.refuse(f"swizzle by ({unit}, {ways}, {stride})", "that is no permutation", advice)
+        self.swizzled = Swizzle(unit, ways, stride)
+
+    # What the steps are made of
+
+    @property
+    def reads(self) -> list[Read]:
+        return [value for value in walk(self.bodies) if isinstance(value, Read)]
+
+    def uses(self, value: Value | str) -> bool:
+        return self.schedule.resolve(value) in walk(self.bodies)
+
+    def overwrites(self, other: Stage) -> bool:
+        """Whether this stage stores to a buffer whose old contents `other` loads."""
+        written = {output.buffer for output in self.outputs} & self.schedule.fusion.updated
+        return bool(written) and any(isinstance(v, Load) and v.buffer in written for v in walk(other.bodies))
+
+    def is_parallel(self, loop: Var) -> bool:
+        return self.bindings.get(loop) in BLOCK_AXES + THREAD_AXES
+
+    def can_take(self, loop: Var, binding: str) -> bool:
+        if binding == VECTOR:
+            return not (loop in self.reducing and isinstance(self.schedule.machine, Cpu))
+        taken = binding != UNROLL and binding in self.bindings.values()
+        return not taken and not (binding in BLOCK_AXES and loop in self.reducing)
+
+    def apply(self, transform: Transform) -> None:
+        at = min(map(self.loops.index, transform.sources))
+        self.loops = [loop for loop in self.loops if loop not in transform.sources]
+        self.loops[at:at] = transform.results
+        if transform.sources[0] in self.reducing:
+            self.reducing = self.reducing - set(transform.sources) | set(transform.results)
+        self.history.append(transform)
+
+    def follow(self, reference: Stage, loops: Sequence[Var]) -> None:
+        """Takes on as many of these loops of `reference` as it has the axes for, outermost, with their bindings."""
+        needed, replay = set(loops), []
+        for transform in reversed(reference.history):
+            if needed.intersection(transform.results):
+                needed.update(transform.sources)
+                replay.append(transform)
+        for transform in reversed(replay):
+            free = all(source in self.loops and source not in self.bindings for source in transform.sources)
+            if free and len({source in self.reducing for source in transform.sources}) == 1:
+                self.apply(transform)
+        self.loops.sort(key=lambda loop: loops.index(loop) if loop in loops else len(loops))
+        for loop in self.loops:
+            binding = reference.bindings.get(loop) if loop in loops else None
+            if binding == VECTOR and (loop is not self.loops[-1] or not self.can_take(loop, VECTOR)):
+                binding = UNROLL
+            if binding and loop not in self.bindings and self.can_take(loop, binding):
+                self.bindings[loop] = binding
+
+    def _copy_from(self, source: Stage, loops: list[Var]) -> None:
+        """Makes this stage a reader of `source`, at the same point, that keeps these of its loops."""
+        self.roots, self.loops = source.axes, list(loops)
+        self.bodies = tuple(read(source.func, source.axes, part) for part in range(len(self.bodies)))
+        self.reducing &= set(loops)
+        self.bindings = {loop: binding for loop, binding in self.bindings.items() if loop in loops}
+        derived, history = set(self.roots), []
+        for transform in self.history:
+            if derived.issuperset(transform.sources):
+                derived.update(transform.results)
+                history.append(transform)
+        self.history = history
+
+    def loop_at(self, position: int, action: str) -> Var:
+        if type(position) is not int or not -len(self.loops) <= position < len(self.loops):
+            self.refuse(f"{action} loop {position!r}", f"it has {len(self.loops)} loops", "Print the stage to see them")
+        return self.loops[position]
+
+    def _free_loop(self, position: int, action: str) -> Var:
+        loop = self.loop_at(position, action)
+        if loop in self.bindings:
+            self.refuse(
+                f"{action} loop {position}", f"it is already {self.bindings[loop]}", "Bind each loop last, once"
+            )
+        return loop
+
+    def _distinct_loops(self, positions: Sequence[int], action: str) -> tuple[Var, ...]:
+        loops = tuple(self.loop_at(position, action) for position in positions)
+        if len(set(loops)) < len(loops):
+            self.refuse(f"{action} loops {list(positions)}", "a loop is named twice", "Name each once")
+        return loops
+
+    def _require_constant(self, loop: Var, action: str) -> None:
+        if loop.extent.constant is None:
+            self.refuse(action, f"its extent {loop.extent} is symbolic", "Split it or bound it first")
+        if loop.extent.hi > MOST_UNROLLED:
+            self.refuse(action, f"its extent {loop.extent} is over {MOST_UNROLLED}", "Split it first")
+
+    def refuse(self, action: str, reason: str, advice: str) -> NoReturn:
+        raise ScheduleError(f"`{self.name}` cannot {action}: {reason}. {advice}.")
+
+    def __repr__(self) -> str:
+        place = f", inside {len(self.host[1])} loops of {self.host[0].name}" if self.host else ""
+        lines = [f"{self.name} ({self.memory.value}{place})"]
+        for at, loop in enumerate(self.loops):
+            marks = ["reduce"] * (loop in self.reducing) + [self.bindings.get(loop, "")]
+            lines.append(f"  {at}: {loop} < {loop.extent}  {' '.join(marks)}".rstrip())
+        return "\n".join(lines)

@@ -1,0 +1,123 @@
+"""The ways to turn loops into other loops. Each knows its map in both directions.
+
+A loop is a `Var` named after its derivation, such as `i1/8%128`. So stages that apply the same transforms to the same
+axis hold the very same loop, and that is all it takes for them to share it.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from ingot.index import ALWAYS, Expr, Interned, Predicate, Var, flatten, less, node, product, unflatten
+
+
+class Transform(Interned):
+    @property
+    def sources(self) -> tuple[Var, ...]:
+        raise NotImplementedError
+
+    @cached_property
+    def results(self) -> tuple[Var, ...]:
+        raise NotImplementedError
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        """The values of the results, given those of the sources."""
+        raise NotImplementedError
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        raise NotImplementedError
+
+    def guard(self, values: Mapping[Var, Expr]) -> Predicate:
+        """Where the results stand for an iteration that the sources had."""
+        return ALWAYS
+
+
+@node
+class Split(Transform):
+    """`loop == outer * inner_extent + inner`."""
+
+    loop: Var
+    outer_extent: Expr
+    inner_extent: Expr
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.loop,)
+
+    @cached_property
+    def results(self) -> tuple[Var, Var]:
+        factor = self.inner_extent if self.inner_extent.constant is not None else f"({self.inner_extent})"
+        return Var(f"{self.loop}/{factor}", self.outer_extent), Var(f"{self.loop}%{factor}", self.inner_extent)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        return sources[0] // self.inner_extent, sources[0] % self.inner_extent
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (results[0] * self.inner_extent + results[1],)
+
+    def guard(self, values: Mapping[Var, Expr]) -> Predicate:
+        exact = self.outer_extent * self.inner_extent is self.loop.extent
+        return ALWAYS if exact else less(values[self.loop], self.loop.extent)
+
+
+@node
+class Merge(Transform):
+    """One loop that runs through `loops` in row-major order."""
+
+    loops: tuple[Var, ...]
+
+    @property
+    def sources(self) -> tuple[Var, ...]:
+        return self.loops
+
+    @cached_property
+    def results(self) -> tuple[Var]:
+        return (Var(f"({'*'.join(loop.name for loop in self.loops)})", product(loop.extent for loop in self.loops)),)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (flatten(sources, [loop.extent for loop in self.loops]),)
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return unflatten(results[0], [loop.extent for loop in self.loops])
+
+
+@node
+class Bound(Transform):
+    """The same loop, run up to a constant that its extent never exceeds."""
+
+    loop: Var
+    most: Expr
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.loop,)
+
+    @cached_property
+    def results(self) -> tuple[Var]:
+        return (Var(f"{self.loop}<{self.most}", self.most),)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(sources)
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(results)
+
+    def guard(self, values: Mapping[Var, Expr]) -> Predicate:
+        return less(values[self.loop], self.loop.extent)
+
+
+def unwind(history: Sequence[Transform], counters: Mapping[Var, Expr]) -> dict[Var, Expr]:
+    """The value of every loop that there has been, back to the axes, given the values of the final ones."""
+    values = dict(counters)
+    for transform in reversed(history):
+        values.update(zip(transform.sources, transform.backward([values[r] for r in transform.results]), strict=True))
+    return values
+
+
+def ancestry(history: Sequence[Transform], axes: Sequence[Var]) -> dict[Var, frozenset[Var]]:
+    """For each loop that derives from `axes` alone, those that it derives from."""
+    roots = {axis: frozenset((axis,)) for axis in axes}
+    for transform in history:
+        if all(source in roots for source in transform.sources):
+            merged = frozenset().union(*(roots[source] for source in transform.sources))
+            roots.update(dict.fromkeys(transform.results, merged))
+    return roots

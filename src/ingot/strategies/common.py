@@ -1,0 +1,82 @@
+"""Moves that several strategies make."""
+
+from collections.abc import Sequence
+
+from ingot.index import Var
+from ingot.ir.fusion import domain
+from ingot.schedule import Schedule, Stage
+from ingot.strategies.problem import Problem, most
+
+
+def arrange(stage: Stage, loops: Sequence[Var]) -> None:
+    """Puts these loops into this order."""
+    positions = [stage.loops.index(loop) for loop in loops]
+    if positions != sorted(positions):
+        stage.reorder(positions)
+
+
+def merged(stage: Stage, loops: Sequence[Var]) -> Var:
+    """Makes one loop of these, in this order, and returns it."""
+    if len(loops) == 1:
+        return loops[0]
+    first = min(map(stage.loops.index, loops))
+    others = [loop for loop in stage.loops[first:] if loop not in loops]
+    arrange(stage, [*loops, *others])
+    stage.merge(first, first + len(loops) - 1)
+    return stage.loops[first]
+
+
+def split(stage: Stage, loop: Var, *factors: int) -> list[Var]:
+    """Splits a loop into what is left over, and then one loop for each factor, outermost first."""
+    at = stage.loops.index(loop)
+    for factor in reversed(factors):
+        stage.split(at, factor)
+    return stage.loops[at : at + len(factors) + 1]
+
+
+def fixed(stage: Stage, loop: Var) -> Var:
+    """The loop with a constant extent."""
+    at = stage.loops.index(loop)
+    if loop.extent.constant is None:
+        stage.bound(at, most(loop.extent))
+    return stage.loops[at]
+
+
+def bind(stage: Stage, bindings: dict[Var, str]) -> None:
+    """Puts the loops in this order, and gives each its hardware axis, "unroll", "vector" or "serial"."""
+    arrange(stage, list(bindings))
+    for loop, binding in bindings.items():
+        at = stage.loops.index(loop)
+        if binding == "unroll":
+            stage.unroll(at)
+        elif binding == "vector":
+            stage.vectorize(at)
+        elif binding != "serial":
+            stage.parallelize(at, binding)
+
+
+def whole_stages(s: Schedule, problem: Problem) -> list[Stage]:
+    """The fusion's own stages that span all its axes."""
+    return [s.stage_of(func) for func in s.fusion.funcs if len(domain(func)) == len(problem.axes)]
+
+
+def finish_in_second_launch(
+    s: Schedule, reductions: Sequence[Stage], kept: Sequence[Var]
+) -> tuple[list[Stage], list[Stage]]:
+    """Has each reduction leave a partial result in global memory for every iteration of the `kept` loops.
+
+    Returns the stages of the first launch, partial results first, and those of the second, reductions first.
+    """
+    partials = []
+    for stage in reductions:
+        partial = stage.rfactor(
+            [at for at, loop in enumerate(stage.loops) if loop in stage.reducing and loop not in kept]
+        )
+        partial.store_in("global")
+        partials.append(partial)
+    whole = max(len(partial.roots) for partial in partials)
+    needed = set(partials).union(*(s.ancestors(partial) for partial in partials))
+    others = [stage for stage in s.stages if stage not in partials and stage not in reductions]
+    late = [st for st in others if not s.ancestors(st).isdisjoint(reductions)]
+    early = [st for st in others if st not in late and (st in needed or len(st.roots) == whole or s.ancestors(st))]
+    return partials + early, [*reductions, *(stage for stage in others if stage not in early)]

@@ -1,0 +1,88 @@
+"""Reductions across memory: neighbouring threads hold neighbouring results, and walk down the reduced axes together."""
+
+import math
+from collections.abc import Sequence
+
+from ingot.index import Var
+from ingot.ir.machine import WARP, Gpu
+from ingot.ir.memory import ALIGNED
+from ingot.schedule import Schedule, Stage
+from ingot.strategies.common import bind, finish_in_second_launch, merged, split, whole_stages
+from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
+from ingot.strategies.recipe import Recipe
+
+THREADS = 256
+LEAST_TRIPS = 8  # that a thread of a split reduction makes
+BLOCKS_PER_PROCESSOR = 4
+
+
+def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
+    results, length = count(problem.rows), count(problem.columns)
+    lanes = problem.lanes(problem.rows)
+    can_split = len(problem.passes) == 1
+    fold = _fold(problem) if can_split and length >= 1024 else 1
+    if fold > 1:
+        lanes = ALIGNED // max(access.buffer.dtype.size for access in problem.heavy)
+    vectors = -(-results * fold // lanes)
+    wide = min(WARP, power_of_two_above(vectors))
+    wanted = gpu.processors * BLOCKS_PER_PROCESSOR
+    tiles = -(-vectors // wide)
+    pieces = min(wanted // tiles, length // fold // (THREADS // wide * LEAST_TRIPS))
+    if can_split and (pieces > 1 and results * length > 1 << 17 or fold > 1):
+        best = Recipe(
+            split_columns, lanes=lanes, wide=wide, deep=THREADS // wide, unroll=4, fold=fold, pieces=max(1, pieces)
+        )
+        return [best, *(best.but(pieces=max(1, pieces * n // 2), unroll=u) for n in (1, 2, 4) for u in (2, 4))]
+    while wide * lanes > 16 and -(-results // (wide * lanes)) < gpu.processors and length > WARP:
+        wide, lanes = (wide // 2, lanes) if wide > 8 else (wide, lanes // 2)
+    deep = clamp(power_of_two_above(min(length / 4, wanted * THREADS * 2 / vectors)), 1, 2 * THREADS // wide)
+    wide = min(max(wide, THREADS // 2 // deep), power_of_two_above(-(-results // lanes)))
+    best = Recipe(columns, lanes=lanes, wide=wide, deep=deep, unroll=min(4, power_of_two_above(length / deep)))
+    return [best, best.but(unroll=8), best.but(deep=max(1, deep // 2))]
+
+
+def _fold(problem: Problem) -> int:
+    """How many unaligned lines of a dense matrix to take as one, so that it is whole vectors and fills a warp."""
+    in_memory = problem.columns + problem.rows
+    if any(axis.extent.constant is None for axis in problem.rows):
+        return 1
+    if not all(problem.is_dense(access, in_memory) for access in problem.heavy):
+        return 1
+    lanes = ALIGNED // max(access.buffer.dtype.size for access in problem.heavy)
+    return lanes // math.gcd(lanes, count(problem.rows))
+
+
+def columns(s: Schedule, problem: Problem, lanes: int, wide: int, deep: int, unroll: int) -> None:
+    """A block is `wide` threads across the results, and `deep` along the reduction."""
+    total = s.stage_of(problem.reductions[0])
+    block, x, lane = split(total, merged(total, problem.rows), wide, lanes)
+    trip, step, y = split(total, merged(total, problem.columns), unroll, deep)
+    bind(total, {block: "block.x", x: "thread.x", trip: "serial", step: "unroll", y: "thread.y", lane: "vector"})
+    s.transform_like(total)
+    s.inline_most()
+
+
+def split_columns(
+    s: Schedule, problem: Problem, lanes: int, wide: int, deep: int, unroll: int, fold: int, pieces: int
+) -> None:
+    """Too few results to fill the machine: several blocks share each, and a second launch adds up what they leave."""
+    total = s.stage_of(problem.reductions[0])
+    trip, piece, step, y, line = split(total, merged(total, problem.columns), pieces, unroll, deep, fold)
+    s.transform_like(total, whole_stages(s, problem))
+    first, second = finish_in_second_launch(s, [s.stage_of(func) for func in problem.reductions], [piece, line])
+    block, x, lane = split(first[0], merged(first[0], [line, *problem.rows]), wide, lanes)
+    outer = {piece: "block.y", block: "block.x", x: "thread.x"}
+    bind(first[0], outer | {trip: "serial", step: "unroll", y: "thread.y", lane: "vector"})
+    s.transform_like(first[0], first)
+    combine_partials(s, second, problem.rows, [piece, line])
+    s.inline_most()
+
+
+def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], pieces: Sequence[Var]) -> None:
+    """Schedules a second launch. It is bound by latency, so each thread makes few loads, and all at once."""
+    total = stages[0]
+    deep = clamp(power_of_two_above(count(pieces) / 4), 1, 64)
+    block, x = split(total, merged(total, results), min(max(8, 256 // deep), power_of_two_above(count(results))))
+    step, y = split(total, merged(total, pieces), deep)
+    bind(total, {block: "block.x", x: "thread.x", step: "unroll" if count([step]) <= 32 else "serial", y: "thread.y"})
+    s.transform_like(total, stages)

@@ -1,0 +1,185 @@
+"""Reductions along memory: some threads share a row, and read it side by side."""
+
+import math
+
+from ingot.index import Var
+from ingot.ir.machine import WARP, Gpu
+from ingot.ir.memory import ALIGNED
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Value
+from ingot.schedule import Schedule, Stage
+from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
+from ingot.strategies.gpu.columns import combine_partials
+from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
+from ingot.strategies.recipe import Recipe
+
+LEAST_THREADS = 128
+ELEMENTS_PER_THREAD = 32
+HELD_BYTES = 384  # of a thread's registers, for the row
+REGISTER_FILE = 256 * 1024
+MOST_ODD_COLUMNS = 2048
+MOST_CROSSED_COLUMNS = 8192
+LEAST_SPLIT = 1 << 13  # elements that a block of a split reduction takes
+
+
+def can_cross(gpu: Gpu, rows: int, columns: int) -> bool:
+    return WARP <= columns <= MOST_CROSSED_COLUMNS
+
+
+def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
+    rows, columns = count(problem.rows), count(problem.columns)
+    lanes = problem.lanes(problem.columns)
+    vectors = -(-columns // lanes)
+    revisits = len(problem.passes) > 1
+
+    def shaped(strategy: Recipe, per_row: int) -> Recipe:
+        per_block = clamp(LEAST_THREADS // per_row, 1, power_of_two_above(rows))
+        return strategy.but(per_row=per_row, per_block=per_block)
+
+    # Few rows want more threads each; many want more work for each thread, and so fewer exchanges.
+    busy = power_of_two_above(gpu.processors * gpu.max_threads / 2 / rows)
+    per_row = power_of_two_above(max(min(vectors, 64 // lanes, 8), vectors * lanes / ELEMENTS_PER_THREAD))
+    per_row = min(max(per_row, min(busy, power_of_two_above(vectors))), gpu.max_threads)
+    choices = [per_row] + [n for n in (per_row // 2, per_row * 2, per_row * 4) if 1 <= n <= gpu.max_threads]
+
+    if problem.crossing:
+        per_row = clamp(power_of_two_above(vectors * lanes / 24), min(WARP, per_row), 512)
+        both = Recipe(rows_and_columns, lanes=lanes, per_row=per_row, per_block=max(1, 256 // per_row))
+        pieces = [min(gpu.processors * n, -(-rows // max(1, 256 // per_row))) for n in (2, 1, 3, 4)]
+        return [both.but(blocks=blocks) for blocks in pieces]
+
+    pieces = min(gpu.processors * 4 // rows, columns // LEAST_SPLIT)
+    if not revisits and pieces > 2:
+        return [Recipe(split_rows, lanes=lanes, per_row=256, unroll=4, pieces=n) for n in (pieces, pieces * 2)]
+
+    found = []
+    if _is_odd(problem, lanes) and rows >= WARP:
+        together = ALIGNED // math.gcd(ALIGNED, columns * min(a.buffer.dtype.size for a in problem.heavy))
+        threads = power_of_two_above(columns / ELEMENTS_PER_THREAD)
+        for n in (threads, threads * 2):
+            per_block = max(together, LEAST_THREADS // n)
+            staged = sum(access.buffer.dtype.size for access in problem.heavy) * per_block * columns
+            if n * per_block <= 512 and staged <= gpu.shared_bytes // 3:
+                found.append(Recipe(odd_rows, per_row=n, per_block=per_block))
+    if revisits or vectors <= 4 * per_row:
+        held = sum(_held_size(value) for value in _held(problem))
+        fit = [n for n in choices if held * vectors * lanes / n <= min(HELD_BYTES, REGISTER_FILE * 0.6 / n)]
+        found += [shaped(Recipe(rows_in_registers, lanes=lanes), n) for n in fit if vectors * lanes <= 128 * n]
+    # Rows that are read again should still be in the cache, so few of them are under way at once.
+    threads = min(per_row, gpu.max_threads if revisits or rows < gpu.processors * 2 else 256)
+    return found + [shaped(Recipe(streamed_rows, lanes=lanes, unroll=unroll), threads) for unroll in (4, 2, 8)]
+
+
+def _held(problem: Problem) -> list[Value]:
+    """What stays in registers: values that later passes need again, and loads that can be issued ahead of them."""
+    first, *later = (set(walk(body for func in funcs for body in func.bodies)) for funcs in problem.passes)
+    loads = {access.value for access in problem.heavy if access.value and not access.value.loaded}
+    early = {value for value in loads & set().union(*later) - first if value.leaves.issuperset(problem.axes)}
+    wanted = early.union(problem.carried)
+    return [value for value in reversed(problem.fusion.values) if value in wanted]
+
+
+def _held_size(value: Value) -> int:
+    return value.dtype.size if not value.children else max(4, value.dtype.size)
+
+
+def _hold(s: Schedule, problem: Problem) -> None:
+    for value in _held(problem):
+        next(st for st in s.stages if len(st.roots) == len(problem.axes) and st.uses(value)).cache(value)
+
+
+def _is_odd(problem: Problem, lanes: int) -> bool:
+    """Whether the rows are short and unaligned, but follow each other without gaps."""
+    fixed_width = all(axis.extent.constant is not None for axis in problem.columns)
+    narrow = lanes * max(access.buffer.dtype.size for access in problem.heavy) < ALIGNED
+    dense = any(problem.is_dense(access, problem.axes) for access in problem.heavy)
+    return fixed_width and narrow and dense and count(problem.columns) <= MOST_ODD_COLUMNS
+
+
+def _spread_rows(stage: Stage, problem: Problem, per_block: int) -> dict[Var, str]:
+    if not problem.rows:
+        return {}
+    block, row = split(stage, merged(stage, problem.rows), per_block)
+    return {block: "block.x", row: "thread.y"}
+
+
+def rows_in_registers(s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int) -> None:
+    """The row is read once, and stays in registers for every later use."""
+    _hold(s, problem)
+    row = s.stage_of(problem.reductions[0])
+    outer = _spread_rows(row, problem, per_block)
+    step, thread, lane = split(row, merged(row, problem.columns), per_row, lanes)
+    bind(row, outer | {fixed(row, step): "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(row)
+    s.inline_most()
+
+
+def streamed_rows(s: Schedule, problem: Problem, lanes: int, unroll: int, per_row: int, per_block: int) -> None:
+    """A loop along the row for each pass. Later passes read it again, from the cache."""
+    row = s.stage_of(problem.reductions[0])
+    outer = _spread_rows(row, problem, per_block)
+    trip, step, thread, lane = split(row, merged(row, problem.columns), unroll, per_row, lanes)
+    bind(row, outer | {trip: "serial", step: "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(row)
+    s.inline_most()
+
+
+def split_rows(s: Schedule, problem: Problem, lanes: int, per_row: int, unroll: int, pieces: int) -> None:
+    """Too few rows to fill the machine: several blocks share each, and a second launch adds up their results."""
+    row = s.stage_of(problem.reductions[0])
+    trips, step, thread, lane = split(row, merged(row, problem.columns), unroll, per_row, lanes)
+    trip, piece = split(row, trips, pieces)
+    s.transform_like(row, whole_stages(s, problem))
+    first, second = finish_in_second_launch(s, [s.stage_of(func) for func in problem.reductions], [piece])
+    outer = {merged(first[0], problem.rows): "block.y"} if problem.rows else {}
+    bind(first[0], outer | {piece: "block.x", trip: "serial", step: "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(first[0], first)
+    outer = {merged(row, problem.rows): "block.x"} if problem.rows else {}
+    step, thread = split(row, piece, min(256, power_of_two_above(pieces)))
+    bind(row, outer | {step: "unroll", thread: "thread.x"})
+    s.transform_like(row, second)
+    s.inline_most()
+
+
+def odd_rows(s: Schedule, problem: Problem, per_row: int, per_block: int) -> None:
+    """No row is aligned, but a block's run of rows is. It moves through shared memory in whole vectors."""
+    copies: list[tuple[Stage, Stage, int]] = []  # the stage that touches global memory, and the one in shared memory
+    dense = [access for access in problem.heavy if problem.is_dense(access, problem.axes)]
+    for access in dense:
+        if access.value is not None:
+            fetch = next(stage for stage in whole_stages(s, problem) if stage.uses(access.value)).cache(access.value)
+            copies.append((fetch, fetch, access.buffer.dtype.size))
+    _hold(s, problem)
+    for func, size in {access.func: access.buffer.dtype.size for access in dense if access.func}.items():
+        copies.append((s.stage_of(func), s.stage_of(func).cache_write(), size))
+    for copy, held, size in copies:
+        block, rows = split(copy, merged(copy, problem.rows), per_block)
+        step, y, x, lane = split(copy, merged(copy, [rows, *problem.columns]), per_block, per_row, ALIGNED // size)
+        bind(copy, {block: "block.x", step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
+        held.store_in("shared")
+        held.order_storage(copy)
+    row = s.stage_of(problem.reductions[0])
+    outer = _spread_rows(row, problem, per_block)
+    step, thread = split(row, merged(row, problem.columns), per_row)
+    bind(row, outer | {step: "unroll", thread: "thread.x"})
+    s.transform_like(row)
+    s.inline_most([stage for stage in s.stages if all(stage is not copy for copy, _, _ in copies)])
+
+
+def rows_and_columns(s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int, blocks: int) -> None:
+    """Each block loops over rows, held in registers, and meanwhile keeps a running result for every column."""
+    _hold(s, problem)
+    row = s.stage_of(problem.reductions[0])
+    trip, block, y = split(row, merged(row, problem.rows), blocks, per_block)
+    step, x, lane = split(row, merged(row, problem.columns), per_row, lanes)
+    crossing = [s.stage_of(func) for func in problem.crossing]
+    partials = []
+    for stage in crossing:
+        trip, block, y = split(stage, merged(stage, problem.rows), blocks, per_block)
+        partials.append(stage.rfactor([stage.loops.index(trip), stage.loops.index(y)]))
+        partials[-1].store_in("global")
+    bind(row, {block: "block.x", trip: "serial", y: "thread.y", step: "unroll", x: "thread.x", lane: "vector"})
+    second = [stage for stage in s.stages if set(problem.rows).isdisjoint(stage.roots)]
+    s.transform_like(row, [stage for stage in s.stages if stage not in second])
+    combine_partials(s, crossing + [stage for stage in second if stage not in crossing], problem.columns, [block])
+    s.inline_most()

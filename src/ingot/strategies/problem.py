@@ -1,0 +1,154 @@
+"""What a strategy needs to know about a fusion: its axes, its traffic and its phases."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ingot.index import ONE, Expr, Loaded, Var, as_expr, ceildiv, flatten, product, separate, stride_of, unflatten
+from ingot.ir.funcs import Func, Reduce
+from ingot.ir.fusion import Fusion, domain
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.ir.ops import OPS
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Apply, Cast, Load, Read, Value
+
+UNBOUNDED = 1 << 20  # what a size with no known maximum counts as
+HEAVY = 1 / 8  # of the largest access's bytes
+
+
+def most(extent: Expr) -> int:
+    return UNBOUNDED if math.isinf(extent.hi) else max(1, int(extent.hi))
+
+
+def count(axes: Iterable[object]) -> int:
+    return math.prod(most(axis.extent) for axis in axes if isinstance(axis, Var))
+
+
+def power_of_two_above(n: float) -> int:
+    return 1 << max(0, math.ceil(n) - 1).bit_length()
+
+
+def clamp(n: int, least: int, greatest: int) -> int:
+    return max(least, min(n, greatest))
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    address: Expr
+    bytes: int
+    value: Load | None  # None for a store
+    func: Func | None  # what is stored
+
+    def leading(self, axes: Sequence[Var]) -> Var | None:
+        """The axis that is contiguous in memory."""
+        return next((axis for axis in axes if stride_of(self.address, axis) in (ONE, -ONE)), None)
+
+    def width(self, axes: Sequence[Var], lanes: int) -> int:
+        """How many bytes one instruction can move, if consecutive lanes walk `axes` in row-major order."""
+        extents = [axis.extent for axis in axes]
+        vector, lane = Var("vector", ceildiv(product(extents), lanes)), Var("lane", as_expr(lanes))
+        size = self.buffer.dtype.size
+        if any(isinstance(leaf, Loaded) and axes[-1] in leaf.source.leaves for leaf in self.address.leaves):  # type: ignore[attr-defined]
+            return size
+        address = self.address.substitute(dict(zip(axes, unflatten(vector * lanes + lane, extents), strict=True)))
+        base, offset = separate(address, [lane])
+        if offset.leaves != {lane}:
+            return size
+        offsets = {int(offset.substitute({lane: as_expr(n)})) for n in range(lanes)}
+        run = next(n for n in range(1, lanes + 1) if min(offsets) + n not in offsets)
+        return size * math.gcd(run, (base + min(offsets)).divisor, max(1, min(ALIGNED, self.buffer.alignment) // size))
+
+
+class Problem:
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.axes = max((domain(func) for func in fusion.funcs), key=len)
+        reductions = [func for func in fusion.funcs if isinstance(func, Reduce)]
+        self.columns = max(
+            (func.reduced for func in reductions), key=str, default=()
+        )  # the canonical names are r0, ...
+        self.rows = tuple(axis for axis in self.axes if axis not in self.columns)
+        self.axes = self.rows + self.columns
+        self.reductions = [func for func in reductions if func.reduced == self.columns]
+        self.crossing = [func for func in reductions if func.reduced != self.columns]  # these fold the rows
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        loads = [v for v in self.fusion.values if isinstance(v, Load) and v.buffer.memory is Memory.GLOBAL]
+        found = [Access(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None) for v in loads]
+        for out in self.fusion.outputs:
+            found.append(Access(out.buffer, out.address, out.buffer.dtype.size * count(out.func.axes), None, out.func))
+        return found
+
+    @cached_property
+    def heavy(self) -> list[Access]:
+        """The accesses that decide the speed, largest first."""
+        ranked = sorted(self.accesses, key=lambda access: -access.bytes)
+        return [access for access in ranked if access.bytes >= HEAVY * ranked[0].bytes]
+
+    @cached_property
+    def along_rows(self) -> bool:
+        """Whether most of the traffic is contiguous along the columns, so that a row is one stretch of memory."""
+        across = sum(access.bytes for access in self.heavy if access.leading(self.axes) in self.rows)
+        return across <= sum(access.bytes for access in self.heavy) / 2
+
+    def lanes(self, axes: Sequence[Var], widest: int = ALIGNED) -> int:
+        """The vector length along `axes`, merged, that takes the fewest memory instructions."""
+        moving = [access for access in self.heavy if axes and not access.address.leaves.isdisjoint(axes)]
+        if not moving:
+            return 1
+        limit = min(widest // max(access.buffer.dtype.size for access in moving), power_of_two_above(count(axes)))
+        choices = [1 << bit for bit in range(limit.bit_length())]
+        return min(choices, key=lambda lanes: sum(access.bytes / access.width(axes, lanes) for access in moving))
+
+    def is_dense(self, access: Access, axes: Sequence[Var]) -> bool:
+        """Whether an access walks memory in the row-major order of `axes`, from an aligned start."""
+        rest = access.address - flatten(axes, [axis.extent for axis in axes])
+        aligned = rest.divisor * access.buffer.dtype.size % ALIGNED == 0 and access.buffer.alignment >= ALIGNED
+        return aligned and rest.leaves.isdisjoint(axes)
+
+    @cached_property
+    def cost(self) -> int:
+        return cost_of(self.fusion.values)
+
+    @cached_property
+    def phases(self) -> dict[Func, int]:
+        """How many reductions, one after another, each Func must wait for."""
+        phases: dict[Func, int] = {}
+        for func in self.fusion.funcs:
+            awaited = [phases[value.func] + 1 for value in walk(func.bodies) if isinstance(value, Read)]
+            phases[func] = max(awaited, default=0)
+        return phases
+
+    @cached_property
+    def passes(self) -> list[list[Func]]:
+        """The Funcs that span all the axes, by phase. Each entry is one pass over a row."""
+        whole = [func for func in self.fusion.funcs if len(domain(func)) == len(self.axes)]
+        return [[f for f in whole if self.phases[f] == phase] for phase in sorted({self.phases[f] for f in whole})]
+
+    @cached_property
+    def carried(self) -> list[Value]:
+        """The values along a row that one pass computes and a later one needs, users first."""
+        seen: set[Value] = set()
+        carried: dict[Value, None] = {}
+        for funcs in self.passes:
+            values = walk((body for func in funcs for body in func.bodies), lambda value: value not in seen)
+            for value in values:
+                # A widened value is as cheap to widen again as to keep, and takes more room.
+                narrow = (
+                    value.source if isinstance(value, Cast) and value.source.dtype.bits < value.dtype.bits else value
+                )
+                if value in seen and not value.leaves.isdisjoint(self.columns) and _touches_memory(value):
+                    carried[narrow] = None
+            seen.update(values)
+        return [value for value in reversed(self.fusion.values) if value in carried]
+
+
+def cost_of(values: Iterable[Value]) -> int:
+    return sum(OPS[value.op].cost if isinstance(value, Apply) else isinstance(value, Cast) for value in values)
+
+
+def _touches_memory(value: Value) -> bool:
+    return any(isinstance(part, Load | Read) for part in walk([value]))

@@ -1,0 +1,108 @@
+"""Loads and launches kernels through the CUDA driver, in the contexts and on the streams that PyTorch uses."""
+
+import ctypes
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from ingot.errors import ToolchainError
+from ingot.ir.dtypes import DType
+from ingot.ir.loops import Kernel
+from ingot.ir.memory import Memory
+from ingot.targets.cuda.printer import shared_bytes
+from ingot.targets.target import Launcher
+
+_INVALID_CONTEXT = 201
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_BY_VALUE = {DType.F64: "d", DType.F32: "f4x", DType.F16: "f4x", DType.BF16: "f4x", DType.U64: "Q"}
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as missing:
+        raise ToolchainError(f"The CUDA driver could not be loaded ({missing}). Check `nvidia-smi`.") from missing
+
+
+def _check(status: int, action: str) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(message))
+        advice = " The driver may be older than NVRTC: update it." * (status in (200, 209, 222))
+        raise ToolchainError(f"CUDA could not {action}: {(message.value or b'').decode()} (error {status}).{advice}")
+
+
+@cache
+def _primary_context(device: int) -> ctypes.c_void_p:
+    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    _check(_driver().cuDeviceGet(ctypes.byref(handle), device), f"find device {device}")
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle), f"open device {device}")
+    return context
+
+
+@contextmanager
+def _in_context(device: int) -> Iterator[None]:
+    _check(_driver().cuCtxPushCurrent_v2(_primary_context(device)), f"switch to device {device}")
+    try:
+        yield
+    finally:
+        _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+def load(kernel: Kernel, binary: bytes, device: int, current_stream: Callable[[int], int], overlap: bool) -> Launcher:
+    """With `overlap`, the kernel may start while the one before it ends, and must itself wait before it touches memory.
+
+    The module is never unloaded: a CUDA graph that captured a launch may outlive the launcher.
+    """
+    driver, module, function = _driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    with _in_context(device):
+        _check(driver.cuModuleLoadData(ctypes.byref(module), binary), f"load {kernel.name}")
+        _check(driver.cuModuleGetFunction(ctypes.byref(function), module, kernel.name.encode()), f"find {kernel.name}")
+        _check(
+            driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes(kernel)), "get shared memory"
+        )
+
+    # Every argument has an 8-byte slot, of which a narrower parameter reads the low bytes.
+    codes = [_BY_VALUE.get(b.dtype, "q") if b.memory is Memory.ARGUMENT else "Q" for b in kernel.parameters]
+    codes += "q" * len(kernel.symbols)
+    slots = (ctypes.c_uint64 * len(codes))()
+    pointers = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(slots) + 8 * at for at in range(len(codes))))
+    attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+    threads = int(kernel.thread.extent)
+    config = _Config((1, 1, 1), (threads, 1, 1), shared_bytes(kernel), None, ctypes.pointer(attribute), overlap)
+    pack, grid, reference = struct.Struct("<" + "".join(codes)).pack_into, config.grid, ctypes.byref(config)
+    launch_kernel, lock = driver.cuLaunchKernelEx, threading.Lock()
+
+    def launch(blocks: int, *arguments: Any) -> None:
+        with lock:
+            pack(slots, 0, *arguments)
+            grid[0], config.stream = blocks, current_stream(device)
+            status = launch_kernel(reference, function, pointers, None)
+            if status == _INVALID_CONTEXT:  # a thread that has not used CUDA yet
+                with _in_context(device):
+                    status = launch_kernel(reference, function, pointers, None)
+        if status:
+            _check(status, f"launch {kernel.name}")
+
+    return launch

@@ -1,0 +1,173 @@
+"""Prints a kernel of the loop IR as CUDA C++."""
+
+import json
+from collections.abc import Iterator
+
+from ingot.index import ALWAYS, Predicate
+from ingot.ir.loops import Barrier, Block, Declare, For, If, Kernel, Let, LoopKind, Move, Statement, Store, statements
+from ingot.ir.machine import Gpu
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Value
+from ingot.targets.cuda import scalars
+from ingot.targets.cuda.helpers import preamble
+from ingot.targets.cuda.indices import condition, index, index_type
+from ingot.targets.cuda.registers import Registers
+
+_WIDE = {2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
+
+
+def print_kernel(kernel: Kernel, gpu: Gpu) -> str:
+    return _Printer(kernel, gpu).source()
+
+
+def shared_bytes(kernel: Kernel) -> int:
+    return sum(buffer.bytes for buffer in kernel.shared)
+
+
+def _is_asynchronous(move: Move) -> bool:
+    spaces = move.source.memory, move.destination.memory
+    return spaces == (Memory.GLOBAL, Memory.SHARED) and move.count * move.source.dtype.size == 16
+
+
+def _guarded(mask: Predicate, code: str) -> str:
+    return code if mask is ALWAYS else f"if ({condition(mask)}) {code}"
+
+
+def _operand(value: Value) -> str:
+    return scalars.literal(value) if isinstance(value, Const) else str(value)
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
+        self.kernel, self.gpu = kernel, gpu
+        self.registers = Registers(kernel)
+        self.copies_asynchronously = any(isinstance(s, Move) and _is_asynchronous(s) for s in statements(kernel.body))
+
+    def source(self) -> str:
+        kernel = self.kernel
+        parameters = [self._parameter(buffer) for buffer in kernel.parameters]
+        parameters += [f"const {index_type(symbol)} {symbol}" for symbol in kernel.symbols]
+        head = f'extern "C" __global__ void __launch_bounds__({kernel.thread.extent})\n{kernel.name}({", ".join(parameters)}) {{'
+        code = "\n".join([head, *(f"  {line}" for line in (*self._prologue(), *self._block(kernel.body))), "}\n"])
+        asserts = 'extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);\n'
+        return f"{preamble(code, {})}\n{asserts * bool(kernel.faults)}\n{code}"
+
+    def _parameter(self, buffer: Buffer) -> str:
+        element = scalars.memory_type(buffer.dtype)
+        if buffer.memory is Memory.ARGUMENT:
+            return f"const {'float' if buffer.dtype.is_half else element} {buffer}"
+        return f"{'const ' * (buffer not in self.kernel.written)}{element}* __restrict__ {buffer}"
+
+    def _prologue(self) -> Iterator[str]:
+        block, thread = self.kernel.block, self.kernel.thread
+        yield f"const int {thread} = threadIdx.x;"
+        yield f"__builtin_assume({thread} < {thread.extent});"
+        if self.gpu.is_hopper:
+            yield f"const {index_type(block)} {block} = await_previous_kernel();"
+            yield f"if ({block} >= gridDim.x) return;"
+        else:
+            yield f"const {index_type(block)} {block} = blockIdx.x;"
+        if self.kernel.shared:
+            yield "extern __shared__ __align__(1024) char shared[];"
+        offset = 0
+        for buffer in self.kernel.shared:
+            element = scalars.memory_type(buffer.dtype)
+            yield f"{element}* const {buffer} = ({element}*)(shared + {offset});"
+            offset += buffer.bytes
+
+    def _block(self, block: Block) -> Iterator[str]:
+        for statement in block:
+            yield from self._statement(statement)
+
+    def _indented(self, block: Block) -> Iterator[str]:
+        return (f"  {line}" for line in self._block(block))
+
+    def _statement(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case For(var, kind, body):
+                yield "#pragma unroll" + " 1" * (kind is LoopKind.SERIAL)
+                yield f"for ({index_type(var.extent)} {var} = 0; {var} < ({index(var.extent)}); {var}++) {{"
+                yield from self._indented(body)
+                yield "}"
+            case If(test, then, otherwise):
+                yield f"if ({condition(test)}) {{"
+                yield from self._indented(then)
+                if otherwise:
+                    yield "} else {"
+                    yield from self._indented(otherwise)
+                yield "}"
+            case Declare(buffer):
+                yield self.registers.declaration(buffer)
+            case Let(temp, value):
+                if isinstance(value, Checked):
+                    failed = " && ".join(
+                        [condition(value.mask)] * (value.mask is not ALWAYS) + [f"!{_operand(value.ok)}"]
+                    )
+                    yield f'if ({failed}) __assertfail({json.dumps(value.fault.message)}, "ingot", 0, "{self.kernel.name}", 1);'
+                yield f"const {scalars.register_type(temp.dtype)} {temp} = {self._value(value)};"
+            case Store(buffer, at, value, mask) if buffer.memory is Memory.REGISTERS:
+                yield _guarded(mask, self.registers.assignment(buffer, at, value, _operand(value)))
+            case Store(buffer, at, value, mask):
+                yield _guarded(mask, f"{buffer}[{index(at)}] = {scalars.to_memory(_operand(value), buffer.dtype)};")
+            case Move():
+                yield self._move(statement)
+            case Barrier():
+                if self.copies_asynchronously:
+                    yield 'asm volatile("cp.async.wait_all;" ::: "memory");'
+                yield "__syncthreads();"
+
+    def _value(self, value: Value) -> str:
+        match value:
+            case IndexValue():
+                return index(value.expr)
+            case Holds():
+                return condition(value.predicate)
+            case Apply():
+                return scalars.applied(value.op, list(map(_operand, value.operands)), value.operands[-1].dtype)
+            case Cast():
+                return scalars.converted(_operand(value.source), value.source.dtype, value.dtype)
+            case Bitcast():
+                return scalars.with_bits(scalars.bits_of(_operand(value.source), value.source.dtype), value.dtype)
+            case Load():
+                return (
+                    self._load(value) if value.mask is ALWAYS else f"{condition(value.mask)} ? {self._load(value)} : 0"
+                )
+            case Checked():
+                return f"{_operand(value.ok)} ? {_operand(value.value)} : 0"
+            case Shuffle():
+                promoted = "(int)" * (value.dtype.size < 4 and scalars.register_type(value.dtype) != "float")
+                return f"__shfl_xor_sync(~0u, {promoted}{_operand(value.source)}, {value.distance})"
+        raise NotImplementedError(f"CUDA has no spelling for {value!r}")
+
+    def _load(self, value: Load) -> str:
+        buffer = value.buffer
+        if buffer.memory is Memory.REGISTERS:
+            return self.registers.element(buffer, value.index)
+        if buffer.memory is Memory.ARGUMENT:
+            return f"round_{buffer.dtype}({buffer})" if buffer.dtype.is_half else buffer.name
+        return scalars.from_memory(f"{buffer}[{index(value.index)}]", buffer.dtype)
+
+    def _move(self, move: Move) -> str:
+        size = move.count * move.source.dtype.size
+        wide = _WIDE[size]
+        to, start = f"&{move.destination}[{index(move.to)}]", f"&{move.source}[{index(move.start)}]"
+        fetched = f"*(const {wide}*){start}"
+        if move.destination.memory is Memory.REGISTERS:
+            if size == 2:
+                unpack = f"put_half({move.destination}, {index(move.to // 2)}, v);"
+            else:
+                fields = ["v"] if size == 4 else [f"v.{field}" for field in "xyzw"[: size // 4]]
+                words = self.registers.words(move.destination, move.to, move.count)
+                unpack = " ".join(f"{word} = {field};" for word, field in zip(words, fields, strict=True))
+            fetch = (
+                f"{wide} v = {fetched};"
+                if move.mask is ALWAYS
+                else f"{wide} v = {{}}; {_guarded(move.mask, f'v = {fetched};')}"
+            )
+            return f"{{ {fetch} {unpack} }}"
+        if _is_asynchronous(move):
+            return _guarded(move.mask, f"copy_async_16({to}, {start});")
+        if move.source.memory is Memory.REGISTERS:
+            words = self.registers.words(move.source, move.start, move.count)
+            fetched = words[0] if size <= 4 else f"make_{wide}({', '.join(words)})"
+        return _guarded(move.mask, f"*({wide}*){to} = {fetched};")

@@ -1,0 +1,82 @@
+"""How a buffer is laid out in registers, and how elements and whole words are got in and out of it."""
+
+from enum import Enum
+
+from ingot.index import Expr
+from ingot.ir.dtypes import DType
+from ingot.ir.loops import Kernel, Let, Move, Store, statements
+from ingot.ir.memory import Buffer
+from ingot.ir.values import Cast, Load, Value
+from ingot.targets.cuda.indices import index
+from ingot.targets.cuda.scalars import bits_of, converted, register_type, to_memory, with_bits
+
+
+class Form(Enum):
+    ELEMENTS = "one register for each element"
+    WORDS = "packed as in memory, since wide loads fill it"
+    UNROUNDED = "16-bit floats still as float32: one instruction rounds two of them on their way out"
+
+
+class Registers:
+    def __init__(self, kernel: Kernel) -> None:
+        everything = list(statements(kernel.body))
+        self._defined: dict[Value, Value] = {let.temp: let.value for let in everything if isinstance(let, Let)}
+        self._filled = {move.destination for move in everything if isinstance(move, Move)}
+        self._exact = {value.buffer for value in self._defined.values() if isinstance(value, Load)}
+        self._exact.update(s.buffer for s in everything if isinstance(s, Store) and self._unrounded(s.value) is None)
+
+    def _unrounded(self, value: Value) -> Cast | None:
+        definition = self._defined.get(value)
+        return definition if isinstance(definition, Cast) else None
+
+    def form(self, buffer: Buffer) -> Form:
+        if buffer in self._filled:
+            return Form.WORDS
+        return Form.UNROUNDED if buffer.dtype.is_half and buffer not in self._exact else Form.ELEMENTS
+
+    def declaration(self, buffer: Buffer) -> str:
+        form = self.form(buffer)
+        if form is Form.WORDS:
+            return f"u32 {buffer}[{-(-int(buffer.size) * buffer.dtype.size // 4)}] = {{}};"
+        return f"{'float' if form is Form.UNROUNDED else register_type(buffer.dtype)} {buffer}[{buffer.size}];"
+
+    def element(self, buffer: Buffer, at: Expr) -> str:
+        dtype = buffer.dtype
+        if self.form(buffer) is not Form.WORDS:
+            return f"{buffer}[{index(at)}]"
+        if dtype.size < 4:
+            name = "bf16_at" if dtype is DType.BF16 else "half_at" if dtype.size == 2 else "byte_at"
+            return f"{name}({buffer}, {index(at)})"
+        if dtype.size == 4:
+            return with_bits(f"{buffer}[{index(at)}]", dtype)
+        return with_bits(f"({buffer}[{index(at * 2)}] | (u64){buffer}[{index(at * 2 + 1)}] << 32)", dtype)
+
+    def assignment(self, buffer: Buffer, at: Expr, value: Value, text: str) -> str:
+        dtype, form = buffer.dtype, self.form(buffer)
+        if form is Form.UNROUNDED:
+            source = self._unrounded(value).source  # type: ignore[union-attr]
+            text = converted(str(source), source.dtype, DType.F32)
+        if form is not Form.WORDS:
+            return f"{buffer}[{index(at)}] = {text};"
+        if dtype.size < 4:
+            return f"put_{'half' if dtype.size == 2 else 'byte'}({buffer}, {index(at)}, {to_memory(text, dtype)});"
+        if dtype.size == 4:
+            return f"{buffer}[{index(at)}] = {bits_of(text, dtype)};"
+        bits = bits_of(text, dtype)
+        return f"{buffer}[{index(at * 2)}] = {bits}, {buffer}[{index(at * 2 + 1)}] = (u64){bits} >> 32;"
+
+    def words(self, buffer: Buffer, start: Expr, count: int) -> list[str]:
+        """The 32-bit words that hold `count` elements as memory would. Two bytes are the low half of one word."""
+        dtype, form = buffer.dtype, self.form(buffer)
+        if form is Form.WORDS:
+            if count * dtype.size < 4:
+                return [f"half_at({buffer}, {index(start // 2)})"]
+            return [f"{buffer}[{index(start * dtype.size // 4 + n)}]" for n in range(count * dtype.size // 4)]
+        elements = [self.element(buffer, start + n) for n in range(count)]
+        if dtype.size >= 4:
+            halves = ("(u32){}", "(u32)((u64){} >> 32)")[: dtype.size // 4]
+            return [half.format(bits_of(element, dtype)) for element in elements for half in halves]
+        per_word = 4 // dtype.size
+        plain = "join_bf16" if dtype is DType.BF16 else "join_halves" if per_word == 2 else "join_bytes"
+        join = f"pack_{dtype}" if form is Form.UNROUNDED else plain
+        return [f"{join}({', '.join(elements[at : at + per_word])})" for at in range(0, count, per_word)]

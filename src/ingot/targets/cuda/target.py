@@ -1,0 +1,44 @@
+"""A GPU as a target: a real card, or the simulator in its place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ingot.ir.loops import Kernel
+from ingot.ir.machine import Gpu
+from ingot.targets.cuda import driver, nvrtc
+from ingot.targets.cuda.printer import print_kernel
+from ingot.targets.target import Launcher
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    architecture: str  # what NVRTC compiles for, which may be newer than the instructions that the machine offers
+    current_stream: Callable[[int], int]
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    machine: Gpu
+    card: Card | None = None  # without one, kernels are still compiled, and then run in the simulator
+
+    @property
+    def architecture(self) -> str:
+        return self.card.architecture if self.card else self.machine.name
+
+    @property
+    def toolchain(self) -> str:
+        return f"NVRTC {nvrtc.version()} for {self.architecture}"
+
+    def source(self, kernel: Kernel) -> str:
+        return print_kernel(kernel, self.machine)
+
+    def build(self, source: str) -> bytes:
+        return nvrtc.compile_source(source, self.architecture).binary
+
+    def load(self, kernel: Kernel, binary: bytes) -> Launcher:
+        if self.card is None:
+            from ingot.targets.simulator import simulate
+
+            return simulate(kernel)
+        return driver.load(kernel, binary, self.card.index, self.card.current_stream, overlap=self.machine.is_hopper)
