@@ -37,15 +37,19 @@ class Run:
                 self.symbols[node.symbol] = value = self.on_host(node.source)
                 assert node.symbol.lo <= value <= node.symbol.hi
             elif isinstance(node, Input):
-                self.tensors[node] = tensor = self.on_host(node.handle)
-                assert tensor.shape == self.sizes(node.shape)
-                self.arrays[node] = [to_numpy(tensor)]
+                self.tensors[node] = self.on_host(node.handle)
             else:
                 with np.errstate(all="ignore"):
                     self.arrays[node] = self.mapped(node) if isinstance(node, Map) else self.reduced(node)
         for destination, value in [(m.destination, self.on_host(m.value).clone()) for m in self.graph.mutations]:
             self.tensors[destination].copy_(value)
         return self.on_host(self.graph.outputs)
+
+    def array(self, func, part=0):
+        if func not in self.arrays:
+            assert self.tensors[func].shape == self.sizes(func.shape)
+            self.arrays[func] = [to_numpy(self.tensors[func])]
+        return self.arrays[func][part]
 
     def sizes(self, shape):
         return tuple(evaluate(extent, self.symbols) for extent in shape)
@@ -100,7 +104,7 @@ class Run:
                     raise value.fault.error(value.fault.message)
                 return np.where(operands[1], operands[0], np.zeros_like(operands[0]))
             case Read():
-                array, mask = self.arrays[value.func][value.part], holds(value.mask, indices)
+                array, mask = self.array(value.func, value.part), holds(value.mask, indices)
                 position = [np.where(mask, evaluate(index, indices), 0) for index in value.indices]
                 if not np.any(mask):
                     return 0
@@ -138,7 +142,7 @@ class Run:
         shift = np.unique(address - sum(indices[axis] * s for axis, s in zip(view.axes, strides, strict=True)))
         if len(shift) == 1:
             return base.as_strided(shape, strides, base.storage_offset() + int(shift[0]))
-        values = np.broadcast_to(self.arrays[view.func][0][tuple(position)], shape)
+        values = np.broadcast_to(self.array(view.func)[tuple(position)], shape)
         return torch.from_numpy(values.copy()).to(base.dtype)
 
 

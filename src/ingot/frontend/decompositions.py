@@ -61,10 +61,10 @@ def _exp(x: Tensor, result: torch.dtype) -> Tensor:
     return (x * math.log2(math.e)).exp2() if result.itemsize == 2 else x.exp()
 
 
-def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
-    if any(isinstance(size, int) and size == 0 for size in x.shape):
-        return NotImplemented  # there is no maximum
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     dtype = torch.float32 if half_to_float else x.dtype
+    if any(isinstance(size, int) and size == 0 for size in x.shape):
+        return x.new_empty(x.shape, dtype=dtype)  # `amax` refuses an empty row
     wide = _widened(x.contiguous())
     shifted = wide - wide.amax(dim, keepdim=True)
     return (shifted - _exp(shifted, dtype).sum(dim, keepdim=True).log()).to(dtype)

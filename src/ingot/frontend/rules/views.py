@@ -46,7 +46,8 @@ def views(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-@views("view.default", "_unsafe_view", "_reshape_alias", "alias", "detach", "squeeze", "unsqueeze", "lift_fresh")
+@lowers("_unsafe_view", "lift_fresh")
+@views("view.default", "_reshape_alias", "alias", "detach", "squeeze", "unsqueeze")
 def reshape(site: Site, x: View, *_: Any) -> View:
     return site.view(x, lambda _: _same_position(x.shape, site.shape))
 
@@ -127,7 +128,8 @@ def select(site: Site, x: View, dim: int, index: Int) -> View:
     return site.view(x, lambda position: inserted(position, dim, from_either_end(index, x.shape[dim])))
 
 
-@views("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+@lowers("unsafe_split", "unsafe_split_with_sizes")
+@views("split", "split_with_sizes")
 def split(site: Site, x: View, sizes: Any, dim: int = 0) -> list[View]:
     dim = axis(dim, len(x.shape))
     starts = accumulate((layout.shape[dim] for layout in site.results[:-1]), initial=ZERO)

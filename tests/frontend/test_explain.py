@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import ingot
+
+
+def layer(x, w):
+    return (x @ w + 1).softmax(-1)
+
+
+def test_reports_the_forward_and_the_backward_without_a_gpu():
+    report = ingot.explain(layer, torch.randn(4, 8), torch.randn(8, 32, requires_grad=True), target="sm_90a")
+    assert [section.phase for section in report.sections] == ["forward", "backward"]
+    assert report.library_calls == ["aten.mm.default"] * 2
+    assert len(report.kernels) == 2
+    assert "aten._softmax.default" in report.kernels[0].ops
+    assert all("__global__" in kernel.source for kernel in report.kernels)
+    assert any(tuple(buffer.shape) == (4, 32) and buffer.dtype is torch.float32 for buffer in report.buffers)
+    assert "2 graphs, 2 kernels, 2 library calls" in str(report)
+    assert report.kernels[1].name in str(report)
+
+
+def test_leaves_tensors_and_the_random_state_alone():
+    norm = torch.nn.BatchNorm1d(3)
+
+    def f(x):
+        x.mul_(2)
+        y = norm(x) + torch.rand_like(x)
+        torch._dynamo.graph_break()
+        return y.exp() if x.sum() == 24 else y.cumsum(0)
+
+    x, state = torch.ones(4, 3), torch.get_rng_state()
+    report = ingot.explain(f, x)
+    assert "aten.exp.default" in [op for kernel in report.kernels for op in kernel.ops]
+    assert x.eq(1).all() and not norm.running_mean.any() and norm.num_batches_tracked == 0
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_neither_uses_nor_fills_the_cache_of_torch_compile():
+    def f(x):
+        return x.sin()
+
+    counter = CompileCounter()
+    compiled = torch.compile(f, backend=counter, fullgraph=True)
+    compiled(torch.ones(2))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert [len(ingot.explain(g, torch.ones(n)).kernels) for g, n in [(f, 2), (compiled, 2), (f, 3)]] == [1, 1, 1]
+        compiled(torch.ones(2))
+        assert counter.frame_count == 1
+        compiled(torch.ones(2, dtype=torch.float64))
+        assert counter.frame_count == 2
+
+
+def test_explains_a_module_again_and_again():
+    module = torch.nn.LayerNorm(8).requires_grad_(False)
+    assert [len(ingot.explain(module, torch.ones(n, 8)).kernels) for n in (2, 2, 3)] == [1, 1, 1]
+
+
+def test_the_page_keeps_text_as_text(tmp_path):
+    def f(x):
+        return x.cos()  # <script>alert(1)</script>
+
+    f.__name__ = "<b>bold</b>"
+    ingot.explain(f, torch.ones(3)).save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;bold" in page and "x.cos()" in page
+    assert "<script" not in page and "<b>" not in page
+
+
+def test_bad_arguments_name_their_cause():
+    with pytest.raises(ingot.Error, match="sm_90a"):
+        ingot.explain(layer, target="h100")
+    with pytest.raises(ingot.Error, match="not a Tensor"):
+        ingot.explain(torch.ones(1))
+
+
+def test_importing_ingot_does_not_import_torch():
+    subprocess.run([sys.executable, "-c", "import ingot, sys; assert 'torch' not in sys.modules"], check=True)
