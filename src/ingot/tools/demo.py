@@ -81,7 +81,7 @@ def compare(steps: int) -> None:
         with OpCounter() as counter:
             torch.autograd.grad(eager.model(batch), list(eager.model.parameters()))
 
-    table = Table("", "eager", "Ingot", caption="Kernels and calls are those of one forward and backward pass.")
+    table = Table("", "eager", "Ingot", caption="Counts are of one forward and backward pass.")
     table.add_row("loss at step 1", *(f"{side.losses[0]:.4f}" for side in (eager, compiled)))
     table.add_row(f"loss at step {steps}", *(f"{side.losses[-1]:.4f}" for side in (eager, compiled)))
     table.add_row("first step, with any compiling", *(f"{side.seconds[0]:.2f} s" for side in (eager, compiled)))
