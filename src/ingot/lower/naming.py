@@ -1,15 +1,15 @@
-"""Flattens DAGs of values into `Let`s, and computes each value once for as long as the memory it reads is unchanged."""
+"""Flattens DAGs of values into `Let`s. Each value is computed once, outside every loop that it does not depend on."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
-from ingot.index import Expr, Loaded
-from ingot.ir.loops import Block, For, If, Let, Move, Statement, Store
-from ingot.ir.memory import Buffer
+from ingot.index import ALWAYS, Expr, Loaded, Var
+from ingot.ir.loops import Block, For, If, Let, Move, Statement, Store, statements
+from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import index_from, rebuilt, walk
-from ingot.ir.values import Const, Load, Temp, Value
-from ingot.lower.visit import map_blocks, own_indexing, own_values, stored_buffers
+from ingot.ir.values import Const, Load, Shuffle, Temp, Value, load
+from ingot.lower.visit import declared, map_blocks, own_indexing, own_values, stored_buffers
 
 
 def name_values(block: Block) -> Block:
@@ -36,14 +36,39 @@ def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Bl
 
     for statement in block:
         if isinstance(statement, For | If):
+            if isinstance(statement, For):
+                name(_invariants(statement))
             forget(stored_buffers((statement,)))
             body.append(map_blocks(statement, lambda inner: _name(inner, known, serials)))
         elif isinstance(statement, Let):
             known[statement.temp] = name([statement.value])[statement.value]
         else:
-            body.append(_renamed(statement, name(own_values(statement))))
+            body.append(named := _renamed(statement, name(own_values(statement))))
             forget(stored_buffers((statement,)))
+            if isinstance(named, Store) and named.buffer.memory is Memory.REGISTERS and named.mask is ALWAYS:
+                known[load(named.buffer, named.index)] = named.value
     return tuple(body)
+
+
+def _invariants(loop: For) -> list[Value]:
+    """The values that every run of a loop computes, and that stay the same throughout."""
+    inside = list(statements([loop]))
+    counters: set[Var] = {statement.var for statement in inside if isinstance(statement, For)}
+    changing = stored_buffers((loop,)).union(declared((loop,)))
+    varying: set[Value] = {statement.temp for statement in inside if isinstance(statement, Let)}
+    values = walk(value for statement in _certain([loop]) for value in own_values(statement))
+    for value in values:
+        unsettled = isinstance(value, Shuffle) or (isinstance(value, Load) and value.buffer in changing)
+        if unsettled or not counters.isdisjoint(value.leaves) or not varying.isdisjoint(value.children):
+            varying.add(value)
+    return [value for value in values if value not in varying]
+
+
+def _certain(block: list[Statement] | Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, For) and statement.var.extent.lo > 0:
+            yield from _certain(statement.body)
 
 
 def _renamed(statement: Statement, names: dict[Value, Value]) -> Statement:

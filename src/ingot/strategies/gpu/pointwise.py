@@ -8,8 +8,9 @@ from ingot.strategies.common import bind, merged, split
 from ingot.strategies.problem import Access, Problem, clamp, count, most
 from ingot.strategies.recipe import Recipe
 
-THREADS = 256
-BYTES_IN_FLIGHT = 32  # loaded by each thread before it computes, which is what hides the latency of memory
+THREADS = 512
+TILE_THREADS = 256
+BYTES_IN_FLIGHT = 16  # of the largest tensor, for each thread. Less leaves latency unhidden, and more gains nothing
 BANK_ROW = 128  # bytes: one word from each bank of shared memory
 LEAST_TILED = 16  # a shorter axis is contiguous enough within one warp's reach
 
@@ -17,10 +18,10 @@ LEAST_TILED = 16  # a shorter axis is contiguous enough within one warp's reach
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     lanes = problem.lanes(problem.axes)
     threads = -(-count(problem.axes) // lanes)
-    loaded = sum(access.bytes for access in problem.heavy if access.value) / threads
+    moved = max(access.bytes for access in problem.heavy) / threads
     spare = threads // (gpu.processors * gpu.max_threads * 2)  # how many times over they fill the machine
-    unroll = clamp(min(round(BYTES_IN_FLIGHT / max(loaded, 4)), spare), 1, 4 if problem.cost * lanes < 512 else 1)
-    plain = Recipe(flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS), unroll=unroll)
+    unroll = clamp(min(round(BYTES_IN_FLIGHT / max(moved, 4)), spare), 1, 4 if problem.cost * lanes < 512 else 1)
+    plain = Recipe(flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS if spare else 128), unroll=unroll)
     others = [plain.but(threads=t, unroll=u) for t in (128, 256, 512) for u in (1, 2, 4)]
     across = _transposed_axis(problem)
     if across is None:
@@ -28,7 +29,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     turned = [access for access in problem.heavy if access.leading(problem.axes) is across]
     size = max(access.buffer.dtype.size for access in turned)
     tile = 64 if size * len(turned) <= 8 and min(most(across.extent), most(problem.axes[-1].extent)) > 32 else 32
-    tiles = Recipe(transpose, across=problem.axes.index(across), tile=tile, threads=THREADS)
+    tiles = Recipe(transpose, across=problem.axes.index(across), tile=tile, threads=TILE_THREADS)
     return [tiles, tiles.but(threads=128), tiles.but(tile=32, threads=128), plain] if len(turned) <= 8 else [plain]
 
 
