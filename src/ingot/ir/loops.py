@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from ingot.index import Expr, Predicate, Symbol, Var
+from ingot.ir.instructions import Instruction, TensorMap
 from ingot.ir.memory import Buffer
 from ingot.ir.values import Fault, Temp, Value
 
@@ -79,10 +80,31 @@ class Move:
 
 @dataclass(frozen=True)
 class Barrier:
-    """GPU only. Waits for every thread of the block, and makes their writes visible to each other."""
+    """GPU only. Waits for every thread of the block, and makes their writes visible to each other.
+
+    With `threads`, it concerns only the aligned run of so many threads that this one is in. With `cluster`, it concerns
+    all the blocks of the cluster.
+    """
+
+    threads: int | None = None
+    cluster: bool = False
 
 
-Statement = For | If | Declare | Let | Store | Move | Barrier
+@dataclass(frozen=True)
+class Role:
+    thread: Var  # counts the threads of this role, which are whole warp groups
+    body: Block
+    registers: int | None = None  # how many each thread trades up or down to
+
+
+@dataclass(frozen=True)
+class Specialise:
+    """GPU only. Shares out the block's threads among roles, in order. Control flow may differ between warp groups."""
+
+    roles: tuple[Role, ...]
+
+
+Statement = For | If | Declare | Let | Store | Move | Barrier | Specialise | Instruction
 Block = tuple[Statement, ...]
 
 
@@ -104,6 +126,8 @@ class Kernel:
     shared: tuple[Buffer, ...]
     faults: tuple[Fault, ...]  # of all the `Checked` values in the body
     body: Block
+    cluster: int = 1  # so many consecutive blocks run at the same time, and can reach each other's shared memory
+    tensor_maps: tuple[TensorMap, ...] = ()  # the launcher makes these from the arguments
 
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:
@@ -114,3 +138,5 @@ def statements(block: Iterable[Statement]) -> Iterator[Statement]:
             yield from statements(statement.body)
         elif isinstance(statement, If):
             yield from statements(statement.then + statement.otherwise)
+        elif isinstance(statement, Specialise):
+            yield from statements(inner for role in statement.roles for inner in role.body)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ingot.index import ALWAYS, Predicate, Symbol
-from ingot.ir.loops import Barrier, Block, Declare, For, If, Kernel, Let, LoopKind, Move, Store
+from ingot.ir.loops import Barrier, Block, Declare, For, If, Kernel, Let, LoopKind, Move, Specialise, Store
 from ingot.ir.memory import Buffer
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Read, Shuffle, Temp, Value
@@ -86,5 +86,11 @@ def block_lines(block: Block, indent: str = "") -> Iterator[str]:
                 yield f"{indent}{buffer}[{index}] = {value}{_when(mask)}"
             case Move(destination, to, source, start, count, mask):
                 yield f"{indent}{destination}[{to} :+ {count}] = {source}[{start} :+ {count}]{_when(mask)}"
-            case Barrier():
-                yield f"{indent}barrier"
+            case Barrier(threads, cluster):
+                yield f"{indent}barrier{' of the cluster' if cluster else f' of {threads} threads' if threads else ''}"
+            case Specialise(roles):
+                for role in roles:
+                    yield f"{indent}as {role.thread} < {role.thread.extent}:"
+                    yield from block_lines(role.body, indent + "  ")
+            case _:
+                yield f"{indent}{statement}"

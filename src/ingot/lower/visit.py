@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ingot.index import Expr, Loaded, Predicate
+from ingot.ir.instructions import Instruction
 from ingot.ir.loops import Block, Declare, For, If, Let, Move, Statement, Store, statements
 from ingot.ir.memory import Buffer
 from ingot.ir.rewrite import walk
@@ -20,6 +21,8 @@ def own_indexing(statement: Statement) -> tuple[Expr | Predicate, ...]:
             return index, mask
         case Move(to=to, start=start, mask=mask):
             return to, start, mask
+        case Instruction():
+            return tuple(statement.parts(Expr | Predicate))
     return ()
 
 
@@ -43,11 +46,13 @@ def expressions(block: Block) -> Iterator[Expr | Predicate]:
 
 def loaded_buffers(block: Block) -> set[Buffer]:
     moved = {statement.source for statement in statements(block) if isinstance(statement, Move)}
+    moved.update(b for s in statements(block) if isinstance(s, Instruction) for b in s.parts(Buffer, s.loads))
     return moved | {value.buffer for value in values(block) if isinstance(value, Load)}
 
 
 def stored_buffers(block: Block) -> set[Buffer]:
     moved = {statement.destination for statement in statements(block) if isinstance(statement, Move)}
+    moved.update(b for s in statements(block) if isinstance(s, Instruction) for b in s.parts(Buffer, s.stores))
     return moved | {statement.buffer for statement in statements(block) if isinstance(statement, Store)}
 
 

@@ -1,0 +1,228 @@
+"""Statements of the loop IR that stand for a GPU's special instructions: bulk copies, signals and matrix products.
+
+Indices count elements. Where shared memory is *swizzled*, it is the hardware's 128-byte pattern: the 16-byte piece at
+byte `a` of a buffer lies at `a ^ (a // 128 % 8 * 16)`. The indices in these statements are those before the swizzle.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from ingot.index import Expr, Predicate
+from ingot.ir.memory import Buffer
+
+SWIZZLE_BYTES = 128
+WARP_GROUP = 128
+STEP_BYTES = 32  # of K, in one matrix instruction
+
+
+@dataclass(frozen=True)
+class Instruction:
+    loads: ClassVar[tuple[str, ...]] = ()  # the names of the fields that hold the buffers it reads
+    stores: ClassVar[tuple[str, ...]] = ()
+
+    def parts(self, kind: Any, names: tuple[str, ...] | None = None) -> list[Any]:
+        """Everything of one type in the named fields, or in all."""
+        chosen = [field.name for field in fields(self)] if names is None else names
+        return [part for name in chosen for part in _flat(getattr(self, name), kind)]
+
+
+def _flat(item: Any, kind: Any) -> list[Any]:
+    if isinstance(item, kind):
+        return [item]
+    members = (
+        item if isinstance(item, tuple) else vars(item).values() if isinstance(item, Place | TensorMap | Matrix) else ()
+    )
+    return [part for member in members for part in _flat(member, kind)]
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: Buffer
+    index: Expr
+
+    def __repr__(self) -> str:
+        return f"{self.buffer}[{self.index}]"
+
+
+# Signals: each is an mbarrier, one uint64 of shared memory. A phase completes once `arrivals` threads have arrived and
+# all expected bytes have landed. What a thread did before it arrived is visible to whoever waited for that phase.
+
+
+@dataclass(frozen=True)
+class InitSignals(Instruction):
+    """Thread 0 starts every signal of the buffer in phase 0. A `Barrier` must follow before they are used."""
+
+    signals: Buffer
+    arrivals: int
+    stores = ("signals",)
+
+
+@dataclass(frozen=True)
+class Wait(Instruction):
+    """Waits until the current phase's parity is not `parity`. So waiting for 1 on a fresh signal returns at once."""
+
+    signal: Place
+    parity: Expr
+
+
+@dataclass(frozen=True)
+class Arrive(Instruction):
+    """Each thread for which `mask` holds arrives, at the signal of the block `rank` of its cluster if one is given.
+
+    First it adds `expected` to the bytes that the phase awaits. With `after_moves`, the phase also awaits the thread's
+    asynchronous `Move`s so far, which then count as complete.
+    """
+
+    signal: Place
+    mask: Predicate
+    rank: Expr | None = None
+    expected: int = 0
+    after_moves: bool = False
+
+
+@dataclass(frozen=True)
+class ProxyFence(Instruction):
+    """Orders ordinary accesses to shared memory before those of later bulk copies and `GroupProduct`s."""
+
+
+# Bulk copies (TMA)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A strided tensor in global memory and the box that one copy moves. Dimensions are listed fastest first.
+
+    The first stride is 1, and the others and the offset are multiples of 16 bytes. In shared memory a box is dense, with
+    a first dimension of 128 bytes, swizzled, and starts at a multiple of 1024 bytes.
+    """
+
+    name: str
+    buffer: Buffer
+    offset: Expr
+    extents: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+    rounds: bool = False  # float32 is rounded to TF32 on its way in
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class BoxLoad(Instruction):
+    """Copies the box at `corner`, with zeros for what lies outside the tensor, and counts its bytes off at `signal`.
+
+    With `multicast`, both happen in every block of the cluster.
+    """
+
+    destination: Place
+    tensor: TensorMap
+    corner: tuple[Expr, ...]
+    signal: Place
+    mask: Predicate
+    multicast: bool = False
+    loads, stores = ("tensor",), ("destination",)
+
+
+@dataclass(frozen=True)
+class BoxStore(Instruction):
+    """Copies out the part of a box that lies inside the tensor. The source is read by this thread's next `Barrier`.
+
+    In a kernel that has these, each `Barrier` is a `ProxyFence` too.
+    """
+
+    tensor: TensorMap
+    corner: tuple[Expr, ...]
+    source: Place
+    mask: Predicate
+    loads, stores = ("source",), ("tensor",)
+
+
+@dataclass(frozen=True)
+class RemoteLoad(Instruction):
+    """Copies one element from the shared memory of the block `rank` of the cluster to a register."""
+
+    destination: Place
+    source: Place
+    rank: Expr
+    loads, stores = ("source",), ("destination",)
+
+
+# Matrix products. Accumulators are float32. Of a tile of 16 rows and 8 columns, a warp's lane holds four in a row of
+# registers: register `r` is row `lane // 4 + r // 2 * 8`, column `lane % 4 * 2 + r % 2`. K is `STEP_BYTES` long, and float32
+# operands lose their low 13 bits.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand in swizzled shared memory, `line` being the elements in 128 bytes.
+
+    Element (`i` along M or N, `k`) lies at `start + i*line + k`. If `stride` is given, the operand is 16 bits wide and lies
+    the other way: at `start + i // line * stride + k*line + i % line`.
+    """
+
+    start: Place
+    stride: int | None = None
+
+
+@dataclass(frozen=True)
+class GroupProduct(Instruction):
+    """wgmma: a warp group adds a product of 64 rows and `columns` to its accumulators, asynchronously.
+
+    Warp `w` of the group has rows `16*w` and on. The tiles of 8 columns are shared out evenly among `accumulators`, and
+    follow each other in each.
+    """
+
+    accumulators: tuple[Place, ...]
+    left: Matrix
+    right: Matrix
+    columns: int
+    loads, stores = ("accumulators", "left", "right"), ("accumulators",)
+
+
+@dataclass(frozen=True)
+class BeginProducts(Instruction):
+    """Comes before a batch of `GroupProduct`s."""
+
+
+@dataclass(frozen=True)
+class AwaitProducts(Instruction):
+    """Closes the batch, if `closes`. Then waits until at most `pending` batches are unfinished.
+
+    Until its batch has finished, a product may be reading its operands, and only other products may use its accumulators.
+    """
+
+    closes: bool
+    pending: int
+    accumulators: tuple[Buffer, ...] = ()  # those that ordinary code goes on to use
+    stores = ("accumulators",)
+
+
+@dataclass(frozen=True)
+class LoadFragments(Instruction):
+    """ldmatrix: a warp loads four matrices of 8 rows of 16 bytes. Lane `8*j + i` gives where row `i` of matrix `j` starts.
+
+    That index is final, swizzle and all. Word `j` of a lane's destination gets word `lane % 4` of row `lane // 4` of matrix
+    `j`, after the matrix is transposed as 16-bit elements if `transposed`.
+    """
+
+    destination: Place
+    source: Place
+    transposed: bool
+    loads, stores = ("source",), ("destination",)
+
+
+@dataclass(frozen=True)
+class WarpProduct(Instruction):
+    """mma.sync: a warp adds a product of 16 rows and 8 columns to four accumulators.
+
+    Word `j` of a lane's `left` is word `lane % 4 + j // 2 * 4` of row `lane // 4 + j % 2 * 8`. Word `j` of its `right` is word
+    `lane % 4 + j*4` of column `lane // 4`, counted along K.
+    """
+
+    accumulator: Place
+    left: Place
+    right: Place
+    loads, stores = ("accumulator", "left", "right"), ("accumulator",)
