@@ -56,7 +56,7 @@ def test_neither_uses_nor_fills_the_cache_of_torch_compile():
 
 
 def test_explains_a_module_again_and_again():
-    module = torch.nn.LayerNorm(8).requires_grad_(False)
+    module = torch.nn.GELU()
     assert [len(ingot.explain(module, torch.ones(n, 8)).kernels) for n in (2, 2, 3)] == [1, 1, 1]
 
 

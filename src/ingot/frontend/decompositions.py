@@ -35,7 +35,7 @@ _SPELLINGS = """
 """
 _OTHERS = """
     _chunk_cat _prelu_kernel _prelu_kernel_backward _unsafe_masked_index addr affine_grid_generator channel_shuffle
-    diag_embed diagonal_backward glu glu_backward grid_sampler_2d im2col linalg_cross linspace log_sigmoid_backward
+    diag_embed diagonal_backward glu glu_backward im2col linalg_cross linspace log_sigmoid_backward
     log_sigmoid_forward logit_backward logspace pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward
     trace upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d

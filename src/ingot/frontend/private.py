@@ -81,6 +81,10 @@ def is_view(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.is_view
 
 
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
 def may_alias(target: Any) -> bool:
     """Whether a result can share memory with an operand. Only ATen's schemas are taken at their word."""
     if not isinstance(target, OpOverload) or target.namespace != "aten":

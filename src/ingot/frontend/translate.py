@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ingot.frontend.sizes import Sizes, is_compound
 from ingot.index import ONE, ZERO, Expr, axes_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, Origin, View
-from ingot.ir.graph import Argument, Bind, Call, Constant, Graph, Handle, Mutation, Node
+from ingot.ir.graph import Argument, Bind, Call, Constant, Graph, Handle, Mutation, Node, operands_in
 from ingot.ir.values import read
 
 aten = torch.ops.aten
@@ -41,6 +42,7 @@ class _Translation:
         # The numbers that come from data. PyTorch simplifies their expressions with the very facts that the graph
         # goes on to assert, so the host must compute them as written, or the assertions would be vacuous.
         self.measured: dict[fx.Node, Handle] = {}
+        self.finished = 0  # how many of `meanings` were there at the last `finish_reads`
 
     def run(self, example_inputs: Sequence[Any]) -> Graph:
         placeholders = self.module.graph.find_nodes(op="placeholder")
@@ -138,11 +140,22 @@ class _Translation:
             meaning = self.meanings[source]
             return meaning if isinstance(meaning, View) else self.measured.get(source, meaning)
 
+        if private.mutates(node.target):
+            self.finish_reads()
         args, kwargs = _substituted((node.args, node.kwargs), on_host)
         touched = [node, *node.all_input_nodes]
         computes = any(_holds_tensor(each.meta.get("val")) for each in touched) and not _only_describes(node.target)
         target: Any = node.target
         return self.emit(Call(target, args, kwargs, _origin(node), computes, private.may_alias(target)))
+
+    def finish_reads(self) -> None:
+        """Has all that is still needed computed now, since a Func could otherwise read after the host has written."""
+        recent = list(islice(self.meanings, self.finished, None))
+        needed = [self.meanings[node] for node in recent if any(user not in self.meanings for user in node.users)]
+        funcs = dict.fromkeys(view.func for view in operands_in(needed, View) if not isinstance(view.func, Input))
+        self.finished += len(recent)
+        if funcs:
+            self.emit(Call(len, ([View.of(func) for func in funcs],)))
 
     def emit(self, call: Call) -> Call:
         self.nodes.append(call)
