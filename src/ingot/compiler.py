@@ -7,6 +7,7 @@ from functools import cache, partial
 
 from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Graph
+from ingot.ir.plan import Plan
 from ingot.lower import lower
 from ingot.options import Options
 from ingot.plan import make_plan
@@ -14,25 +15,30 @@ from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.devices import target_for
 from ingot.runtime.program import Program
-from ingot.schedule import Schedule
+from ingot.schedule import Schedule, saved
 from ingot.strategies import automatic
 from ingot.targets.target import Target
 
 
 def compile_graph(graph: Graph, options: Options) -> Program:
     target_of = partial(target_for, name=options.target)
-    plan = make_plan(graph, lambda device: target_of(device).machine)
-    return Program(plan, target_of, partial(compile_fusion, options))
+    return Program(plan_graph(graph, options), target_of, partial(compile_fusion, options))
+
+
+def plan_graph(graph: Graph, options: Options) -> Plan:
+    return make_plan(graph, lambda device: target_for(device, options.target).machine)
 
 
 def compile_fusion(options: Options, target: Target, fusion: Fusion) -> Future[Compiled]:
     disk = DiskCache.for_options(options)
-    key = "\n".join((source_fingerprint(), target.toolchain, repr(target.machine), fusion.text))
+    chosen = saved.find(options.schedules, fusion, target.machine)
+    steps = f"saved: {chosen.steps}" if chosen else "automatic"
+    key = "\n".join((source_fingerprint(), target.toolchain, repr(target.machine), fusion.text, steps))
     if (entry := disk.get(key)) is not None:
         found: Future[Compiled] = Future()
         found.set_result(pickle.loads(entry))
         return found
-    build = prepare(automatic(fusion, target.machine), target)
+    build = prepare((chosen.schedule if chosen else automatic)(fusion, target.machine), target)
 
     def build_and_keep() -> Compiled:
         compiled = build()

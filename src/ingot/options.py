@@ -27,6 +27,7 @@ class Options:
     target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
     cache_dir: str = ""  # empty for the user's cache folder
     cache: bool = True
+    schedules: str = ""  # a file that `Schedule.save` wrote, or a folder of them
 
     @staticmethod
     def resolve(mode: str | None = None, given: Mapping[str, Any] | None = None) -> "Options":

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,13 +11,17 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.source import ConstantSource
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 Compiler = Callable[..., Any]
 
@@ -68,6 +73,52 @@ def stock_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return tree_map_only(torch.Tensor, change, tree)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves, and what puts others in their places."""
+    leaves, structure = tree_flatten(tree)
+    return leaves, lambda others: tree_unflatten(others, structure)
+
+
+# Tracing without Dynamo
+
+
+class Tracer:
+    """Gives the ATen graph that inference under `torch.compile` would, for tensors that it makes up."""
+
+    def __init__(self) -> None:
+        self._sizes = ShapeEnv()
+        self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True, static_shapes=True)
+        self._names: dict[Any, str] = {}
+
+    def size(self, name: str, example: int, most: int) -> Any:
+        symbol = self._sizes.create_symbol(example, ConstantSource(f"size{len(self._names)}"), DimDynamic.DYNAMIC)
+        self._names[symbol] = name
+        size = self._sizes.create_symintnode(symbol, hint=example)
+        torch._check(size <= most)
+        return size
+
+    def tensor(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
+        with self._mode:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def trace(
+        self, f: Callable[..., Any], tensors: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+    ) -> torch.fx.GraphModule:
+        with torch.no_grad(), self._mode, enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
+            module: torch.fx.GraphModule = make_fx(torch.func.functionalize(f), decompositions)(*tensors)
+        module.graph.eliminate_dead_code()
+        return module
+
+    def broken_assumption(self, sizes: Sequence[int]) -> str | None:
+        """Something that tracing took for granted, if it fails for these values of what `size` gave out."""
+        values = dict(zip(self._names, sizes, strict=True))
+        for guard in self._sizes.guards:
+            if not guard.expr.subs(values):
+                names = {str(symbol): name for symbol, name in self._names.items()}
+                return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard.expr))  # noqa: B023
+        return None
 
 
 # What an op declares

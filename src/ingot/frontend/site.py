@@ -98,8 +98,8 @@ class Site:
         axes, reduced = axes_of(shape), axes_of(extents, "r")
         if is_empty(shape + extents):
             state = combiner.identity
-        elif all(extent is ONE for extent in extents):
-            state = tuple(part.value for part in elements(axes, (ZERO,) * len(extents)))
+        elif not extents:
+            state = tuple(part.value for part in elements(axes, ()))
         else:
             values = tuple(part.value for part in elements(axes, reduced))
             func = self._add(Reduce, axes=axes, reduced=reduced, combiner=combiner, elements=values)

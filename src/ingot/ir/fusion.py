@@ -17,7 +17,7 @@ from ingot.ir.values import Load, Value
 
 @dataclass(frozen=True)
 class Output:
-    """One result of `func` goes to `buffer[address]`, where the address is in terms of the Func's axes."""
+    """One result of `func` goes to `buffer[address]`, cast to its dtype. The address is in terms of the Func's axes."""
 
     func: Func
     part: int

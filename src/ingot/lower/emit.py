@@ -12,7 +12,7 @@ from ingot.index import ALWAYS, Expr, Predicate, Var, flatten, product, provably
 from ingot.ir.loops import Block, Declare, Statement, Store
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Apply, Checked, Load, Read, Value, apply, load, select, truth
+from ingot.ir.values import Apply, Checked, Load, Read, Value, apply, cast, load, select, truth
 from ingot.lower import build
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
@@ -158,7 +158,8 @@ class Emitter:
             address = kept.address(stage.axes, point)
             stores += [Store(buffer, address, value, mask) for buffer, value in zip(kept.buffers, values, strict=True)]
         for output in stage.outputs:
-            stores.append(Store(output.buffer, output.address.substitute(point.values), values[output.part], once))
+            value = cast(values[output.part], output.buffer.dtype)
+            stores.append(Store(output.buffer, output.address.substitute(point.values), value, once))
         return build.at_once(stores) if len(values) > 1 else tuple(stores)
 
 

@@ -96,7 +96,8 @@ class Inliner:
         state = func.combiner.identity
         for point in product(*(range(int(axis.extent)) for axis in func.reduced)):
             at = dict(zip(func.reduced, map(as_expr, point), strict=True))
-            state = func.combiner(state, rewrite(bodies, indices=at))
+            elements = rewrite(bodies, indices=at)
+            state = elements if count == 1 else func.combiner(state, elements)
         return Definition(state, origins, reduces=False)
 
     def _is_root(self, func: Func, definition: Definition) -> bool:

@@ -189,10 +189,31 @@ class Stage:
         current = self.schedule.resolve(value)
         if not self.uses(value):
             self.refuse(
-                f"cache {self.schedule.spell(value)}", "it does not use that value", "See `schedule.fusion.text`"
+                f"cache {self.schedule.spell(value)}", "it does not use that value", "See `s.definition`"
             )
         axes = tuple(axis for axis in self.roots if axis in current.leaves or not narrow)
         return self.schedule.extract(Map(name=self.schedule.fresh_name("cached"), axes=axes, body=current))
+
+    @step
+    def cache_read(self, source: Stage | str, which: int = 0) -> Stage:
+        """Returns a new stage that copies what this stage reads of a producer, or of an input such as "in0".
+
+        If it reads that in several places, as `x + x.T` does, `which` picks one.
+        """
+        accesses: dict[Stage | str, list[Value]] = {}
+        for value in walk(self.bodies):
+            if isinstance(value, Load | Read):
+                origin = value.buffer.name if isinstance(value, Load) else self.schedule.stage_of(value.func)
+                accesses.setdefault(origin, []).append(value)
+        name = getattr(source, "name", source)
+        if source not in accesses:
+            known = ", ".join(f"`{o.name}`" if isinstance(o, Stage) else repr(o) for o in accesses) or "another stage"
+            self.refuse(f"cache {name}", "it does not read that", f"Choose from {known}")
+        if which not in range(count := len(accesses[source])):
+            self.refuse(f"cache read {which} of {name}", f"it has {count}", "Count them from 0")
+        access = accesses[source][which]
+        axes = tuple(axis for axis in self.roots if axis in access.leaves or axis.extent.constant == 1)
+        return self.schedule.extract(Map(name=self.schedule.fresh_name(f"{name}_cache"), axes=axes, body=access))
 
     @step
     def cache_write(self) -> Stage:
