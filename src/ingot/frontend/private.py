@@ -4,21 +4,20 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch._functorch.config
 from torch._decomp import get_decompositions
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import ConstantSource
+from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -84,6 +83,10 @@ def flatten(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 # Tracing without Dynamo
 
 
+class _Traced(Exception):
+    """Stops AOTAutograd once it has handed over its graph."""
+
+
 class Tracer:
     """Gives the ATen graph that inference under `torch.compile` would, for tensors that it makes up."""
 
@@ -106,10 +109,15 @@ class Tracer:
     def trace(
         self, f: Callable[..., Any], tensors: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
     ) -> torch.fx.GraphModule:
-        with torch.no_grad(), self._mode, enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
-            module: torch.fx.GraphModule = make_fx(torch.func.functionalize(f), decompositions)(*tensors)
-        module.graph.eliminate_dead_code()
-        return module
+        modules = []
+
+        def keep(module: torch.fx.GraphModule, _: Any) -> None:
+            modules.append(module)
+            raise _Traced
+
+        with suppress(_Traced), torch.no_grad(), torch.fx.traceback.preserve_node_meta():
+            aot_function(f, keep, decompositions=dict(decompositions), keep_inference_input_mutations=True)(*tensors)
+        return modules[0]
 
     def broken_assumption(self, sizes: Sequence[int]) -> str | None:
         """Something that tracing took for granted, if it fails for these values of what `size` gave out."""
