@@ -112,13 +112,15 @@ class Schedule:
         for candidate, name in self.fusion.value_names.items():
             if candidate is value or name == value:
                 return candidate
-        raise ScheduleError(f"There is no value {value!r}. `schedule.fusion.text` names them all.")
+        raise ScheduleError(f"There is no value {value!r}. Print `s.definition` to see them all.")
 
     def spell(self, argument: Any) -> Any:
         """A step's argument as plain data."""
         if isinstance(argument, Stage):
-            if argument.schedule is not self:
-                raise ScheduleError(f"`{argument.name}` belongs to another schedule. Take stages from this one.")
+            if argument not in self.stages:
+                raise ScheduleError(
+                    f"`{argument.name}` is of another schedule, or from before a restart. Use s[{argument.name!r}]."
+                )
             return StageName(argument.name)
         if isinstance(argument, list | tuple | range):
             return [self.spell(item) for item in argument]

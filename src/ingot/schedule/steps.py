@@ -1,9 +1,13 @@
-"""The record of a schedule: its steps, which print as the Python that takes them."""
+"""The record of a schedule: its steps, which print as the Python that takes them, and parse back without running it."""
 
+import ast
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar, cast
+
+from ingot.errors import ScheduleError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -32,15 +36,79 @@ class Step:
 
 def step(method: Method) -> Method:
     """Marks a method of `Schedule` or `Stage` as a step. It is recorded if it succeeds, unless another step took it."""
+    signature = inspect.signature(method)
 
     @wraps(method)
     def recorded(subject: Any, *args: Any, **kwargs: Any) -> Any:
         schedule = getattr(subject, "schedule", subject)
+        stage = None if subject is schedule else schedule.spell(subject).name
+        named = tuple((key, schedule.spell(arg)) for key, arg in kwargs.items())
+        taken = Step(stage, method.__name__, tuple(map(schedule.spell, args)), named)
+        _check_arguments(taken, signature)
         before = len(schedule.steps)
-        plain = tuple(map(schedule.spell, args)), tuple((key, schedule.spell(arg)) for key, arg in kwargs.items())
         result = method(subject, *args, **kwargs)
-        schedule.steps[before:] = [Step(None if subject is schedule else subject.name, method.__name__, *plain)]
+        schedule.steps[before:] = [taken]
         return result
 
     recorded.is_step = True  # type: ignore[attr-defined]
     return cast(Method, recorded)
+
+
+def _check_arguments(taken: Step, signature: inspect.Signature) -> None:
+    try:
+        given = signature.bind(None, *taken.args, **dict(taken.kwargs)).arguments
+    except TypeError as error:
+        names = ", ".join(list(signature.parameters)[1:])
+        raise ScheduleError(f"Cannot take {taken}: {error}. The step is {taken.method}({names}).") from None
+    for name, argument in list(given.items())[1:]:
+        kinds = str(signature.parameters[name].annotation)
+        if not any(_is_of_kind(argument, kind) for kind in kinds.split(" | ")):
+            raise ScheduleError(f"Cannot take {taken}: `{name}` is {argument!r}. Give a value of type {kinds}.")
+
+
+_KINDS = {"Stage": StageName, "Value": str, "str": str, "int": int, "bool": bool, "None": type(None)}
+
+
+def _is_of_kind(spelt: Any, kind: str) -> bool:
+    if kind.startswith("Sequence["):
+        return type(spelt) is list and all(_is_of_kind(item, kind.removeprefix("Sequence[")[:-1]) for item in spelt)
+    return type(spelt) is _KINDS.get(kind, type(spelt))
+
+
+def parse(text: str) -> list[Step]:
+    """The steps that print as `text`. Only calls with literal arguments are understood, and nothing is evaluated."""
+    try:
+        statements = ast.parse(inspect.cleandoc("\n" + text)).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ScheduleError(f"These are not the steps of a schedule: {error}. Write them as they print.") from None
+    return list(map(_step, statements))
+
+
+def _step(statement: ast.stmt) -> Step:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(subject, method), args, keywords)) if all(key.arg for key in keywords):
+            stage = None if isinstance(subject, ast.Name) and subject.id == "s" else _argument(subject)
+            if stage is None or isinstance(stage, StageName):
+                named = tuple((str(key.arg), _argument(key.value)) for key in keywords)
+                return Step(stage and stage.name, method, tuple(map(_argument, args)), named)
+    raise _not_understood(statement)
+
+
+def _argument(node: ast.expr) -> Any:
+    match node:
+        case ast.Subscript(ast.Name("s"), ast.Constant(str(name))):
+            return StageName(name)
+        case ast.List(items) | ast.Tuple(items):
+            return list(map(_argument, items))
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+            return -number
+        case ast.Constant(value):
+            return value
+    raise _not_understood(node)
+
+
+def _not_understood(node: ast.stmt | ast.expr) -> ScheduleError:
+    return ScheduleError(
+        f"Cannot read `{ast.unparse(node)}` in step {node.lineno}. "
+        "Write a call such as s['sum_1'].split(1, 32), whose arguments are literals or stages."
+    )

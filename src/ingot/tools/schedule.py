@@ -1,0 +1,142 @@
+"""`ingot.Schedule`: steer a kernel yourself. docs/schedules.md describes every step."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ingot import schedule, strategies
+from ingot.compiler import compile_fusion, plan_graph, prepare
+from ingot.errors import ScheduleError
+from ingot.ir.fusion import Fusion
+from ingot.ir.plan import Launch
+from ingot.lower import lower
+from ingot.options import Options
+from ingot.runtime.compiled import Compiled
+from ingot.runtime.devices import target_for
+from ingot.runtime.program import Program
+from ingot.schedule import Stage
+from ingot.schedule.saved import Saved, definition
+from ingot.schedule.steps import parse
+from ingot.targets.target import Target
+from ingot.tools.schedule_kernel import Kernel
+from ingot.tools.schedule_stages import plan_by_op
+from ingot.tools.schedule_trace import Dynamic, Function
+
+
+class Schedule:
+    """`f(*args)` as one kernel, with a stage for each computing op. It starts as plain loops on one thread.
+
+    `dynamic={(0, 1): 4096}` lets dim 1 of argument 0 have any size from 2 to 4096. Whatever steps are taken, the kernel
+    is right or a `ScheduleError` says why not. Printing a schedule gives its steps, as Python.
+    """
+
+    def __init__(
+        self, f: Callable[..., Any], *args: Any, target: str | None = None, dynamic: Dynamic | None = None
+    ) -> None:
+        self._trace(f, args, target, dynamic)
+        self._plan, self._planned = plan_by_op(self._function.graph, list(self._function.tensors)), False
+        (launch,) = (step for step in self._plan.steps if isinstance(step, Launch))
+        self._device = launch.device
+        self._schedule = schedule.Schedule(launch.fusion, self._target_of(launch.device).machine)
+
+    @classmethod
+    def automatic(
+        cls,
+        f: Callable[..., Any],
+        *args: Any,
+        target: str | None = None,
+        dynamic: Dynamic | None = None,
+        kernel: int | None = None,
+    ) -> "Schedule":
+        """A kernel as `torch.compile` fuses and schedules it. If `f` has several, `kernel` picks one by position."""
+        self = cls.__new__(cls)
+        self._trace(f, args, target, dynamic)
+        self._plan, self._planned = plan_graph(self._function.graph, self._options), True
+        fusions: list[Fusion] = []
+
+        def note(_: Target, fusion: Fusion) -> Future[Compiled]:
+            fusions.append(fusion)
+            return Future()
+
+        launches = Program(self._plan, self._target_of, note).variants
+        devices = list({id(variants): launch.device for launch, variants in launches.items()}.values())
+        if kernel not in range(len(fusions)) and (kernel, len(fusions)) != (None, 1):
+            listed = ", ".join(f"kernel={at} for {fusion.name}" for at, fusion in enumerate(fusions))
+            raise ScheduleError(f"The function has {len(fusions)} kernels. {f'Pass {listed}.' * bool(listed)}".strip())
+        self._device = devices[kernel or 0]
+        self._schedule = strategies.automatic(fusions[kernel or 0], self._target_of(self._device).machine)
+        return self
+
+    def _trace(self, f: Callable[..., Any], args: Sequence[Any], target: str | None, dynamic: Dynamic | None) -> None:
+        self._options = Options.resolve(given={} if target is None else {"target": target})
+        self._target_of = partial(target_for, name=self._options.target)
+        self._function = Function(f, args, dynamic or {})
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Producers first. Those that steps have added are among them."""
+        return list(self._schedule.stages)
+
+    def __getitem__(self, name: str) -> Stage:
+        return self._schedule[name]
+
+    @property
+    def definition(self) -> str:
+        """What the kernel computes. It names the buffers for `cache_read`, and the values for `cache`."""
+        return "\n".join(definition(self._schedule.fusion))
+
+    def transform_like(self, reference: Stage, stages: Sequence[Stage] | None = None) -> None:
+        """Replays the loops of `reference` on `stages`: by default, on every stage that has had no step yet."""
+        self._schedule.transform_like(reference, *[stages] * (stages is not None))
+
+    def inline_most(self, stages: Sequence[Stage] | None = None) -> None:
+        """Lets the stages that are not nested yet share as many loops as is legal."""
+        self._schedule.inline_most(*[stages] * (stages is not None))
+
+    def restart(self, steps: str = "") -> None:
+        """Drops every step, and then takes `steps`, written as they print. The text is parsed, never run."""
+        fresh = schedule.Schedule(self._schedule.fusion, self._schedule.machine)
+        fresh.replay(parse(steps))
+        self._adopt(fresh)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON for `load` and, if this began as `automatic`, for the option `schedules` of `torch.compile`."""
+        lower(self._schedule)  # so that a refusal comes now
+        Saved.of(self._schedule, Path(path), self._planned).write()
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Drops every step, and takes those of a file. The sizes may differ from those that it was saved with."""
+        self._adopt(Saved.read(Path(path)).schedule(self._schedule.fusion, self._schedule.machine))
+
+    def _adopt(self, fresh: schedule.Schedule) -> None:
+        self._schedule.stages.clear()  # a step on one of those is then refused, rather than lost
+        self._schedule = fresh
+
+    def compile(self) -> Kernel:
+        """The whole function, with the steps so far. Later steps do not change it."""
+        own, machine, steps = self._schedule.fusion, self._schedule.machine, tuple(self._schedule.steps)
+        if own.symbols and not self._planned:
+            lower(self._schedule)  # a variant knows its sizes better, and could hide a refusal that another would meet
+        built: list[Compiled] = []
+
+        def compile_variant(target: Target, fusion: Fusion) -> Future[Compiled]:
+            if self._planned and (target.machine, definition(fusion)) != (machine, definition(own)):
+                return compile_fusion(self._options, target, fusion)
+            variant = schedule.Schedule(fusion, machine)
+            variant.replay(steps)
+            built.append(prepare(variant, target)())
+            done: Future[Compiled] = Future()
+            done.set_result(built[-1])
+            return done
+
+        program = Program(self._plan, self._target_of, compile_variant)
+        return Kernel(self._function, program, built[0], machine, self._device)
+
+    def __str__(self) -> str:
+        return str(self._schedule)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self.stages))

@@ -1,0 +1,144 @@
+"""Traces a function by itself, and afterwards checks that arguments are like those that it was traced with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.errors import Error, ScheduleError
+from ingot.frontend import private
+from ingot.frontend.decompositions import decompositions
+from ingot.frontend.translate import translate
+
+Dynamic = Mapping[tuple[int, int], int]  # an argument's position and a dim, to the largest size it will have
+
+
+@dataclass(frozen=True)
+class Example:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    most: dict[int, int]  # for each dynamic dim
+
+    def strides_for(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The dims that lie packed in the example stay packed at any size. The other strides stay as they are."""
+        strides: list[Any] = list(self.strides)
+        packed, stride = 1, 1
+        for dim in sorted(reversed(range(len(shape))), key=self.strides.__getitem__):
+            if self.strides[dim] == packed:
+                strides[dim], packed, stride = stride, packed * self.shape[dim], stride * shape[dim]
+        return tuple(strides)
+
+    def misfit(self, x: Any) -> str | None:
+        if not isinstance(x, Tensor) or not _is_plain(x):
+            return f"is {_kind(x)}, not a plain tensor"
+        for name, found, expected in (("dtype", x.dtype, self.dtype), ("device", x.device, self.device)):
+            if found != expected:
+                return f"has {name} {found}, not {expected}"
+        allowed = [range(2, self.most[d] + 1) if d in self.most else range(n, n + 1) for d, n in enumerate(self.shape)]
+        if x.dim() != len(allowed) or any(n not in sizes for n, sizes in zip(x.shape, allowed, strict=True)):
+            spelt = [f"2 to {self.most[dim]}" if dim in self.most else str(n) for dim, n in enumerate(self.shape)]
+            return f"has shape {tuple(x.shape)}, not ({', '.join(spelt)}{',' * (len(spelt) == 1)})"
+        strides = self.strides_for(x.shape)
+        if any(n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
+            return f"has strides {x.stride()}, not {strides}"
+        if x.requires_grad and torch.is_grad_enabled():
+            return "requires grad, and a scheduled kernel has no backward: detach it, or use torch.no_grad()"
+        return None
+
+
+class Function:
+    """`graph` takes the tensors among the arguments, and gives a flat list. The other arguments are constants."""
+
+    def __init__(self, f: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic) -> None:
+        if not callable(f):
+            raise ScheduleError(f"A schedule is for a function or a module, not {_kind(f)}.")
+        self.args = [_example(at, arg, dynamic) for at, arg in enumerate(args)]
+        self.tensors = {at: arg for at, arg in enumerate(self.args) if isinstance(arg, Example)}
+        for at, _ in dynamic:
+            if at not in self.tensors:
+                raise ScheduleError(f"`dynamic` names argument {at!r}, and the tensors are {list(self.tensors)}.")
+        self._tracer = private.Tracer()
+        self._accepted: set[tuple[int, ...]] = set()
+        fakes = [self._fake(at, example) for at, example in self.tensors.items()]
+
+        def flat(*tensors: Tensor) -> list[Any]:
+            given = dict(zip(self.tensors, tensors, strict=True))
+            results, self.unflatten = private.flatten(f(*(given.get(at, arg) for at, arg in enumerate(self.args))))
+            return results
+
+        f = private.uncompiled(f)
+        try:
+            module = self._tracer.trace(flat, fakes, decompositions())
+        except Exception as error:
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise ScheduleError(f"The function cannot be traced as one graph of these arguments ({reason})") from error
+        for (at, example), fake in zip(self.tensors.items(), fakes, strict=True):
+            for dim in example.most:
+                if private.expression(fake.shape[dim]).is_Integer:
+                    raise ScheduleError(
+                        f"Dim {dim} of argument {at} cannot be dynamic: the function needs it to be "
+                        f"{example.shape[dim]}. Make the dims that it must match dynamic too."
+                    )
+        self.graph = translate(module, fakes)
+
+    def _fake(self, at: int, example: Example) -> Any:
+        shape = [
+            self._tracer.size(f"args[{at}].shape[{dim}]", n, example.most[dim]) if dim in example.most else n
+            for dim, n in enumerate(example.shape)
+        ]
+        return self._tracer.tensor(shape, example.strides_for(shape), example.dtype, example.device)
+
+    def checked(self, args: Sequence[Any]) -> list[Tensor]:
+        """The tensors among `args`."""
+        if len(args) != len(self.args):
+            raise Error(f"The kernel takes {len(self.args)} argument{'s' * (len(self.args) != 1)}, not {len(args)}.")
+        for at, (arg, traced) in enumerate(zip(args, self.args, strict=True)):
+            if isinstance(traced, Example):
+                misfit = traced.misfit(arg)
+            else:
+                misfit = None if repr(arg) == repr(traced) else f"is {arg!r}, not the constant {traced!r}"
+            if misfit:
+                raise Error(f"Argument {at} does not fit the schedule: it {misfit}.")
+        sizes = tuple(args[at].shape[dim] for at, example in self.tensors.items() for dim in sorted(example.most))
+        if sizes not in self._accepted:
+            if broken := self._tracer.broken_assumption(sizes):
+                shapes = ", ".join(str(tuple(args[at].shape)) for at in self.tensors)
+                raise Error(f"The shapes {shapes} do not fit the schedule: its function needs {broken}.")
+            self._accepted.add(sizes)
+        return [args[at] for at in self.tensors]
+
+
+def _example(at: int, arg: Any, dynamic: Dynamic) -> Any:
+    if isinstance(arg, bool | int | float | str | torch.dtype | None):
+        return arg
+    if not isinstance(arg, Tensor) or not _is_plain(arg):
+        raise ScheduleError(f"Argument {at} is {_kind(arg)}. Pass plain tensors and numbers, each by itself.")
+    if not arg.numel():
+        raise ScheduleError(f"Argument {at} is empty, so there is nothing to schedule. Give an example with elements.")
+    most = {}
+    for (position, dim), largest in dynamic.items():
+        if position == at:
+            if (
+                dim not in range(-arg.dim(), arg.dim())
+                or type(largest) is not int
+                or not 2 <= arg.shape[dim] <= largest
+            ):
+                raise ScheduleError(
+                    f"Dim {dim!r} of argument {at}, of shape {tuple(arg.shape)}, cannot be dynamic up to {largest!r}. "
+                    "Give an example whose size there is between 2 and that int."
+                )
+            most[dim % arg.dim()] = largest
+    return Example(tuple(arg.shape), arg.stride(), arg.dtype, arg.device, most)
+
+
+def _is_plain(x: Tensor) -> bool:
+    own_memory = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
+    return own_memory and not (x.is_neg() or x.is_conj())
+
+
+def _kind(x: Any) -> str:
+    return "a sparse, nested, negated or subclassed tensor" if isinstance(x, Tensor) else f"a {type(x).__name__}"
