@@ -6,7 +6,7 @@ from ingot.strategies.gpu.rows import can_cross
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import Recipe
 
-__all__ = ["can_cross", "can_revisit", "recipes"]
+__all__ = ["can_cross", "can_hold", "can_revisit", "recipes"]
 
 ONE_BLOCK_ELEMENTS = 1 << 15  # a block goes over this many in less time than another launch takes
 
@@ -22,3 +22,10 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 def can_revisit(gpu: Gpu, rows: int, columns: int, along_rows: bool) -> bool:
     rows_per_block = 1 if along_rows else min(rows, WARP)
     return rows_per_block * columns <= ONE_BLOCK_ELEMENTS or rows // rows_per_block >= gpu.processors // 2
+
+
+def can_hold(gpu: Gpu, columns: int, along_rows: bool, at_any_cost: bool) -> bool:
+    """Whether a row can stay on the chip between passes. Short of `at_any_cost`, it must leave room for others."""
+    if not along_rows:
+        return columns * WARP <= ONE_BLOCK_ELEMENTS
+    return columns <= ONE_BLOCK_ELEMENTS * (2 if at_any_cost else 1)

@@ -1,0 +1,132 @@
+"""Has the backward recompute what it would otherwise read beside the very tensor that it came from.
+
+PyTorch's partitioner counts the bytes that are kept, and a tensor that is kept anyway costs it nothing. But each kernel
+that reads one pays for it. The backward of `relu(batch_norm(x))` reads `x` twice, and need not read the result as well.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from ingot.frontend import private
+
+aten = torch.ops.aten
+
+_KEEP_VALUES = {aten.alias, aten.detach, aten._to_copy, torch.ops.prims.convert_element_type}
+_CHEAP = _KEEP_VALUES | {aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.clamp, aten.hardtanh}
+MOST_RECOMPUTED = 10  # ops
+SMALL = 1 / 16  # of the recomputed tensor's elements
+
+
+def recompute_beside_sources(graph: fx.Graph, forward_outputs: Sequence[fx.Node]) -> None:
+    """Edits a joint graph."""
+    writes = [node for node in graph.nodes if private.mutates(node.target)]
+    forward = {*graph.find_nodes(op="placeholder"), *_ancestors(forward_outputs)}
+    for run in _elementwise_runs([node for node in graph.nodes if node not in forward]):
+        given = dict.fromkeys(_unaliased(read) for node in run for read in node.all_input_nodes if read in forward)
+        for result in given:
+            sources = {_origin(other) for other in given} - {_origin(result)}
+            steps = _steps_from(sources, result) if _is_stored(result) else []
+            needs = {_base(source) for step in steps for source in step.all_input_nodes}
+            if steps and needs.isdisjoint(write.args[0] for write in writes):
+                _recompute(steps, run)
+
+
+def _is_stored(node: fx.Node) -> bool:
+    """Whether it is written to memory whatever the backward does. Otherwise the partitioner's choice is right."""
+    return any(_is_stored(user) if _unaliased(user) is not user else not _is_fused(user) for user in node.users)
+
+
+def _is_fused(node: fx.Node) -> bool:
+    return _is_elementwise(node) or private.is_view(node.target) or _op(node) in (aten.sum, aten.mean, aten.var_mean)
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    untagged = _op(node) in _KEEP_VALUES or _op(node) in (aten.threshold_backward, aten.hardtanh_backward)
+    return untagged or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    found, stack = set(nodes), list(nodes)
+    while stack:
+        new = set(stack.pop().all_input_nodes) - found
+        found |= new
+        stack += new
+    return found
+
+
+def _elementwise_runs(nodes: list[fx.Node]) -> list[list[fx.Node]]:
+    """Connected elementwise ops of one size, which will be fused."""
+    run_of: dict[fx.Node, list[fx.Node]] = {}
+    for node in nodes:
+        if _is_elementwise(node):
+            run = run_of[node] = [node]
+            for source in node.all_input_nodes:
+                if (other := run_of.get(source, run)) is not run and _count(source) == _count(node):
+                    other += run
+                    run_of.update(dict.fromkeys(run, other))
+                    run = other
+    return [sorted(run) for run in {id(run): run for run in run_of.values()}.values()]
+
+
+def _steps_from(sources: set[fx.Node], result: fx.Node) -> list[fx.Node]:
+    """The cheap ops that make `result` of small tensors and one of `sources`, if there are such."""
+    steps: set[fx.Node] = set()
+    large: set[fx.Node] = set()
+    stack = [result]
+    while stack:
+        node = stack.pop()
+        if _count(node) <= SMALL * _count(result):
+            continue
+        if _origin(node) in sources:
+            large.add(_origin(node))
+        elif _op(node) in _CHEAP and "recompute" not in node.meta and len(steps) < MOST_RECOMPUTED:
+            steps.add(node)
+            stack += node.all_input_nodes
+        else:
+            return []
+    return sorted(steps) if len(large) == 1 else []
+
+
+def _recompute(steps: list[fx.Node], run: list[fx.Node]) -> None:
+    """Aliases are left as they are, since a library call that reads one still wants the stored tensor."""
+    graph, result = steps[-1].graph, steps[-1]
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in (node for node in run if _op(node) not in _KEEP_VALUES):
+        for source in (source for source in node.all_input_nodes if _unaliased(source) is result):
+            with graph.inserting_before(node):
+                for step in (step for step in steps if step not in copies):
+                    copies[step] = graph.node_copy(step, lambda operand: copies.get(operand, operand))
+                    private.keep_in_backward(copies[step])
+            node.replace_input_with(source, copies[result])
+
+
+def _op(node: fx.Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _count(node: fx.Node) -> int:
+    value = node.meta.get("val")
+    sizes = value.shape if isinstance(value, Tensor) else ()
+    return math.prod(size if isinstance(size, int) else private.hint(size) or 1 for size in sizes)
+
+
+def _unaliased(node: fx.Node) -> fx.Node:
+    while _op(node) in (aten.alias, aten.detach):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _origin(node: fx.Node) -> fx.Node:
+    """What a node is an alias or a widened copy of."""
+    while _op(node) in _KEEP_VALUES and node.meta["val"].itemsize >= node.all_input_nodes[0].meta["val"].itemsize:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while private.is_view(node.target):
+        node = node.all_input_nodes[0]
+    return node

@@ -1,0 +1,31 @@
+"""Rewrites of a graph that save passes over memory. They see Funcs, so it does not matter which ops spelt them."""
+
+from collections.abc import Callable
+
+from ingot.ir.funcs import Reduce
+from ingot.ir.graph import Graph
+from ingot.ir.machine import Machine
+from ingot.plan.rewrites.copies import skip_copies
+from ingot.plan.rewrites.editing import Replacements, replace_funcs
+from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
+from ingot.plan.rewrites.single_pass import online_softmax, welford
+from ingot.plan.sizes import Sizes
+
+__all__ = ["rewrite_graph"]
+
+RULES = (fold_one_hot_sum, online_softmax, welford, reduce_across_memory_first)
+
+
+def rewrite_graph(graph: Graph, machine_of: Callable[[str], Machine]) -> None:
+    """Edits `graph`, which then computes the same tensors."""
+    sizes = Sizes(graph.hints)
+    for rule in RULES:
+        replacements: Replacements = {}
+        for node in graph.nodes:
+            if isinstance(node, Reduce):
+                found = rule(node, graph, sizes, machine_of(node.device))
+                if found.keys().isdisjoint(replacements):
+                    replacements |= found
+        if replacements:
+            replace_funcs(graph, replacements)
+    skip_copies(graph)

@@ -1,0 +1,37 @@
+"""Copies between library calls that put every element back where it was."""
+
+from ingot.index import ZERO
+from ingot.ir.funcs import Input, Map, View
+from ingot.ir.graph import Call, Graph, map_operands, operands_in
+from ingot.ir.values import Read
+from ingot.plan.boundary import expose
+from ingot.plan.rewrites.editing import opened
+
+
+def skip_copies(graph: Graph) -> None:
+    """A call that only reads a copy gets the original instead, if that has the same strides and nothing changes it."""
+    calls = [node for node in graph.nodes if isinstance(node, Call)]
+    lent = {view.func for call in calls if call.may_alias for view in operands_in((call.args, call.kwargs), View)}
+
+    def original(view: View) -> View:
+        element = opened(view.at(view.axes)) if isinstance(view.func, Map) and view.strides else None
+        if not isinstance(element, Read) or element.loaded or not isinstance(source := element.func, Input):
+            return view
+        if element is not View(source, view.shape, element.indices).at(view.axes):  # it is masked
+            return view
+        if source in lent or source.device != view.func.device or not _is_fresh(source.handle):
+            return view
+        direct = View(source, view.shape, element.indices, view.strides)
+        exposed = expose(direct)
+        return direct if exposed.func is source and exposed.offset is ZERO else view
+
+    for call in calls:
+        if call.is_library and not call.may_alias:
+            call.args, call.kwargs = map_operands((call.args, call.kwargs), original, View)
+
+
+def _is_fresh(handle: object) -> bool:
+    """Whether it is memory that a library call allocated, perhaps picked from a tuple of results."""
+    while isinstance(handle, Call) and not handle.is_library and handle.args:
+        handle = handle.args[0]
+    return isinstance(handle, Call) and not handle.may_alias

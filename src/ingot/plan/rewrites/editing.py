@@ -1,0 +1,90 @@
+"""Looking through Maps at what a value is made of, and putting new Funcs in the place of old ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ingot.index import ALWAYS, Expr, dot
+from ingot.ir.funcs import Func, Map, Reduce, View
+from ingot.ir.fusion import domain
+from ingot.ir.graph import Call, Graph, Node, map_operands
+from ingot.ir.rewrite import rewrite, substitute, walk
+from ingot.ir.values import Apply, Read, Value, read
+
+Replacements = dict[Func, list[Func]]  # the last of each list stands for the key, and reads the others
+MOST_OPENED = 32  # Maps that one search looks into, since a residual stream leads back through every layer
+
+
+def is_openable(value: Value) -> bool:
+    return isinstance(value, Read) and isinstance(value.func, Map) and value.mask is ALWAYS
+
+
+def opened(value: Value) -> Value:
+    """The same value, with an op or a read of something other than a Map at its top."""
+    while is_openable(value):
+        assert isinstance(value, Read)
+        value = substitute(value.func.bodies[0], dict(zip(value.func.axes, value.indices, strict=True)))
+    return value
+
+
+def operands(value: Value, *ops: str) -> tuple[Value, ...]:
+    """What `value` applies one of these ops to, or nothing."""
+    value = opened(value)
+    return value.operands if isinstance(value, Apply) and value.op in ops else ()
+
+
+def same(a: Value, b: Value, depth: int = 6) -> bool:
+    """Whether two values are provably equal, even if they are read from different Maps."""
+    if a is b or (a := opened(a)) is (b := opened(b)):
+        return True
+    if not (depth and a.operands and type(a) is type(b) and len(a.operands) == len(b.operands)):
+        return False
+    alike = all(same(x, y, depth - 1) for x, y in zip(a.operands, b.operands, strict=True))
+    return alike and a.rebuild(b.operands, lambda part: part) is b
+
+
+def sources(*values: Value) -> Iterator[Read]:
+    """The nearest reads of inputs and reductions under these values."""
+    queue = [part for part in walk(values) if isinstance(part, Read)]
+    for access in islice(queue, MOST_OPENED):
+        if is_openable(access):
+            queue += [part for part in walk([opened(access)]) if isinstance(part, Read)]
+        else:
+            yield access
+
+
+def main_address(func: Reduce) -> Expr | None:
+    """Where a reduction finds its elements, if some tensor holds one for each."""
+    axes = {axis for axis in domain(func) if axis.constant is None}
+    access = next((access for access in sources(*func.elements) if access.leaves >= axes), None)
+    return None if access is None else dot(access.indices, access.func.layout)
+
+
+def like(func: Func, **changes: Any) -> dict[str, Any]:
+    """The fields of a Func that takes the place of `func`, or with `changes` of one that helps it."""
+    return {key: getattr(func, key) for key in ("name", "axes", "device", "strides", "origin")} | changes
+
+
+def replace_funcs(graph: Graph, replacements: Replacements) -> None:
+    def relink(_: Value, value: Value) -> Value:
+        if isinstance(value, Read) and value.func in replacements:
+            return read(replacements[value.func][-1], value.indices, value.part, value.mask)
+        return value
+
+    def redirect(view: View) -> View:
+        return replace(view, func=replacements[view.func][-1]) if view.func in replacements else view
+
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        nodes += replacements.get(node, [node]) if isinstance(node, Func) else [node]
+    for node in nodes:
+        if isinstance(node, Map):
+            (node.body,) = rewrite(node.bodies, relink)
+        elif isinstance(node, Reduce):
+            node.elements = rewrite(node.bodies, relink)
+        elif isinstance(node, Call):
+            node.args, node.kwargs = map_operands((node.args, node.kwargs), redirect, View)
+    for mutation in graph.mutations:
+        mutation.value = redirect(mutation.value)
+    graph.nodes, graph.outputs = nodes, map_operands(graph.outputs, redirect, View)

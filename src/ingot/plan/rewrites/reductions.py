@@ -1,0 +1,69 @@
+"""Reductions that need no loop, and those that are quicker as two."""
+
+from ingot.index import ONE, Var, product, stride_of
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Map, Reduce
+from ingot.ir.graph import Graph
+from ingot.ir.machine import Cpu, Machine
+from ingot.ir.rewrite import rewrite, walk
+from ingot.ir.values import FALSE, TRUE, IndexValue, Read, Value, apply, cast, const, index_value, read, select
+from ingot.plan.rewrites.editing import MOST_OPENED, Replacements, is_openable, like, main_address, opened, operands, sources
+
+from ingot.plan.sizes import Sizes
+
+LONGEST_SHORT_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction
+LEAST_LINES = 32  # so that the partial results are a small part of the traffic
+
+
+def fold_one_hot_sum(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+    """sum(f(r == t) for r < n) is f(True) + (n - 1) * f(False) if 0 <= t < n, and n * f(False) otherwise.
+
+    The gradient of a cross-entropy is such a sum, with or without label smoothing.
+    """
+    varying = [axis for axis in func.reduced if axis.extent is not ONE]
+    if func.combiner.name != "add" or len(varying) != 1 or varying[0].extent.lo < 2:
+        return {}
+    (axis,), element, dtype = varying, func.elements[0], func.dtypes[0]
+    if any(axis in access.leaves for access in sources(element)):
+        return {}
+    for _ in range(MOST_OPENED):
+        if not (closed := [value for value in walk([element]) if is_openable(value) and axis in value.leaves]):
+            break
+        (element,) = rewrite([element], replace={value: opened(value) for value in closed})
+    test, target = next(((v, t) for v in walk([element]) if (t := _compared_with(axis, v)) is not None), (FALSE, None))
+    hit, miss = (rewrite([element], replace={test: known})[0] for known in (TRUE, FALSE))
+    if target is None or not (hit.leaves | miss.leaves).isdisjoint(func.reduced):
+        return {}
+    target, length = cast(target, DType.I64), index_value(axis.extent)
+    inside = apply("and", apply("le", const(0, DType.I64), target), apply("lt", target, length))
+    rest = apply("mul", cast(index_value(axis.extent - 1), dtype), miss)
+    return {func: [Map(**like(func), body=apply("add", select(inside, hit, miss), rest))]}
+
+
+def _compared_with(axis: Var, test: Value) -> Value | None:
+    """The `t` of a test `axis == t`."""
+    pair = () if isinstance(test, Read) else operands(test, "eq")
+    for index, other in zip(pair, pair[::-1], strict=True):
+        if isinstance(index, IndexValue) and index.expr is axis and axis not in other.leaves:
+            return other
+    return None
+
+
+def reduce_across_memory_first(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+    """Where a row is many short runs, with other rows' runs between them, the lines are added up before the runs.
+
+    A group norm in channels-last then sums each channel over the pixels, in whole vectors, and afterwards each group.
+    """
+    if isinstance(machine, Cpu) or len(func.reduced) < 2 or (address := main_address(func)) is None:
+        return {}
+    run = next((axis for axis in func.reduced if stride_of(address, axis) is ONE), None)
+    if run is None or not any(stride_of(address, axis) is run.extent for axis in func.axes):
+        return {}
+    lines = tuple(axis for axis in func.reduced if axis is not run)
+    if sizes.of(run.extent) > LONGEST_SHORT_RUN or sizes.of(product(axis.extent for axis in lines)) < LEAST_LINES:
+        return {}
+    axes = (*func.axes, run)
+    fields = like(func, name=f"{func.name}_lines", axes=axes, strides=None)
+    partial = Reduce(**fields, reduced=lines, combiner=func.combiner, elements=func.elements)
+    parts = tuple(read(partial, axes, part) for part in range(len(func.elements)))
+    return {func: [partial, Reduce(**like(func), reduced=(run,), combiner=func.combiner, elements=parts)]}

@@ -1,0 +1,132 @@
+"""A sum that waits for another reduction of the same row reads the row twice, unless the row stays in registers.
+
+For long rows, these rules carry enough state to do both in one pass. They cost more arithmetic, so short rows keep two.
+"""
+
+import math
+
+from ingot.index import ONE, product, stride_of
+from ingot.ir.combiners import Combiner, states
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Func, Map, Reduce
+from ingot.ir.graph import Graph
+from ingot.ir.machine import Cpu, Machine
+from ingot.ir.rewrite import substitute, walk
+from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value, read, select
+from ingot.plan.rewrites.editing import Replacements, like, main_address, opened, operands, same, sources
+from ingot.plan.sizes import Sizes
+from ingot.strategies import can_revisit
+from ingot.strategies.gpu import can_hold
+
+LOG2_E = math.log2(math.e)
+
+
+def online_softmax(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+    """sum(exp(x - c)) is sum(exp(x - m)) * exp(m - c), and the first factor can follow the maximum `m` as it grows."""
+    if isinstance(machine, Cpu) or func.combiner.name != "add":  # a CPU's cache holds the row, and its exp is dear
+        return {}
+    power, rate = _exponent(func.elements[0])
+    if not (difference := operands(power, "sub")) or not 0 < rate < math.inf:
+        return {}
+    x, shift = difference
+    top = _reduction_under(shift, "max", x, func)
+    if top is None or not _reads_twice(func, sizes, machine, is_wanted=False):
+        return {}
+    if _is_shared(func, graph) and not _reads_twice(func, sizes, machine, is_wanted=True):
+        return {}
+    maximum, dtype = top.func, x.dtype
+    assert isinstance(maximum, Reduce)
+    fields = like(maximum, name=f"{func.name}_online", strides=None, origin=func.origin)
+    elements = (*maximum.elements, const(1, dtype))
+    state = Reduce(**fields, reduced=maximum.reduced, combiner=_rescaling(dtype, rate), elements=elements)
+    correction = _exp2(apply("sub", read(state, top.indices), shift), rate)
+    return {
+        maximum: [state, Map(**like(maximum), body=read(state, maximum.axes))],
+        func: [Map(**like(func), body=apply("mul", read(state, top.indices, 1), correction))],
+    }
+
+
+def _rescaling(dtype: DType, rate: float) -> Combiner:
+    """A state is a maximum, and the sum of 2 ** (rate * (x - maximum)). Only the smaller side needs rescaling."""
+    (a, a_sum), (b, b_sum) = states([dtype, dtype])
+    gap = apply("abs", apply("sub", a, b))
+    scale = select(apply("eq", a, b), const(1, dtype), _exp2(gap, -rate))  # equal infinities have no difference
+    total = select(apply("lt", a, b), apply("fma", a_sum, scale, b_sum), apply("fma", b_sum, scale, a_sum))
+    identity = const(-math.inf, dtype), const(0, dtype)
+    return Combiner(f"online_{const(rate, dtype).bits:x}_", identity, (apply("max", a, b), total))
+
+
+def _exp2(x: Value, rate: float) -> Value:
+    """The rounding of the product matters only in terms that are too small to count in the sum."""
+    return apply("fast_exp2" if x.dtype is DType.F32 else "exp2", apply("mul", x, const(rate, x.dtype)))
+
+
+def _exponent(value: Value) -> tuple[Value, float]:
+    """The `x` and `rate` for which `value` is 2 ** (rate * x). The rate is zero if it is no exponential."""
+    if power := operands(value, "exp"):
+        return power[0], LOG2_E
+    if not (power := operands(value, "exp2", "fast_exp2")):
+        return value, 0
+    factors = operands(power[0], "mul")
+    if factors and isinstance(rate := opened(factors[1]), Const):
+        return factors[0], rate.value
+    return power[0], 1
+
+
+def welford(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+    """sum((x - c)**2) is sum((x - m)**2) + n * (m - c)**2, and the first term can follow the mean `m` as it moves."""
+    if func.combiner.name != "add" or not func.dtypes[0].is_float:
+        return {}
+    factors, length = operands(func.elements[0], "mul"), product(axis.extent for axis in func.reduced)
+    if not (factors and length.lo > 0 and same(factors[0], factors[1]) and (difference := operands(factors[0], "sub"))):
+        return {}
+    x, center = difference if difference[1].leaves.isdisjoint(func.reduced) else difference[::-1]
+    if _reduction_under(center, "add", x, func) is None or not _reads_twice(func, sizes, machine, is_wanted=False):
+        return {}
+    dtype, fields = x.dtype, like(func, name=f"{func.name}_moments", strides=None)
+    elements = const(1, dtype), x, const(-0.0, dtype)  # adding -0.0 folds away
+    state = Reduce(**fields, reduced=func.reduced, combiner=_moments(dtype), elements=elements)
+    offset = apply("sub", read(state, func.axes, 1), center)
+    body = apply("fma", apply("mul", cast(index_value(length), dtype), offset), offset, read(state, func.axes, 2))
+    return {func: [state, Map(**like(func), body=body)]}
+
+
+def _moments(dtype: DType) -> Combiner:
+    """A state is a count, a mean, and the sum of the squared distances from that mean."""
+    (a_count, a_mean, a_squares), (b_count, b_mean, b_squares) = states([dtype] * 3)
+    zero, one, total = const(0, dtype), const(1, dtype), apply("add", a_count, b_count)
+    inverse = apply("fast_reciprocal", total) if dtype is DType.F32 else apply("div", one, total)
+    share = select(apply("eq", a_count, zero), one, apply("mul", b_count, inverse))
+    gap = apply("sub", b_mean, a_mean)
+    weighted = apply("mul", gap, apply("mul", a_count, share))  # zero beside an empty state, however large the gap
+    squares = apply("fma", gap, weighted, apply("add", a_squares, b_squares))
+    return Combiner("moments", (zero, zero, zero), (total, apply("fma", gap, share, a_mean), squares))
+
+
+def _reduction_under(value: Value, op: str, x: Value, func: Reduce) -> Read | None:
+    """The read, under a value that is constant along the rows of `func`, of `x` folded by `op` along those rows."""
+    extents = [axis.extent for axis in func.reduced]
+    for access in sources(value) if value.leaves.isdisjoint(func.reduced) else ():
+        other = access.func
+        if isinstance(other, Reduce) and other.combiner.name == op and [r.extent for r in other.reduced] == extents:
+            place = dict(zip(other.axes + other.reduced, access.indices + func.reduced, strict=True))
+            if not access.loaded and same(substitute(other.elements[0], place), x):
+                return access
+    return None
+
+
+def _is_shared(func: Reduce, graph: Graph) -> bool:
+    """Whether something else reads the terms of this sum too."""
+    (term,) = func.elements
+    others = (node for node in graph.nodes if isinstance(node, Func) and node is not func)
+    reads = (value for other in others for value in walk(other.bodies) if isinstance(value, Read))
+    return isinstance(term, Read) and any(access.func is term.func for access in reads)
+
+
+def _reads_twice(func: Reduce, sizes: Sizes, machine: Machine, is_wanted: bool) -> bool:
+    """`is_wanted` says that a later pass needs the terms again, which makes holding them worth more."""
+    rows, columns, address = sizes.count(func.axes), sizes.count(func.reduced), main_address(func)
+    along_rows = address is None or not any(stride_of(address, axis) is ONE for axis in func.axes)
+    if not can_revisit(machine, rows, columns, along_rows):
+        return True
+    return not isinstance(machine, Cpu) and not can_hold(machine, columns, along_rows, is_wanted)
