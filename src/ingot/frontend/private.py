@@ -14,12 +14,13 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import ConstantSource
 from torch._functorch.aot_autograd import aot_function
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 Compiler = Callable[..., Any]
@@ -29,16 +30,27 @@ def trace_autograd(
     gm: torch.fx.GraphModule,
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Callable[..., Any]],
+    edit_joint: Callable[[torch.fx.Graph, list[torch.fx.Node]], None],
     inference: Compiler,
     forward: Compiler,
     backward: Compiler,
 ) -> Callable[..., Any]:
+    """`edit_joint` takes the graph of the forward and the backward, and the forward's outputs, before they are split."""
+
+    def partition(joint: torch.fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any) -> Any:
+        joint.graph.eliminate_dead_code()
+        joint.graph = fx_graph_cse(joint.graph)  # first, or it would merge what the edit repeats on purpose
+        outputs = tree_flatten(joint.graph.output_node().args)[0][:num_fwd_outputs]
+        edit_joint(joint.graph, [output for output in outputs if isinstance(output, torch.fx.Node)])
+        with torch._functorch.config.patch(cse=False):
+            return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+
     return aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(gm, example_inputs)
 
@@ -58,6 +70,21 @@ def keep_saved_tensors() -> None:
     context = TracingContext.try_get()
     if context is not None and context.fw_metadata is not None:
         context.fw_metadata.bw_donated_idxs = []
+
+
+def keep_in_backward(node: torch.fx.Node) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward"
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined,no-any-return]
+
+
+class refusing_random_ops(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise RuntimeError(f"{op} draws random numbers")
+        return op(*args, **kwargs or {})
 
 
 def real_tensors() -> AbstractContextManager[Any]:

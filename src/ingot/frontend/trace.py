@@ -8,7 +8,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ingot.frontend import private
+from ingot.frontend.attention import simplify_attention
 from ingot.frontend.decompositions import decompositions
+from ingot.frontend.recompute import recompute_beside_sources
 from ingot.frontend.translate import translate
 from ingot.ir.graph import Graph
 
@@ -31,4 +33,5 @@ def trace(gm: GraphModule, example_inputs: Sequence[Any], build: Callable[[Trace
             return private.boxed(build(Traced(phase, module, translate(module, inputs))))
 
     compilers = (partial(compile_phase, phase) for phase in ("inference", "forward", "backward"))
-    return private.trace_autograd(gm, example_inputs, decompositions(), *compilers)
+    simplify_attention(gm)
+    return private.trace_autograd(gm, example_inputs, decompositions(), recompute_beside_sources, *compilers)

@@ -15,12 +15,14 @@ from ingot.plan.extract import Part, extract
 from ingot.plan.fuse import Fuser, Node
 from ingot.plan.group import Group, single
 from ingot.plan.order import Order
+from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.roots import Definition, Inliner, reads_in
 from ingot.plan.sizes import Sizes
 
 
 def make_plan(graph: Graph, machine_of: Callable[[str], Machine]) -> Plan:
     """`machine_of` tells what runs the kernels of a device."""
+    rewrite_graph(graph, machine_of)
     return _Planner(graph, machine_of).plan()
 
 
