@@ -35,13 +35,14 @@ from ingot.index.division import exact_quotient
 from ingot.index.evaluate import evaluate, holds
 from ingot.index.interning import Interned, node
 from ingot.index.predicate import ALWAYS, NEVER, Predicate, at_most, equal, less, nonnegative, within
+from ingot.index.reciprocal import Reciprocal, Scaled, scale_divisions, scaled_quotient
 from ingot.index.shapes import Shape, as_shape, axes_of, dot, flatten, row_major, span, unflatten
 
 __all__ = [
     "ALWAYS", "NEVER", "ONE", "ZERO", "Atom", "Binary", "Counted", "Expr", "FloorDiv", "Interned", "Leaf", "Loaded",
-    "Max", "Min", "Mod", "Predicate", "Shape", "Symbol", "Var", "Xor", "as_expr", "as_shape", "at_most", "axes_of",
-    "ceildiv", "dot", "equal", "evaluate", "exact_quotient", "extreme", "flatten", "holds", "less", "maximum",
-    "minimum", "node", "nonnegative", "polynomial", "polynomial_text", "product", "provably_at_most",
-    "provably_nonnegative", "provably_within", "row_major", "separate", "span", "stride_of", "total", "unflatten",
-    "within", "xor",
+    "Max", "Min", "Mod", "Predicate", "Reciprocal", "Scaled", "Shape", "Symbol", "Var", "Xor", "as_expr", "as_shape",
+    "at_most", "axes_of", "ceildiv", "dot", "equal", "evaluate", "exact_quotient", "extreme", "flatten", "holds",
+    "less", "maximum", "minimum", "node", "nonnegative", "polynomial", "polynomial_text", "product", "provably_at_most",
+    "provably_nonnegative", "provably_within", "row_major", "scale_divisions", "scaled_quotient", "separate", "span",
+    "stride_of", "total", "unflatten", "within", "xor",
 ]  # fmt: skip

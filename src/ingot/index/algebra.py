@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
-from ingot.index import bounds, division
+from ingot.index import bounds, division, reciprocal
 from ingot.index.expr import Atom, Binary, Expr, FloorDiv, Leaf, Max, Min, Mod, Monomial, Polynomial, Term, Xor
 
 
@@ -95,6 +95,9 @@ def substitute(e: Expr, values: Mapping[Leaf, Expr]) -> Expr:
         return e
     if isinstance(e, Leaf):
         return values[e]
+    if isinstance(e, reciprocal.Scaled):
+        plain = _REBUILD[FloorDiv if isinstance(e, FloorDiv) else Mod](e.left.substitute(values), e.right)
+        return reciprocal.scale_divisions(plain, {e.right: e.reciprocal}, only_these=True)
     if isinstance(e, Binary):
         return _REBUILD[type(e)](substitute(e.left, values), substitute(e.right, values))
     return total(product([c, *(substitute(atom, values) for atom in monomial)]) for monomial, c in e.terms)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ingot.index.expr import Binary, Expr, FloorDiv, Leaf, Max, Min, Mod, Xor
 from ingot.index.predicate import Predicate
+from ingot.index.reciprocal import Scaled, scaled_quotient
 
 _MEANING: dict[type, Callable[[Any, Any], Any]] = {
     FloorDiv: operator.floordiv,
@@ -19,6 +20,10 @@ _MEANING: dict[type, Callable[[Any, Any], Any]] = {
 def evaluate(e: Expr, values: Mapping[Any, Any]) -> Any:
     if isinstance(e, Leaf):
         return values[e]
+    if isinstance(e, Scaled):
+        x = evaluate(e.left, values)
+        quotient = scaled_quotient(x, values[e.reciprocal], e.left.fits_32_bits)
+        return quotient if isinstance(e, FloorDiv) else x - quotient * evaluate(e.right, values)
     if isinstance(e, Binary):
         return _MEANING[type(e)](evaluate(e.left, values), evaluate(e.right, values))
     result = 0

@@ -49,17 +49,34 @@ def deepest_nesting(schedule: Schedule, stages: list[Stage]) -> Iterator[tuple[S
 
 
 def launch_numbers(schedule: Schedule) -> dict[Stage, int]:
-    """Which launch computes each stage. A stage in global memory is complete only when its launch has ended."""
-    launch: dict[Stage, int] = {}
-    producers = {stage: schedule.producers(stage) for stage in schedule.stages}
-    for stage in schedule.stages:
-        earliest = [launch[p] + (p.memory is Memory.GLOBAL) for p in producers[stage]]
-        launch[stage] = max(earliest + [launch[other] for other in launch if stage.overwrites(other)], default=0)
-    for stage in reversed(schedule.stages):
-        for producer in producers[stage]:
-            if producer.memory is not Memory.GLOBAL:
-                launch[producer] = max(launch[producer], launch[stage])
+    """Which launch computes each stage: the earliest that can.
+
+    A stage in global memory is complete only when its launch has ended, and any other lasts only until then.
+    """
+    reads = [(producer, stage) for stage in schedule.stages for producer in schedule.producers(stage)]
+    gaps = [(producer, reader, int(producer.memory is Memory.GLOBAL)) for producer, reader in reads]
+    gaps += [(reader, producer, 0) for producer, reader in reads if producer.memory is not Memory.GLOBAL]
+    gaps += [(loader, stage, 0) for stage in schedule.stages for loader in schedule.stages if stage.overwrites(loader)]
+    launch = _earliest(schedule.stages, gaps)
+    if launch is None:
+        # Without the demand to last, there is an order. It shows which stage would have to outlive its launch.
+        launch = _earliest(schedule.stages, [gap for gap in gaps if (gap[1], gap[0]) not in reads]) or {}
+        lasting = [(p, r) for p, r in reads if p.memory is not Memory.GLOBAL and launch.get(p) != launch.get(r)]
+        producer, reader = (lasting or reads)[-1]
+        advice = f'Use {producer.name}.store_in("global")'
+        producer.refuse(f"stay in {producer.memory.value}", f"`{reader.name}` reads it in another launch", advice)
     return launch
+
+
+def _earliest(stages: list[Stage], gaps: list[tuple[Stage, Stage, int]]) -> dict[Stage, int] | None:
+    """The least numbers that put the second of each pair its gap after the first, if there are any."""
+    number = dict.fromkeys(stages, 0)
+    while late := [(first, second, gap) for first, second, gap in gaps if number[second] < number[first] + gap]:
+        for first, second, gap in late:
+            number[second] = max(number[second], number[first] + gap)
+        if max(number.values()) >= len(stages):
+            return None
+    return number
 
 
 def _must_finish(stage: Stage) -> bool:

@@ -1,0 +1,59 @@
+"""Keeps an update in place from overwriting an element that another stage has yet to load.
+
+A fusion loads an element only at the point that stores it. So two stages that share a loop meet on each element in the
+same iteration, block or thread. Where they do not, threads can wait at a barrier, but blocks and iterations cannot.
+"""
+
+from dataclasses import replace
+
+from ingot.index import Var
+from ingot.ir.loops import Barrier, Block, For, LoopKind, Statement
+from ingot.ir.memory import Buffer
+from ingot.lower.grid import Grid
+from ingot.lower.nest import Nest, Phase, Work, common_prefix
+from ingot.lower.visit import loaded_buffers, map_blocks, stored_buffers
+from ingot.schedule import BLOCK_AXES, Stage
+
+
+def order_updates(block: Block, stages: list[Stage], nest: Nest, grid: Grid) -> Block:
+    contended: set[Buffer] = set()
+    for writer in stages:
+        for loader in (stage for stage in stages if stage is not writer and writer.overwrites(stage)):
+            if _check(writer, loader, nest, grid):
+                contended.update(output.buffer for output in writer.outputs)
+    return _separate(block, contended) if contended else block
+
+
+def _check(writer: Stage, loader: Stage, nest: Nest, grid: Grid) -> bool:
+    """Whether one thread may load what another stores."""
+    levels = common_prefix([nest.paths[nest.result_of(writer)], nest.paths[Work(loader, Phase.COMPUTE)]])
+    for level in levels[1:]:
+        if level.loop not in loader.loops:
+            reason = f"later iterations would load what `{writer.name}` has overwritten"
+            loader.refuse(f"be computed inside loop {level.loop}", reason, "Choose an outer loop")
+    apart = [a for a, n in grid.extents.items() if n.hi > 1 and not _bound_to(writer, a) & _bound_to(loader, a)]
+    for axis in (axis for axis in apart if axis in BLOCK_AXES):
+        reason = f"other blocks would load what it overwrites, in `{loader.name}`"
+        writer.refuse(f"update in place across {axis}", reason, f"Bind the same loop to {axis} in both")
+    return bool(apart)
+
+
+def _bound_to(stage: Stage, axis: str) -> set[Var]:
+    return {loop for loop, binding in stage.bindings.items() if binding == axis}
+
+
+def _separate(block: Block, contended: set[Buffer]) -> Block:
+    body: list[Statement] = []
+    loaded: set[Buffer] = set()
+    for statement in block:
+        if isinstance(statement, Barrier):
+            loaded = set()
+        elif loaded & stored_buffers((statement,)):
+            body.append(Barrier())
+            loaded = set()
+        statement = map_blocks(statement, lambda inner: _separate(inner, contended))
+        if isinstance(statement, For) and statement.kind is LoopKind.VECTOR and Barrier() in statement.body:
+            statement = replace(statement, kind=LoopKind.UNROLLED)
+        body.append(statement)
+        loaded |= loaded_buffers((statement,)) & contended
+    return tuple(body)
