@@ -5,7 +5,22 @@ lie within one row, and there the index is `i // n * stride + i % n + lane`, whi
 twice: straightened, under the conditions that make that equal, and as it stands.
 """
 
-from ingot.index import Atom, Binary, Expr, FloorDiv, Loaded, Max, Min, Mod, Predicate, nonnegative, product, total
+from ingot.index import (
+    Atom,
+    Binary,
+    Expr,
+    FloorDiv,
+    Loaded,
+    Max,
+    Min,
+    Mod,
+    Predicate,
+    Scaled,
+    nonnegative,
+    product,
+    scale_divisions,
+    total,
+)
 from ingot.ir.loops import Block, Let, Store
 from ingot.targets.cpu.indices import Scope
 
@@ -55,6 +70,8 @@ class _Straightener:
             self.margins.append(fixed - least - spread if isinstance(atom, Min) else least - fixed)
             return moving
         if isinstance(atom, FloorDiv | Mod) and fixed.lo >= 0 and fixed.hi > spread:  # all lanes have one quotient
-            self.margins += [fixed - 1, fixed - 1 - least % fixed - spread]
-            return least // fixed if isinstance(atom, FloorDiv) else least % fixed + (moving - least)
+            known = {fixed: atom.reciprocal} if isinstance(atom, Scaled) else {}
+            whole, left = (scale_divisions(e, known, only_these=True) for e in (least // fixed, least % fixed))
+            self.margins += [fixed - 1, fixed - 1 - left - spread]
+            return whole if isinstance(atom, FloorDiv) else left + (moving - least)
         return atom
