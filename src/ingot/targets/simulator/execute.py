@@ -1,51 +1,55 @@
-"""What each statement does.
+"""What each statement does. Where threads part ways, each group of them gets a `Scope` and a generator of its own."""
 
-A group of threads runs as a generator, which yields wherever it synchronises. Where threads part ways, each group gets
-a `Scope` and a generator of its own, and `interleave` advances them in a seeded random order.
-"""
-
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from ingot.errors import SimulationError
+from ingot.ir import instructions as special
 from ingot.ir.dtypes import DType, to_bits
-from ingot.ir.loops import Barrier, Block, Declare, For, If, Let, LoopKind, Move, Statement, Store
+from ingot.ir.instructions import WARP_GROUP, Instruction, TensorMap
+from ingot.ir.loops import Barrier, Block, Declare, For, If, Let, LoopKind, Move, Specialise, Statement, Store
 from ingot.ir.memory import Memory
 from ingot.ir.printer import block_lines
 from ingot.ir.values import Value
+from ingot.targets.simulator.boxes import Copier, Tensor
+from ingot.targets.simulator.cluster import Cluster
+from ingot.targets.simulator.products import TensorCores, load_fragments, warp_product
+from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.scope import Scope
-from ingot.targets.simulator.storage import Registers
-from ingot.targets.simulator.wave import Misbehaviour, author
+from ingot.targets.simulator.signals import Synchroniser
+from ingot.targets.simulator.turns import Group, Stall, interleave, run_to_end
+from ingot.targets.simulator.wave import Agent, Misbehaviour, author
 
-Group = Iterator[None]
+Step = Iterable[Stall | Misbehaviour | None]  # a Misbehaviour is what the statement itself is waiting for
 
 
-@dataclass(frozen=True)
+@dataclass
 class Executor:
+    """Runs the statements of a plain kernel."""
+
     kernel_name: str
     random: Random
+
+    def complete(self, body: Block, scope: Scope) -> None:
+        for _ in self.run(body, scope):
+            pass
 
     def run(self, block: Block, scope: Scope) -> Group:
         for statement in block:
             try:
-                yield from self._step(statement, scope)
+                for event in self._step(statement, scope):
+                    yield (_located(event, statement, scope),) if isinstance(event, Misbehaviour) else event
             except Misbehaviour as wrong:
-                who, line = author(int(scope.wave.stamps[wrong.lane])), next(block_lines((statement,)))
-                raise SimulationError(f"in kernel {self.kernel_name}, {who} {wrong}\n  {line}") from None
+                raise self._failure(_located(wrong, statement, scope)) from None
 
-    def interleave(self, groups: list[Group]) -> Group:
-        while groups:
-            group = self.random.choice(groups)
-            try:
-                yield next(group)
-            except StopIteration:
-                groups.remove(group)
+    def _failure(self, complaint: str) -> SimulationError:
+        return SimulationError(f"in kernel {self.kernel_name}, {complaint}")
 
-    def _step(self, statement: Statement, scope: Scope) -> Iterable[None]:
+    def _step(self, statement: Statement, scope: Scope) -> Step:
         match statement:
             case Let(temp, value):
                 scope.names[temp] = _typed(scope, value, temp.dtype)
@@ -60,13 +64,17 @@ class Executor:
             case If(condition, then, otherwise):
                 taken = _per_block(scope, scope.holds(condition))
                 sides = [(body, chosen) for body, chosen in ((then, taken), (otherwise, ~taken)) if chosen.any()]
-                return self.interleave([self.run(body, scope.of_blocks(chosen)) for body, chosen in sides if body])
-            case Barrier():
-                scope.wave.pass_barrier(scope.lanes)
-                return [None]
+                groups = [self.run(body, scope.of_blocks(chosen)) for body, chosen in sides if body]
+                return groups[0] if len(groups) == 1 else interleave(groups, self.random)
             case _:
-                raise scope.misbehaviour("meets a statement that a GPU cannot run")
+                return self._synchronising_step(statement, scope)
         return ()
+
+    def _synchronising_step(self, statement: Statement, scope: Scope) -> Step:
+        if not isinstance(statement, Barrier):
+            raise scope.misbehaviour("meets a statement that a GPU cannot run")
+        scope.wave.advance(scope.lanes)
+        return [None]
 
     def _loop(self, loop: For, scope: Scope) -> Group:
         extents, done = _per_block(scope, scope.index(loop.var.extent)), 0
@@ -79,6 +87,78 @@ class Executor:
             done = end
 
 
+class ClusterExecutor(Executor):
+    """Runs one cluster of a kernel that has roles, special instructions or barriers of other widths."""
+
+    def __init__(
+        self, name: str, random: Random, cluster: Cluster, tensors: Mapping[TensorMap, Tensor], barriers_fence: bool
+    ) -> None:
+        super().__init__(name, random)
+        self.cluster, self.sync = cluster, Synchroniser(cluster, barriers_fence)
+        self.copier, self.cores = Copier(self.sync, tensors), TensorCores(cluster)
+
+    def complete(self, body: Block, scope: Scope) -> None:
+        if stuck := run_to_end(self.run(body, scope), self.cluster.in_flight, self.random):
+            raise self._failure("\n".join(["there is a deadlock:", *stuck]))
+        if complaint := self.sync.early_exit():
+            raise self._failure(complaint)
+
+    def _synchronising_step(self, statement: Statement, scope: Scope) -> Step:
+        match statement:
+            case Specialise():
+                return interleave(list(self._roles(statement, scope)), self.random)
+            case Barrier():
+                return self.sync.barrier(statement, scope)
+            case special.Wait():
+                return self.sync.wait(statement, scope)
+            case special.Arrive():
+                self.sync.arrive(statement, scope)
+                return [None]
+            case special.BoxLoad():
+                self.copier.load(statement, scope)
+                return [None]
+            case Instruction():
+                self._instruct(statement, scope)
+                return ()
+        return super()._synchronising_step(statement, scope)
+
+    def _instruct(self, instruction: Instruction, scope: Scope) -> None:
+        match instruction:
+            case special.WarpProduct():
+                warp_product(instruction, scope)
+            case special.LoadFragments():
+                load_fragments(instruction, scope)
+            case special.GroupProduct():
+                self.cores.multiply(instruction, scope)
+            case special.BeginProducts():
+                self.cores.begin(scope)
+            case special.AwaitProducts():
+                self.cores.finish(instruction, scope)
+            case special.InitSignals():
+                self.sync.start(instruction, scope)
+            case special.ProxyFence():
+                self.cluster.fence(scope.lanes.ravel())
+            case special.BoxStore():
+                self.copier.store(instruction, scope)
+            case special.RemoteLoad():
+                self.copier.fetch(instruction, scope)
+            case _:
+                raise scope.misbehaviour("meets an instruction that the simulator does not know")
+
+    def _roles(self, specialise: Specialise, scope: Scope) -> Iterator[Group]:
+        sizes = [int(role.thread.extent) for role in specialise.roles]
+        if sum(sizes) != scope.lanes.shape[1] or any(size % WARP_GROUP for size in sizes):
+            raise scope.misbehaviour(f"shares out {scope.lanes.shape[1]} threads as {sizes}")
+        places = [(role, first) for role in specialise.roles for first in range(0, int(role.thread.extent), WARP_GROUP)]
+        for group, (role, first) in zip(scope.warp_groups(), places * len(scope.lanes), strict=True):
+            names = group.names | {role.thread: np.arange(first, first + WARP_GROUP)[None, :]}
+            yield self.run(role.body, replace(group.nested(), names=names, fixed=group.fixed | {role.thread}))
+
+
+def _located(wrong: Misbehaviour, statement: Statement, scope: Scope) -> str:
+    return f"{author(int(scope.wave.stamps[wrong.lane]))} {wrong}\n  {next(block_lines((statement,)))}"
+
+
 def _per_block(scope: Scope, values: Any) -> Any:
     """Each block's one value of something that steers control flow."""
     values = np.atleast_2d(values)
@@ -88,28 +168,30 @@ def _per_block(scope: Scope, values: Any) -> Any:
 
 
 def _typed(scope: Scope, value: Value, dtype: DType) -> Any:
-    if value.dtype is not dtype:
-        raise scope.misbehaviour(f"puts {value.dtype} where {dtype} belongs")
+    scope.require_dtype(value.dtype, dtype)
     return scope.value(value)
 
 
 def _store(store: Store, scope: Scope) -> None:
     active, dtype = scope.holds(store.mask), store.buffer.dtype
-    if active.any():
+    if (row := scope.row(store.buffer, store.index, active)) is not None:
+        bits = scope.where(active, to_bits(_typed(scope, store.value, dtype), dtype))
+        scope.registers(store.buffer).write_rows(scope.span, row, bits[None])
+    elif active.any():
         bits = scope.where(active, to_bits(_typed(scope, store.value, dtype), dtype))
         scope.memory(store.buffer).write(scope.access(active, store.index), bits)
 
 
 def _move(move: Move, scope: Scope) -> None:
     source, destination = scope.memory(move.source), scope.memory(move.destination)
-    if move.source.dtype is not move.destination.dtype:
-        raise scope.misbehaviour(f"puts {move.source.dtype} where {move.destination.dtype} belongs")
+    scope.require_dtype(move.source.dtype, move.destination.dtype)
     if (width := move.count * move.source.dtype.size) not in (2, 4, 8, 16):
         raise scope.misbehaviour(f"moves {width} bytes at once")
     active = scope.holds(move.mask)
     asynchronous = (move.source.memory, move.destination.memory) == (Memory.GLOBAL, Memory.SHARED)
+    agent = Agent.MOVE if asynchronous else Agent.THREAD
     if active.any():
-        reading, writing = (scope.access(active, start, move.count, asynchronous) for start in (move.start, move.to))
+        reading, writing = (scope.access(active, start, move.count, agent) for start in (move.start, move.to))
         source.require_aligned(reading)
         destination.require_aligned(writing)
         destination.write(writing, source.read(reading))

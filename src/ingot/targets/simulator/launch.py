@@ -10,10 +10,15 @@ import numpy as np
 
 from ingot.errors import SimulationError
 from ingot.index import evaluate
-from ingot.ir.loops import Declare, Kernel, statements
+from ingot.ir.dtypes import DType
+from ingot.ir.instructions import BoxStore, Instruction, TensorMap
+from ingot.ir.loops import Barrier, Declare, Kernel, Specialise, statements
+from ingot.ir.machine import WARP
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import const
-from ingot.targets.simulator.execute import Executor
+from ingot.targets.simulator.boxes import Tensor
+from ingot.targets.simulator.cluster import Cluster
+from ingot.targets.simulator.execute import ClusterExecutor, Executor
 from ingot.targets.simulator.scope import Scope
 from ingot.targets.simulator.storage import Shared, Storage, global_memory
 from ingot.targets.simulator.wave import MOST_BLOCKS, MOST_THREADS, Wave
@@ -37,16 +42,33 @@ def _launch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
     symbols = _symbols(kernel, arguments[count:])
     parameters = {b: _parameter(kernel, b, a, symbols) for b, a in zip(kernel.parameters, arguments, strict=False)}
     _require_disjoint(kernel, [storage for buffer, storage in parameters.items() if buffer.memory is Memory.GLOBAL])
+    tensors = {tensor: _tensor(kernel, tensor, parameters, symbols) for tensor in kernel.tensor_maps}
 
-    executor, step = Executor(kernel.name, Random(seed)), _blocks_per_wave(kernel)
-    firsts = range(0, blocks, step)
+    plain, random = _is_plain(kernel), Random(seed)
+    if not plain and (blocks % kernel.cluster or threads % WARP):
+        raise _refusal(kernel, f"{blocks} blocks of {threads} threads, which are not whole clusters of whole warps")
+    signals = sum(int(buffer.size) for buffer in kernel.shared if buffer.dtype is DType.U64)
+    barriers_fence = any(isinstance(statement, BoxStore) for statement in statements(kernel.body))
+    firsts = range(0, blocks, _blocks_per_wave(kernel) if plain else kernel.cluster)
     with np.errstate(all="ignore"):
-        for first in executor.random.sample(firsts, len(firsts)):
-            wave = Wave(np.arange(first, min(first + step, blocks)), threads)
-            names = symbols | {kernel.block: wave.blocks[:, None], kernel.thread: np.arange(threads)[None, :]}
+        for first in random.sample(firsts, len(firsts)):
+            members = np.arange(first, min(first + firsts.step, blocks))
+            if plain:
+                wave, executor = Wave(members, threads), Executor(kernel.name, random)
+            else:
+                wave = Cluster(members, threads, min(signals, MOST_THREADS))
+                executor = ClusterExecutor(kernel.name, random, wave, tensors, barriers_fence)
+            names = symbols | {kernel.block: members[:, None], kernel.thread: np.arange(threads)[None, :]}
             storage = parameters | {buffer: Shared(buffer, wave) for buffer in kernel.shared}
-            for _ in executor.run(kernel.body, Scope(wave, wave.lanes, frozenset(names), names, storage)):
-                pass
+            executor.complete(kernel.body, Scope(wave, wave.lanes, frozenset(names), names, storage))
+
+
+def _is_plain(kernel: Kernel) -> bool:
+    """Whether its threads meet only at barriers of a whole block."""
+    return kernel.cluster == 1 and not any(
+        isinstance(s, Specialise | Instruction) or (isinstance(s, Barrier) and s.threads)
+        for s in statements(kernel.body)
+    )
 
 
 def _blocks_per_wave(kernel: Kernel) -> int:
@@ -72,6 +94,18 @@ def _parameter(kernel: Kernel, buffer: Buffer, argument: Any, symbols: dict[Any,
     if size and argument % buffer.alignment:
         raise _refusal(kernel, f"`{buffer}` at {argument:#x}, which is misaligned for {buffer.alignment} bytes")
     return global_memory(buffer, size, argument, buffer in kernel.written)
+
+
+def _tensor(kernel: Kernel, tensor: TensorMap, parameters: dict[Buffer, Storage], symbols: dict[Any, Any]) -> Tensor:
+    if tensor.buffer not in parameters:
+        raise _refusal(kernel, f"the tensor map `{tensor}` of `{tensor.buffer}`, which is no parameter")
+    needed = {leaf for e in (tensor.offset, *tensor.extents, *tensor.strides) for leaf in e.leaves}
+    if missing := needed - symbols.keys():
+        raise _refusal(kernel, f"no value for {min(missing, key=str)}, which the tensor map `{tensor}` needs")
+    encoded = Tensor.of(tensor, symbols)
+    if flaw := next(encoded.flaws(parameters[tensor.buffer].address), None):
+        raise _refusal(kernel, f"the tensor map `{tensor}`, which {flaw}")
+    return encoded
 
 
 def _require_disjoint(kernel: Kernel, parameters: Sequence[Storage]) -> None:

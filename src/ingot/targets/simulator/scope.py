@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from ingot.index import Expr, Leaf, Loaded, Predicate, evaluate, polynomial
-from ingot.ir.dtypes import convert, from_bits, to_bits
+from ingot.ir.dtypes import DType, convert, from_bits, to_bits
+from ingot.ir.instructions import WARP_GROUP
 from ingot.ir.machine import WARP
-from ingot.ir.memory import Buffer
+from ingot.ir.memory import Buffer, Memory
 from ingot.ir.ops import OPS
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Temp, Value
-from ingot.targets.simulator.storage import Access, Bits, Storage
-from ingot.targets.simulator.wave import Integers, Misbehaviour, Wave
+from ingot.targets.simulator.registers import Registers
+from ingot.targets.simulator.storage import Bits, Storage
+from ingot.targets.simulator.wave import Access, Agent, Integers, Misbehaviour, Wave
 
 
 @dataclass
@@ -37,6 +40,39 @@ class Scope:
         names = {name: v[chosen] if np.ndim(v) and len(v) > 1 else v for name, v in self.names.items()}
         return Scope(self.wave, self.lanes[chosen], self.fixed, names, dict(self.storage))
 
+    def warp_groups(self) -> Iterator[Scope]:
+        """A scope for each warp group of each block."""
+        blocks, threads = self.lanes.shape
+        if threads % WARP_GROUP:
+            raise self.misbehaviour(f"is one of {threads} threads, which are not whole warp groups")
+        if self.lanes.size == WARP_GROUP:
+            yield self
+            return
+        for block in range(blocks):
+            for first in range(0, threads, WARP_GROUP):
+                part = slice(block, block + 1), slice(first, first + WARP_GROUP)
+                names = {
+                    n: np.broadcast_to(v, self.lanes.shape)[part] if np.ndim(v) else v for n, v in self.names.items()
+                }
+                yield Scope(self.wave, self.lanes[part], self.fixed, names, dict(self.storage))
+
+    @cached_property
+    def span(self) -> slice:
+        """The lanes, which must be consecutive."""
+        if not self.is_consecutive:
+            raise self.misbehaviour(
+                "uses a matrix instruction in a branch that a block between two others does not take"
+            )
+        return slice(int(self.lanes[0, 0]), int(self.lanes[-1, -1]) + 1)
+
+    @cached_property
+    def is_consecutive(self) -> bool:
+        return bool(self.lanes[-1, -1] - self.lanes[0, 0] + 1 == self.lanes.size)
+
+    def require_dtype(self, given: DType, wanted: DType) -> None:
+        if given is not wanted:
+            raise self.misbehaviour(f"puts {given} where {wanted} belongs")
+
     def misbehaviour(self, deed: str) -> Misbehaviour:
         return Misbehaviour(self.lanes[0, 0], deed)
 
@@ -51,6 +87,20 @@ class Scope:
         if buffer not in self.storage:
             raise self.misbehaviour(f"uses `{buffer}`, which is not declared here")
         return self.storage[buffer]
+
+    def registers(self, buffer: Buffer) -> Registers:
+        if not isinstance(storage := self.memory(buffer), Registers):
+            raise self.misbehaviour(f"uses `{buffer}` where registers belong")
+        return storage
+
+    def uniform(self, e: Expr) -> int:
+        """The value of an index that all the threads must agree on."""
+        value = self.index(e)
+        if not isinstance(value, np.ndarray):
+            return int(value)
+        if (differs := value != value.flat[0]).any():
+            raise Misbehaviour(self.where(differs, self.lanes)[0], f"has another value of {e} than its neighbours")
+        return int(value.flat[0])
 
     def index(self, e: Expr) -> Any:
         steady, changing = _split(e, self.fixed)
@@ -98,12 +148,21 @@ class Scope:
             values = np.broadcast_to(values, self.lanes.shape)
         return values.ravel() if active.all() else values[np.broadcast_to(active, self.lanes.shape)]
 
-    def access(self, active: Any, start: Expr, count: int = 1, asynchronous: bool = False) -> Access:
+    def access(self, active: Any, start: Expr, count: int = 1, agent: Agent = Agent.THREAD) -> Access:
         elements = self.where(active, self.index(start)) + np.arange(count)[:, None]
-        return Access(self.wave, self.where(active, self.lanes), elements, asynchronous)
+        return Access(self.wave, self.where(active, self.lanes), elements, agent)
+
+    def row(self, buffer: Buffer, index: Expr, active: Any) -> int | None:
+        """The index, if it is a register that all of a run of lanes use."""
+        if buffer.memory is Memory.REGISTERS and active is np.True_ and self.is_consecutive:
+            at = self.index(index)
+            return None if isinstance(at, np.ndarray) else int(at)
+        return None
 
     def _load(self, load: Load) -> Bits:
         active = self.holds(load.mask)
+        if (row := self.row(load.buffer, load.index, active)) is not None:
+            return self.registers(load.buffer).read_rows(self.span, row, 1).reshape(self.lanes.shape).copy()
         found = self.memory(load.buffer).read(self.access(active, load.index))
         if found.size == self.lanes.size:
             return found.reshape(self.lanes.shape)

@@ -1,36 +1,15 @@
 """Simulated memory. Each kind holds raw bits, and refuses the accesses that are wrong for it."""
 
 import ctypes
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingot.ir.memory import Buffer
-from ingot.targets.simulator.wave import ASYNCHRONOUS, BLOCK, EPOCH, Integers, Misbehaviour, Wave, author, unordered
+from ingot.targets.simulator.wave import BLOCK, EPOCH, Access, Integers, Misbehaviour, Wave, author
 
 Bits = NDArray[Any]
-
-
-@dataclass
-class Access:
-    """Each of `lanes` touches the elements in its column of `elements`."""
-
-    wave: Wave
-    lanes: Integers
-    elements: Integers
-    asynchronous: bool = False
-
-    @cached_property
-    def stamps(self) -> Integers:
-        return self.wave.stamps[self.lanes]
-
-    @property
-    def recorded(self) -> Integers:
-        """The stamps that later accesses are held against."""
-        return self.stamps | ASYNCHRONOUS if self.asynchronous else self.stamps
 
 
 class Storage:
@@ -61,84 +40,77 @@ class Storage:
         return access.elements
 
     def _refuse(self, access: Access, wrong: Any, verb: str, reason: str, others: Integers | None = None) -> None:
-        if wrong.any():
+        if np.count_nonzero(wrong):
             column, row = np.argwhere(wrong.T)[0]
             other = "" if others is None else f" by {author(int(others[row, column]))}"
-            element = f"{self.buffer}[{access.elements[row, column]}]"
+            element = f"{self.buffer}[{access.elements[row % len(access.elements), column]}]"
             raise Misbehaviour(access.lanes[column], f"{verb} {element}, {reason}{other}")
 
 
-class Registers(Storage):
-    """One copy per lane."""
-
-    def __init__(self, buffer: Buffer, wave: Wave) -> None:
-        super().__init__(buffer, int(buffer.size), _fresh(buffer, wave.lanes.size))
-        self.written = np.zeros(len(self.bits), bool)
-
-    def read(self, access: Access) -> Bits:
-        at = self._locate(access, "reads")
-        self._refuse(access, ~self.written[at], "reads", "which is unwritten")
-        return self.bits[at]
-
-    def write(self, access: Access, bits: Bits) -> None:
-        at = self._locate(access, "writes")
-        self.bits[at], self.written[at] = bits, True
-
-    def _positions(self, access: Access) -> Integers:
-        return access.elements * access.wave.lanes.size + access.lanes
-
-
 class Contended(Storage):
-    """Memory that several threads can write. Each element keeps the stamps of its last writer and of two readers.
+    """Memory that several threads can write. Each element keeps the stamps of its last writer and of some readers.
 
-    The readers are the one with the highest block and thread, and the one with the lowest, each from its block's latest
-    epoch. A write that is unordered with any earlier read is unordered with one of these two.
+    Of each party's readers, it keeps the one with the highest block and thread and the one with the lowest, each from
+    its block's latest epoch. Where threads meet only at barriers, a write that is unordered with any earlier read is
+    unordered with one of these two.
 
     An asynchronous write is stored at once: any access that could tell the difference is a race.
     """
 
-    _LOWEST_FIRST = (2**63 - BLOCK) | (EPOCH - 1)  # xor with this reverses the order of blocks and of threads
+    _FLIPS = (0, (2**63 - BLOCK) | (EPOCH - 1))  # xor with the second reverses the order of blocks and of threads
 
     def __init__(self, buffer: Buffer, size: int, bits: Bits, address: int | None = None) -> None:
         super().__init__(buffer, size, bits, address)
         self.writer = np.zeros(len(bits), np.int64)
-        self.readers: dict[int, Integers] = {}
+        self.readers: dict[tuple[int, int], Integers] = {}  # by flip and party
 
     def read(self, access: Access) -> Bits:
         at = self._locate(access, "reads")
-        self._require_after(access, self.writer[at], "reads", "write")
-        self.readers = self.readers or {flip: np.zeros(len(self.bits), np.int64) for flip in (0, self._LOWEST_FIRST)}
-        for flip, greatest in self.readers.items():
-            np.maximum.at(greatest, at.ravel(), np.tile(access.recorded ^ flip, len(at)))
+        self._require_written(access, self.writer[at], "reads")
+        for party, lanes in access.wave.parties(access):
+            elements, stamps = at[:, lanes].ravel(), access.stamps[lanes]
+            for flip in self._FLIPS:
+                if (flip, party) not in self.readers:
+                    self.readers[flip, party] = np.zeros(len(self.bits), np.int64)
+                np.maximum.at(self.readers[flip, party], elements, (stamps ^ flip)[None].repeat(len(at), 0).ravel())
         return self.bits[at]
 
     def write(self, access: Access, bits: Bits) -> None:
         at = self._locate(access, "writes")
-        self._require_after(access, self.writer[at], "writes", "write")
-        for flip, greatest in self.readers.items():
-            kept = greatest[at]
-            self._require_after(access, np.where(kept == 0, 0, kept ^ flip), "writes", "read")
-        self.bits[at], self.writer[at] = bits, access.recorded
+        self._require_written(access, self.writer[at], "writes")
+        for (flip, _), greatest in self.readers.items():
+            if np.count_nonzero(kept := greatest[at]):
+                self._require_after(access, np.where(kept == 0, 0, kept ^ flip), "writes", "read")
+        self.bits[at], self.writer[at] = bits, access.stamps
         winners = self.writer[at]  # of two lanes that wrote one element just now, one has lost
-        self._refuse(access, winners != access.recorded, "writes", "in a race with a write", winners)
+        self._refuse(access, winners != access.stamps, "writes", "in a race with a write", winners)
+
+    def _require_written(self, access: Access, writers: Integers, verb: str) -> None:
+        self._require_after(access, writers, verb, "write")
 
     def _require_after(self, access: Access, earlier: Integers, verb: str, kind: str) -> None:
-        self._refuse(access, unordered(earlier, access.stamps), verb, f"in a race with a {kind}", earlier)
+        self._refuse(access, access.wave.unordered(earlier, access), verb, f"in a race with a {kind}", earlier)
 
 
 class Shared(Contended):
     """One copy per block."""
 
     def __init__(self, buffer: Buffer, wave: Wave) -> None:
-        super().__init__(buffer, int(buffer.size), _fresh(buffer, len(wave.blocks)))
+        super().__init__(buffer, int(buffer.size), fresh(buffer, len(wave.blocks)))
 
-    def read(self, access: Access) -> Bits:
-        bits = super().read(access)
-        self._refuse(access, self.writer[self._positions(access)] == 0, "reads", "which is unwritten")
-        return bits
+    def credit(self, access: Access) -> None:
+        """Gives an earlier write the stamps that the access has now."""
+        self.writer[self._positions(access)] = access.stamps
+
+    def _require_written(self, access: Access, writers: Integers, verb: str) -> None:
+        super()._require_written(access, writers, verb)
+        if verb == "reads":
+            self._refuse(access, writers == 0, verb, "which is unwritten")
+        self._refuse(access, access.wave.unfenced(writers, access), verb, "with no ProxyFence since a write", writers)
 
     def _positions(self, access: Access) -> Integers:
-        return access.elements + access.lanes // access.wave.threads * self.size
+        owners = access.lanes // access.wave.threads if access.owners is None else access.owners
+        return access.elements + owners * self.size
 
 
 def global_memory(buffer: Buffer, size: int, address: int, writable: bool) -> Storage:
@@ -147,5 +119,5 @@ def global_memory(buffer: Buffer, size: int, address: int, writable: bool) -> St
     return (Contended if writable else Storage)(buffer, size, bits, address)
 
 
-def _fresh(buffer: Buffer, copies: int) -> Bits:
+def fresh(buffer: Buffer, copies: int) -> Bits:
     return np.empty(int(buffer.size) * copies, f"uint{buffer.dtype.bits}")

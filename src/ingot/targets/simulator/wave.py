@@ -1,33 +1,82 @@
 """The threads that are simulated at once, and the stamps that say who made an access, and when.
 
-A stamp packs, from high bits to low: the block, its epoch (how many barriers it has passed, plus one), a flag for an
-asynchronous access, and the thread. No stamp is zero.
+A stamp packs, from high bits to low: the block, the thread's epoch (how often it has synchronised, plus one), the agent
+that made the access on the thread's behalf, and the thread. No stamp is zero.
 """
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 MOST_THREADS = 1 << 10
-ASYNCHRONOUS = MOST_THREADS  # such an access is unordered even with its own thread, until the next barrier
-EPOCH = 2 * ASYNCHRONOUS
+EPOCH = MOST_THREADS << 3
 BLOCK = EPOCH << 22
 MOST_BLOCKS = 2**63 // BLOCK
 
 
+class Agent(IntEnum):
+    """What touches memory. All but the first are asynchronous: unordered even with the thread that started them."""
+
+    THREAD = 0
+    MOVE = 1
+    PRODUCT = 2  # the rest reach shared memory through the asynchronous proxy
+    BOX_SOURCE = 3
+    BOX_DESTINATION = 4  # a write to global memory, for which nothing in the kernel waits
+    BOX_LOAD = 5  # its stamp holds a signal and a phase, in place of a thread and an epoch
+
+
+@dataclass
+class Access:
+    """Each of `lanes` touches the elements in its column of `elements`."""
+
+    wave: "Wave"
+    lanes: Integers
+    elements: Integers
+    agent: Agent = Agent.THREAD
+    owners: Any = None  # which blocks of the wave hold the shared memory, if not the lanes' own
+
+    @cached_property
+    def stamps(self) -> Integers:
+        """What later accesses are held against."""
+        stamps = self.wave.stamps[self.lanes]
+        return stamps + self.agent * MOST_THREADS if self.agent else stamps
+
+
 class Wave:
-    """Some blocks of a launch. Their threads are numbered in one run, as *lanes*."""
+    """Some blocks of a launch, whose threads meet only at barriers of a whole block.
+
+    The threads are numbered in one run, as *lanes*.
+    """
 
     def __init__(self, blocks: Integers, threads: int) -> None:
         self.blocks, self.threads = blocks, threads
         self.lanes = np.arange(len(blocks) * threads).reshape(-1, threads)
         self.stamps = (blocks[:, None] * BLOCK + EPOCH + np.arange(threads)).ravel()
 
-    def pass_barrier(self, lanes: Integers) -> None:
+    def advance(self, lanes: Any) -> None:
         self.stamps[lanes] += EPOCH
+
+    def unordered(self, earlier: Integers, access: Access) -> Flags:
+        """Whether a card could make the accesses in either order. Zero stands for no access."""
+        differing = earlier ^ self.stamps[access.lanes]
+        result: Flags = (earlier != 0) & ((differing >= BLOCK) | ((differing != 0) & (differing < EPOCH)))
+        return result
+
+    def unfenced(self, written: Integers, access: Access) -> Flags:
+        """Whether the access goes through the asynchronous proxy, to which no fence has shown the write."""
+        return np.zeros((), bool)
+
+    def parties(self, access: Access) -> Iterable[tuple[int, slice]]:
+        """Divides the lanes of an access among parties. Within a party and a block, epochs advance together."""
+        return [(0, slice(None))]
 
 
 class Misbehaviour(Exception):
@@ -38,13 +87,17 @@ class Misbehaviour(Exception):
         self.lane = int(lane)
 
 
-def unordered(earlier: Integers, later: Integers) -> NDArray[np.bool_]:
-    """Whether a card could make the two accesses in either order. Zero stands for no access."""
-    differing = earlier ^ later
-    result: NDArray[np.bool_] = (earlier != 0) & ((differing >= BLOCK) | ((differing != 0) & (differing < EPOCH)))
-    return result
+_UNFINISHED = {
+    Agent.THREAD: "",
+    Agent.MOVE: ", whose asynchronous move is still in flight",
+    Agent.PRODUCT: ", whose product may still be running",
+    Agent.BOX_SOURCE: ", whose BoxStore may still be reading",
+    Agent.BOX_DESTINATION: ", whose BoxStore may still be writing",
+}
 
 
 def author(stamp: int) -> str:
-    who = f"block {stamp // BLOCK}, thread {stamp % MOST_THREADS}"
-    return f"{who}, whose asynchronous move is still in flight" if stamp & ASYNCHRONOUS else who
+    agent = Agent(stamp % EPOCH // MOST_THREADS)
+    if agent is Agent.BOX_LOAD:
+        return f"a BoxLoad into block {stamp // BLOCK}, which may not have landed"
+    return f"block {stamp // BLOCK}, thread {stamp % MOST_THREADS}{_UNFINISHED[agent]}"

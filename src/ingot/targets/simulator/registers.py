@@ -1,0 +1,87 @@
+"""Simulated registers: a row for each element, and a column for each lane."""
+
+from typing import Any
+
+import numpy as np
+
+from ingot.ir.memory import Buffer
+from ingot.targets.simulator.storage import Bits, Storage, fresh
+from ingot.targets.simulator.wave import Access, Integers, Misbehaviour, Wave
+
+# Who has an element. A positive number is the batch of the last product that added to it.
+ORDINARY, OFFERED = 0, -1
+_LENT = "which a product may still be using: no AwaitProducts has handed it back"
+
+
+class Registers(Storage):
+    """Besides any access, it takes those to whole rows of a run of lanes, which are much faster."""
+
+    def __init__(self, buffer: Buffer, wave: Wave) -> None:
+        super().__init__(buffer, int(buffer.size), fresh(buffer, wave.lanes.size))
+        self.lanes = wave.lanes.ravel()
+        self.rows = self.bits.reshape(self.size, len(self.lanes))
+        self.written = np.zeros(self.rows.shape, bool)
+        self.holder: Any = None  # until a product may want them
+
+    def read(self, access: Access) -> Bits:
+        at = self._locate(access, "reads")
+        self._refuse(access, ~self.written.ravel()[at], "reads", "which is unwritten")
+        if self.holder is not None:
+            self._refuse(access, self.holder.ravel()[at] > 0, "reads", _LENT)
+        return self.bits[at]
+
+    def write(self, access: Access, bits: Bits) -> None:
+        at = self._locate(access, "writes")
+        if self.holder is not None:
+            self._refuse(access, self.holder.ravel()[at] > 0, "writes", _LENT)
+            self.holder.ravel()[at] = ORDINARY
+        self.bits[at], self.written.ravel()[at] = bits, True
+
+    def read_rows(self, lanes: slice, start: int, count: int) -> Bits:
+        """A view, which a later write changes."""
+        at = self._rows(lanes, start, count, "reads")
+        self._refuse_rows(at, ~self.written[at], "reads", "which is unwritten")
+        if self.holder is not None:
+            self._refuse_rows(at, self.holder[at] > 0, "reads", _LENT)
+        return self.rows[at]
+
+    def write_rows(self, lanes: slice, start: int, bits: Bits) -> None:
+        at = self._rows(lanes, start, len(bits), "writes")
+        if self.holder is not None:
+            self._refuse_rows(at, self.holder[at] > 0, "writes", _LENT)
+            self.holder[at] = ORDINARY
+        self.rows[at], self.written[at] = bits, True
+
+    def offer(self, lanes: slice) -> None:
+        """Lets products have what ordinary code has written so far."""
+        if self.holder is None:
+            self.holder = np.zeros(self.rows.shape, np.int32)
+        holder = self.holder[:, lanes]
+        holder[holder == ORDINARY] = OFFERED
+
+    def accumulate(self, lanes: slice, start: int, terms: Any, batch: int) -> None:
+        at = self._rows(lanes, start, len(terms), "adds to")
+        self._refuse_rows(at, ~self.written[at], "adds to", "which is unwritten")
+        unoffered = self.written[at] if self.holder is None else self.holder[at] == ORDINARY
+        self._refuse_rows(at, unoffered, "adds to", "with no BeginProducts since ordinary code had it")
+        self.rows.view(np.float32)[at] += terms
+        self.holder[at] = batch
+
+    def take_back(self, lanes: slice, finished: int) -> None:
+        if self.holder is not None:
+            holder = self.holder[:, lanes]
+            holder[(holder > 0) & (holder <= finished)] = ORDINARY
+
+    def _positions(self, access: Access) -> Integers:
+        return access.elements * len(self.lanes) + access.lanes
+
+    def _rows(self, lanes: slice, start: int, count: int, verb: str) -> tuple[slice, slice]:
+        if not 0 <= start <= self.size - count:
+            element = f"{self.buffer}[{start if start < 0 else max(start, self.size)}]"
+            raise Misbehaviour(lanes.start, f"{verb} {element}, which is out of bounds: the size is {self.size}")
+        return slice(start, start + count), lanes
+
+    def _refuse_rows(self, at: tuple[slice, slice], wrong: Any, verb: str, reason: str) -> None:
+        if np.count_nonzero(wrong):
+            column, row = np.argwhere(wrong.T)[0]
+            raise Misbehaviour(at[1].start + column, f"{verb} {self.buffer}[{at[0].start + row}], {reason}")
