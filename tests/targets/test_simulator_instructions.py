@@ -101,7 +101,7 @@ class Matmul:
         return row * piece * 8 + xor(column // piece, row % 8) * piece + column % piece
 
     def producer(self):
-        t, (m, n, k) = var("p", 128), self.sizes
+        t, (m, n, k) = var("p", 1 if self.boxes and self.cluster == 1 else 128), self.sizes
         full, first, rank = place(FULL, self.count % SLOTS), equal(t, 0), self.block % self.cluster
         at_m, at_n, at_k = self.block * self.rows, self.tile * 64, self.step * self.line
         if self.boxes:

@@ -79,8 +79,8 @@ class Cluster(Wave):
         return [(int(warps[a]) * len(Agent) + access.agent, slice(a, b)) for a, b in pairwise(edges) if a < b]
 
     def _unknown(self, earlier: Integers, access: Access, row: int, own_until: Any) -> Flags:
-        if (earlier == earlier[:1]).all():  # as after most wide accesses
-            earlier = earlier[:1]
+        if (earlier == earlier[..., :1, :]).all():  # as after most wide accesses
+            earlier = earlier[..., :1, :]
         columns, epochs, warps = self.column(earlier), epoch_of(earlier), access.lanes // WARP
         inside = columns.view(np.uint64) < self.clocks.shape[2]
         if access.agent is Agent.PRODUCT:  # any warp of the group may be the one to start it

@@ -1,7 +1,7 @@
 """What each statement does. Where threads part ways, each group of them gets a `Scope` and a generator of its own."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -78,7 +78,7 @@ class Executor:
 
     def _loop(self, loop: For, scope: Scope) -> Group:
         extents, done = _per_block(scope, scope.index(loop.var.extent)), 0
-        for end in np.unique(extents[extents > 0]).tolist():  # blocks drop out as their loops end
+        for end in sorted(set(extents[extents > 0].tolist())):  # blocks drop out as their loops end
             running = scope.of_blocks(extents >= end)
             for counter in range(done, end):
                 inner = running.nested()
@@ -147,12 +147,15 @@ class ClusterExecutor(Executor):
 
     def _roles(self, specialise: Specialise, scope: Scope) -> Iterator[Group]:
         sizes = [int(role.thread.extent) for role in specialise.roles]
-        if sum(sizes) != scope.lanes.shape[1] or any(size % WARP_GROUP for size in sizes):
-            raise scope.misbehaviour(f"shares out {scope.lanes.shape[1]} threads as {sizes}")
         places = [(role, first) for role in specialise.roles for first in range(0, int(role.thread.extent), WARP_GROUP)]
-        for group, (role, first) in zip(scope.warp_groups(), places * len(scope.lanes), strict=True):
-            names = group.names | {role.thread: np.arange(first, first + WARP_GROUP)[None, :]}
-            yield self.run(role.body, replace(group.nested(), names=names, fixed=group.fixed | {role.thread}))
+        if len(places) * WARP_GROUP != scope.lanes.shape[1]:
+            raise scope.misbehaviour(f"shares out {scope.lanes.shape[1]} threads as {sizes}")
+        for block in range(len(scope.lanes)):
+            for at, (role, first) in enumerate(places):
+                threads = np.arange(first, min(first + WARP_GROUP, int(role.thread.extent)))
+                group = scope.of_threads(block, at * WARP_GROUP, len(threads))
+                group.names[role.thread], group.fixed = threads[None, :], group.fixed | {role.thread}
+                yield self.run(role.body, group)
 
 
 def _located(wrong: Misbehaviour, statement: Statement, scope: Scope) -> str:

@@ -32,6 +32,7 @@ WORD = 4  # bytes
 
 
 def load_fragments(load: LoadFragments, scope: Scope) -> None:
+    scope.require_whole_warps()
     dtype, source = load.source.buffer.dtype, scope.memory(load.source.buffer)
     scope.require_dtype(dtype, load.destination.buffer.dtype)
     if load.source.buffer.memory is not Memory.SHARED:
@@ -48,6 +49,7 @@ def load_fragments(load: LoadFragments, scope: Scope) -> None:
 def warp_product(product: WarpProduct, scope: Scope) -> None:
     dtype = _operand_type(product.left.buffer, product.right.buffer, (product.accumulator,), scope)
     packed = WORD // dtype.size
+    scope.require_whole_warps()
 
     def words(place: Place, count: int) -> Any:
         registers, start = _registers(place, scope)

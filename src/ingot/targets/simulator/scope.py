@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -31,7 +30,7 @@ class Scope:
     known: dict[Expr, Any] = field(default_factory=dict)  # the values of expressions of `fixed` leaves
 
     def nested(self) -> Scope:
-        return replace(self, names=dict(self.names), storage=dict(self.storage))
+        return Scope(self.wave, self.lanes, self.fixed, dict(self.names), dict(self.storage), self.known)
 
     def of_blocks(self, chosen: Any) -> Scope:
         """A nested scope for the blocks where `chosen` is true."""
@@ -40,21 +39,25 @@ class Scope:
         names = {name: v[chosen] if np.ndim(v) and len(v) > 1 else v for name, v in self.names.items()}
         return Scope(self.wave, self.lanes[chosen], self.fixed, names, dict(self.storage))
 
-    def warp_groups(self) -> Iterator[Scope]:
+    def of_threads(self, block: int, first: int, count: int) -> Scope:
+        """A nested scope for a run of the threads of one block."""
+        part = slice(block, block + 1), slice(first, first + count)
+        names = {n: np.broadcast_to(v, self.lanes.shape)[part] if np.ndim(v) else v for n, v in self.names.items()}
+        return Scope(self.wave, self.lanes[part], self.fixed, names, dict(self.storage))
+
+    def warp_groups(self) -> list[Scope]:
         """A scope for each warp group of each block."""
         blocks, threads = self.lanes.shape
         if threads % WARP_GROUP:
             raise self.misbehaviour(f"is one of {threads} threads, which are not whole warp groups")
         if self.lanes.size == WARP_GROUP:
-            yield self
-            return
-        for block in range(blocks):
-            for first in range(0, threads, WARP_GROUP):
-                part = slice(block, block + 1), slice(first, first + WARP_GROUP)
-                names = {
-                    n: np.broadcast_to(v, self.lanes.shape)[part] if np.ndim(v) else v for n, v in self.names.items()
-                }
-                yield Scope(self.wave, self.lanes[part], self.fixed, names, dict(self.storage))
+            return [self]
+        firsts = range(0, threads, WARP_GROUP)
+        return [self.of_threads(block, first, WARP_GROUP) for block in range(blocks) for first in firsts]
+
+    def require_whole_warps(self) -> None:
+        if spare := self.lanes.shape[1] % WARP:
+            raise Misbehaviour(self.lanes[0, -1], f"is in a warp of only {spare} threads, and needs all {WARP}")
 
     @cached_property
     def span(self) -> slice:
@@ -146,7 +149,9 @@ class Scope:
         """The flat list of the values of the lanes that are `active`."""
         if np.shape(values) != self.lanes.shape:
             values = np.broadcast_to(values, self.lanes.shape)
-        return values.ravel() if active.all() else values[np.broadcast_to(active, self.lanes.shape)]
+        return (
+            values.ravel() if active is np.True_ or active.all() else values[np.broadcast_to(active, self.lanes.shape)]
+        )
 
     def access(self, active: Any, start: Expr, count: int = 1, agent: Agent = Agent.THREAD) -> Access:
         elements = self.where(active, self.index(start)) + np.arange(count)[:, None]
@@ -172,8 +177,7 @@ class Scope:
 
     def _shuffle(self, shuffle: Shuffle) -> Any:
         threads = self.lanes.shape[1]
-        if threads % WARP:
-            raise Misbehaviour(self.lanes[0, -1], f"shuffles in a warp of only {threads % WARP} threads")
+        self.require_whole_warps()
         if not 0 <= shuffle.distance < WARP:
             raise self.misbehaviour("shuffles with a lane outside its warp")
         return np.broadcast_to(self.value(shuffle.source), self.lanes.shape)[:, np.arange(threads) ^ shuffle.distance]

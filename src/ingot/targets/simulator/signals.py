@@ -118,7 +118,7 @@ class Synchroniser:
         parities = scope.where(everyone, scope.index(wait.parity))
         for signal, _, chosen in self._named(wait.signal, scope, everyone):
             lanes, parity = scope.lanes.ravel()[chosen], parities[chosen]
-            if (chosen.reshape(-1, WARP) != chosen[::WARP, None]).any() or (parity != parity[0]).any():
+            if (chosen != chosen[::WARP].repeat(WARP)[: len(chosen)]).any() or (parity != parity[0]).any():
                 raise Misbehaviour(lanes[0], "waits for another signal or phase than its neighbours")
             if parity[0] not in (0, 1):
                 raise Misbehaviour(lanes[0], f"waits for the parity {parity[0]}")

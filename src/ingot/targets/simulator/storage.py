@@ -1,13 +1,14 @@
 """Simulated memory. Each kind holds raw bits, and refuses the accesses that are wrong for it."""
 
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ingot.ir.memory import Buffer
-from ingot.targets.simulator.wave import BLOCK, EPOCH, Access, Integers, Misbehaviour, Wave, author
+from ingot.targets.simulator.wave import BLOCK, EPOCH, Access, Agent, Integers, Misbehaviour, Wave, author
 
 Bits = NDArray[Any]
 
@@ -43,7 +44,7 @@ class Storage:
         if np.count_nonzero(wrong):
             column, row = np.argwhere(wrong.T)[0]
             other = "" if others is None else f" by {author(int(others[row, column]))}"
-            element = f"{self.buffer}[{access.elements[row % len(access.elements), column]}]"
+            element = f"{self.buffer}[{access.elements[row, column]}]"
             raise Misbehaviour(access.lanes[column], f"{verb} {element}, {reason}{other}")
 
 
@@ -69,7 +70,7 @@ class Contended(Storage):
         self._require_written(access, self.writer[at], "reads")
         for party, lanes in access.wave.parties(access):
             elements, stamps = at[:, lanes].ravel(), access.stamps[lanes]
-            for flip in self._FLIPS:
+            for flip in self._FLIPS[: 1 if access.agent is Agent.PRODUCT else 2]:  # a group's products have one maker
                 if (flip, party) not in self.readers:
                     self.readers[flip, party] = np.zeros(len(self.bits), np.int64)
                 np.maximum.at(self.readers[flip, party], elements, (stamps ^ flip)[None].repeat(len(at), 0).ravel())
@@ -78,12 +79,20 @@ class Contended(Storage):
     def write(self, access: Access, bits: Bits) -> None:
         at = self._locate(access, "writes")
         self._require_written(access, self.writer[at], "writes")
-        for (flip, _), greatest in self.readers.items():
-            if np.count_nonzero(kept := greatest[at]):
-                self._require_after(access, np.where(kept == 0, 0, kept ^ flip), "writes", "read")
+        if readers := list(self._take_readers(at)):
+            earlier = np.stack(readers)
+            for racing in earlier[access.wave.unordered(earlier, access).any(axis=(1, 2))]:
+                self._require_after(access, racing, "writes", "read")
         self.bits[at], self.writer[at] = bits, access.stamps
         winners = self.writer[at]  # of two lanes that wrote one element just now, one has lost
         self._refuse(access, winners != access.stamps, "writes", "in a race with a write", winners)
+
+    def _take_readers(self, at: Integers) -> Iterator[Integers]:
+        """They can be forgotten: what follows this write must be ordered after it, and so after them."""
+        for (flip, _), greatest in self.readers.items():
+            if np.count_nonzero(kept := greatest[at]):
+                greatest[at] = 0
+                yield np.where(kept == 0, 0, kept ^ flip) if flip else kept
 
     def _require_written(self, access: Access, writers: Integers, verb: str) -> None:
         self._require_after(access, writers, verb, "write")
