@@ -78,7 +78,7 @@ class Function:
             raise ScheduleError(f"The function cannot be traced as one graph of these arguments ({reason})") from error
         for (at, example), fake in zip(self.tensors.items(), fakes, strict=True):
             for dim in example.most:
-                if private.expression(fake.shape[dim]).is_Integer:
+                if isinstance(fake.shape[dim], int) or private.expression(fake.shape[dim]).is_Integer:
                     raise ScheduleError(
                         f"Dim {dim} of argument {at} cannot be dynamic: the function needs it to be "
                         f"{example.shape[dim]}. Make the dims that it must match dynamic too."
@@ -131,7 +131,7 @@ def _example(at: int, arg: Any, dynamic: Dynamic) -> Any:
                     f"Dim {dim!r} of argument {at}, of shape {tuple(arg.shape)}, cannot be dynamic up to {largest!r}. "
                     "Give an example whose size there is between 2 and that int."
                 )
-            most[dim % arg.dim()] = largest
+            most |= {dim % arg.dim(): largest} if largest > 2 else {}
     return Example(tuple(arg.shape), arg.stride(), arg.dtype, arg.device, most)
 
 
