@@ -68,3 +68,8 @@ def test_a_custom_op_sees_the_traced_strides_and_may_mutate(place):
     x = torch.randn(3, 4, device=place.device)
     ours, theirs = (torch.ones(4, 3, device=place.device) for _ in range(2))
     torch.testing.assert_close((place.compile(f, fullgraph=True)(x, ours), ours), (f(x, theirs), theirs))
+
+
+def test_views_of_an_input_whose_size_is_at_most_one(place):
+    x = torch.randn(5, 5, 5, device=place.device)
+    torch.testing.assert_close(place.compile(lambda x: x.chunk(5, 1), dynamic=True)(x), x.chunk(5, 1))

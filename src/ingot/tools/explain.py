@@ -34,8 +34,8 @@ def explain(
 
     def build(traced: Traced) -> Runner:
         described = compile_graph(traced.graph, resolved).describe()
-        parts = described.kernels, described.library_calls, described.buffers, described.refusals
-        sections.append(Section(traced.phase, *map(list, parts)))
+        listed = described.kernels, described.library_calls, described.buffers, described.refusals
+        sections.append(Section(traced.phase, *listed))
         handles = [mutation.destination.handle for mutation in traced.graph.mutations]
         mutated = [handle.position for handle in handles if isinstance(handle, Argument)]
 

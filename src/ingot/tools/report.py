@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -21,12 +21,12 @@ class Section:
     """One compiled graph. Training has a forward and a backward one, and each graph break adds more."""
 
     phase: str
-    kernels: list[Any]
-    library_calls: list[str]
-    buffers: list[Any]
-    refusals: list[str]
+    kernels: Sequence[Any]
+    library_calls: Sequence[str]
+    buffers: Sequence[Any]
+    refusals: Sequence[str]
 
-    def listings(self) -> Iterator[tuple[str, list[str]]]:
+    def listings(self) -> Iterator[tuple[str, Sequence[str]]]:
         """All but the kernels: each heading that has any lines, and its lines."""
         buffers = [f"{b.name}: {b.dtype} {_tuple(b.shape)}, strides {_tuple(b.strides)}" for b in self.buffers]
         listed = {"Library calls": _tally(self.library_calls), "Buffers": buffers, "Not fused": self.refusals}

@@ -60,11 +60,6 @@ def mul(site: Site, a: Operand, b: Operand) -> View:
     return site.map(lambda position: _operand(site, a, position) * _operand(site, b, position, scales=True))
 
 
-def divide_by_number(site: Site, x: Scalar, divisor: Number) -> Scalar:
-    """On a GPU, eager multiplies by the reciprocal, which it takes in double precision."""
-    return x / scalar(divisor, x.dtype) if site.on_cpu else x * (1 / scalar(divisor, DType.F64)).to(x.dtype)
-
-
 @lowers("div", "true_divide")
 def div(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None) -> View:
     def body(position: Position) -> Scalar:
@@ -73,10 +68,12 @@ def div(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None) ->
             return _floor_divide(x, _divisor(site, y))
         if not x.dtype.is_float:
             return call("quot", x, _divisor(site, y))
-        if _is_host_number(b):
-            quotient = divide_by_number(site, x, element(b, position, DType.F64) if not site.on_cpu else y)
-        else:
+        if not _is_host_number(b):
             quotient = (x / y).to(site.dtype).widen()
+        elif site.on_cpu:
+            quotient = x / y
+        else:  # eager multiplies by the reciprocal, which it takes in double precision
+            quotient = x * (1 / element(b, position, DType.F64)).to(x.dtype)
         return call("trunc", quotient) if rounding_mode else quotient
 
     return site.map(body)
@@ -195,7 +192,7 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 @pointwise("round.decimals")
 def round_decimals(x: Scalar, decimals: int) -> Scalar:
-    scale = 10.0 ** abs(static(decimals))
+    scale: float = 10.0 ** abs(static(decimals))
     return call("round", floats_only(x) * scale) / scale if decimals >= 0 else call("round", x / scale) * scale
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ingot.frontend.precision import precision_for
-from ingot.frontend.rules.arithmetic import divide_by_number, power
+from ingot.frontend.rules.arithmetic import power
 from ingot.frontend.scalars import Number, Scalar, call, clamp, op_for, scalar, where, widened
 from ingot.frontend.site import Element, Position, Site, at, axis, lowers, static
 from ingot.index import ZERO, Shape, axes_of, flatten, product
@@ -57,7 +57,12 @@ class Rows:
 
     def mean(self, element: Element) -> Element:
         total = self.fold("add", element)
-        return lambda position: divide_by_number(self.site, total(position), self.length)
+        return lambda position: self.per(total(position), self.length)
+
+    def per(self, total: Scalar, count: Number) -> Scalar:
+        """As in eager, the CPU divides and a GPU multiplies by the reciprocal."""
+        count = scalar(count, total.dtype)
+        return total / count if self.site.on_cpu else total * (1 / count)
 
     def result(self, element: Element, result: int = 0) -> View:
         """Defines a result with a value per row, with or without the reduced dims."""
@@ -161,10 +166,11 @@ def _spread(
     rows, value = Rows(site, x.shape, dim), _elements(x, x.dtype)
     center = rows.once(rows.mean(value))
     squares = rows.fold("add", lambda position: power(value(position) - center(position), 2))
-    freedom = clamp(scalar(rows.length, DType.F64) - scalar(1 if correction is None else correction, DType.F64), 0)
+    wide = widened(x.dtype)
+    freedom = clamp(scalar(rows.length, wide) - scalar(1 if correction is None else correction, wide), 0)
 
     def spread(position: Position) -> Scalar:
-        variance = divide_by_number(site, squares(position), freedom)
+        variance = rows.per(squares(position), freedom)
         return call("sqrt", variance) if root else variance
 
     return rows.result(spread) if len(site.results) == 1 else [rows.result(spread), rows.result(center, 1)]
