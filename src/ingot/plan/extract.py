@@ -79,7 +79,7 @@ def extract(group: Group, stored: set[Part], sizes: Sizes) -> Extracted:
         reads |= {result: read(funcs[-1], kept, at) for at, result in enumerate(results[member.func])}
 
     outputs: list[Output] = []
-    for batch in _batches(writes):
+    for batch in _batches(writes, group):
         axes = axes_among(batch[0][0].kept)
         bodies = rewrite([results[member.func][part] for member, part in batch], indices=renaming, replace=reads)
         name = f"result{len(funcs)}"
@@ -95,13 +95,19 @@ def extract(group: Group, stored: set[Part], sizes: Sizes) -> Extracted:
     return Extracted(fusion, tuple(buffers), origins)
 
 
-def _batches(writes: list[tuple[Member, int]]) -> list[list[tuple[Member, int]]]:
-    """Each new tensor alone, and then the updates in place: together, since each may need what another overwrites."""
-    updates: dict[frozenset[Var], list[tuple[Member, int]]] = {}
+def _batches(writes: list[tuple[Member, int]], group: Group) -> list[list[tuple[Member, int]]]:
+    """Each new tensor of full size alone, and then the rest together, by their axes.
+
+    An update in place may need what another overwrites, and a value for each row belongs to the launch that ends its row.
+    """
+    alone: list[list[tuple[Member, int]]] = []
+    together: dict[frozenset[Var], list[tuple[Member, int]]] = {}
     for member, part in writes:
-        if member.destination is not None:
-            updates.setdefault(member.kept, []).append((member, part))
-    return [[write] for write in writes if write[0].destination is None] + list(updates.values())
+        if member.destination is None and len(member.kept) == len(group.axes):
+            alone.append([(member, part)])
+        else:
+            together.setdefault(member.kept, []).append((member, part))
+    return alone + list(together.values())
 
 
 def _canonical_axes(
