@@ -15,17 +15,18 @@ from ingot.lower.visit import loaded_buffers, map_blocks, stored_buffers
 from ingot.schedule import BLOCK_AXES, Stage
 
 
-def order_updates(block: Block, stages: list[Stage], nest: Nest, grid: Grid) -> Block:
+def contended_updates(nest: Nest, grid: Grid) -> set[Buffer]:
+    """The buffers in which one thread may load an element that another stores."""
     contended: set[Buffer] = set()
-    for writer in stages:
-        for loader in (stage for stage in stages if stage is not writer and writer.overwrites(stage)):
+    for writer in nest.counters:
+        for loader in (stage for stage in nest.counters if stage is not writer and writer.overwrites(stage)):
             if _check(writer, loader, nest, grid):
                 contended.update(output.buffer for output in writer.outputs)
-    return _separate(block, contended) if contended else block
+    return contended
 
 
 def _check(writer: Stage, loader: Stage, nest: Nest, grid: Grid) -> bool:
-    """Whether one thread may load what another stores."""
+    """Refuses what no barrier can order. Returns whether one is needed."""
     levels = common_prefix([nest.paths[nest.result_of(writer)], nest.paths[Work(loader, Phase.COMPUTE)]])
     for level in levels[1:]:
         if level.loop not in loader.loops:
@@ -42,16 +43,19 @@ def _bound_to(stage: Stage, axis: str) -> set[Var]:
     return {loop for loop, binding in stage.bindings.items() if binding == axis}
 
 
-def _separate(block: Block, contended: set[Buffer]) -> Block:
+def order_updates(block: Block, contended: set[Buffer]) -> Block:
+    """Puts a barrier between the loads of those buffers and the stores."""
+    if not contended:
+        return block
     body: list[Statement] = []
     loaded: set[Buffer] = set()
     for statement in block:
-        if isinstance(statement, Barrier):
+        if statement in (Barrier(), Barrier(cluster=True)):
             loaded = set()
         elif loaded & stored_buffers((statement,)):
             body.append(Barrier())
             loaded = set()
-        statement = map_blocks(statement, lambda inner: _separate(inner, contended))
+        statement = map_blocks(statement, lambda inner: order_updates(inner, contended))
         if isinstance(statement, For) and statement.kind is LoopKind.VECTOR and Barrier() in statement.body:
             statement = replace(statement, kind=LoopKind.UNROLLED)
         body.append(statement)
