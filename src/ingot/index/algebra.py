@@ -96,7 +96,9 @@ def substitute(e: Expr, values: Mapping[Leaf, Expr]) -> Expr:
     if isinstance(e, Leaf):
         return values[e]
     if isinstance(e, reciprocal.Scaled):
-        plain = _REBUILD[FloorDiv if isinstance(e, FloorDiv) else Mod](substitute(e.left, values), substitute(e.right, values))
+        plain = _REBUILD[FloorDiv if isinstance(e, FloorDiv) else Mod](
+            substitute(e.left, values), substitute(e.right, values)
+        )
         return reciprocal.scale_divisions(plain, {e.right: e.reciprocal}, only_these=True)
     if isinstance(e, Binary):
         return _REBUILD[type(e)](substitute(e.left, values), substitute(e.right, values))

@@ -12,6 +12,7 @@ Each then shares with the next as many loops as every value that crosses between
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from ingot.index import Var
@@ -35,7 +36,7 @@ def deepest_nesting(schedule: Schedule, stages: list[Stage]) -> Iterator[tuple[S
     for number in sorted({launch[stage] for stage in stages}):
         line = sorted((s for s in stages if launch[s] == number), key=lambda s: (phase[s], len(s.loops)))
         place = {stage: at for at, stage in enumerate(line)}
-        depths = [_common_loops(stage, host) for stage, host in zip(line, line[1:], strict=False)]
+        depths = [_common_loops(stage, host) for stage, host in pairwise(line)]
         for reader in line:
             for access in reader.reads:
                 producer = schedule.stage_of(access.func)

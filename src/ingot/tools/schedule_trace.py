@@ -27,7 +27,7 @@ class Example:
         """The dims that lie packed in the example stay packed at any size. The other strides stay as they are."""
         strides: list[Any] = list(self.strides)
         packed, stride = 1, 1
-        for dim in sorted(reversed(range(len(shape))), key=self.strides.__getitem__):
+        for dim in sorted(range(len(shape)), key=lambda dim: (self.strides[dim], self.shape[dim])):
             if self.strides[dim] == packed:
                 strides[dim], packed, stride = stride, packed * self.shape[dim], stride * shape[dim]
         return tuple(strides)

@@ -1,0 +1,169 @@
+"""Each pass of the lowering, on a few statements, by what it prints."""
+
+from textwrap import dedent
+
+from ingot.index import ALWAYS, ZERO, Symbol, Var, as_expr, less
+from ingot.ir.dtypes import DType
+from ingot.ir.loops import For, LoopKind, Store
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.printer import block_lines
+from ingot.ir.values import apply, const, load
+from ingot.lower import build
+from ingot.lower.barriers import insert_barriers
+from ingot.lower.divisions import avoid_divisions
+from ingot.lower.edges import separate_edges
+from ingot.lower.naming import name_values
+from ingot.lower.updates import order_updates
+from ingot.lower.vectors import widen_accesses
+
+
+def buffer(name, memory=Memory.GLOBAL, alignment=16):
+    return Buffer(name, DType.F32, as_expr(4096), memory, alignment)
+
+
+x, y, tile, held = buffer("x"), buffer("y"), buffer("tile", Memory.SHARED), buffer("held", Memory.REGISTERS)
+b, t, k, v = (Var(name, as_expr(extent)) for name, extent in (("b", 8), ("t", 32), ("k", 4), ("v", 4)))
+n = Symbol("n", 2, 1024)
+
+
+def copy(to, at, source, start, mask=ALWAYS):
+    return Store(to, at, load(source, start, mask), mask)
+
+
+def serial(*body):
+    return For(k, LoopKind.SERIAL, body)
+
+
+def vector(*body):
+    return For(v, LoopKind.VECTOR, body)
+
+
+def assert_prints(block, expected):
+    assert "\n".join(block_lines(name_values(block))) == dedent(expected).strip()
+
+
+def test_a_barrier_parts_a_write_from_a_read_and_the_read_from_the_next_write():
+    block = (serial(copy(tile, t, x, k * 32 + t), copy(y, k * 32 + t, tile, 31 - t)),)
+    expected = """
+        for k in range(4):
+          barrier
+          t0 = x[k*32 + t]
+          tile[t] = t0
+          barrier
+          t1 = tile[-t + 31]
+          y[k*32 + t] = t1
+    """
+    assert_prints(insert_barriers(block), expected)
+
+
+def test_one_barrier_serves_a_loop_of_writes_and_a_loop_of_reads():
+    block = serial(copy(tile, k * 32 + t, x, k * 32 + t)), serial(copy(y, k * 32 + t, tile, t * 4 + k))
+    assert [type(statement).__name__ for statement in insert_barriers(block)] == ["For", "Barrier", "For"]
+
+
+def test_registers_need_no_barrier():
+    block = copy(held, ZERO, x, t), copy(y, t, held, ZERO)
+    assert insert_barriers(block) == block
+
+
+def test_an_update_waits_for_other_threads_loads():
+    block = copy(y, t, x, 31 - t), Store(x, t, const(0, DType.F32), ALWAYS)
+    expected = """
+        t0 = x[-t + 31]
+        y[t] = t0
+        barrier
+        x[t] = 0.0
+    """
+    assert_prints(order_updates(block, {x}), expected)
+
+
+def test_unrolled_code_tests_its_bounds_once():
+    at = b * 128 + k * 32 + t
+    block = (For(k, LoopKind.UNROLLED, (copy(y, at, x, at, less(at, 1001)),)),)
+    expected = """
+        if -b + 6 >= 0:
+          for k in unrolled(4):
+            t0 = x[b*128 + k*32 + t]
+            y[b*128 + k*32 + t] = t0
+        else:
+          for k in unrolled(4):
+            t1 = x[b*128 + k*32 + t] if -b*128 - k*32 - t + 1000 >= 0
+            y[b*128 + k*32 + t] = t1 if -b*128 - k*32 - t + 1000 >= 0
+    """
+    assert_prints(separate_edges(block, set(less(at, 1001).margins), t), expected)
+
+
+def test_a_single_guard_is_left_alone():
+    block = (copy(y, b * 32 + t, x, b * 32 + t, less(b * 32 + t, 201)),)
+    assert separate_edges(block, set(block[0].mask.margins), t) == block
+
+
+def test_lanes_in_any_order_move_as_one_run():
+    expected = """
+        lanes0: f32[4] in registers
+        lanes0[0 :+ 4] = x[t*4 :+ 4]
+        lanes1: f32[4] in registers
+        for v in unrolled(4):
+          t0 = lanes0[-v + 3]
+          lanes1[v] = t0
+        y[t*4 :+ 4] = lanes1[0 :+ 4]
+    """
+    assert_prints(widen_accesses((vector(copy(y, t * 4 + v, x, t * 4 + 3 - v)),)), expected)
+
+
+def test_a_plain_copy_needs_no_registers():
+    assert_prints(widen_accesses((vector(copy(tile, t * 4 + v, x, t * 4 + v)),)), "tile[t*4 :+ 4] = x[t*4 :+ 4]")
+
+
+def test_a_move_is_only_as_wide_as_it_is_aligned():
+    expected = """
+        tile[t*4 :+ 2] = x[t*4 + 2 :+ 2]
+        tile[t*4 + 2 :+ 2] = x[t*4 + 4 :+ 2]
+    """
+    moves = widen_accesses((vector(copy(buffer("tile", Memory.SHARED, 8), t * 4 + v, x, t * 4 + v + 2)),))
+    assert_prints(moves, expected)
+
+
+def test_lanes_with_different_guards_stay_apart():
+    (loop,) = widen_accesses((vector(copy(y, t * 4 + v, x, t * 4 + v, less(t * 4 + v, 99))),))
+    assert loop.kind is LoopKind.UNROLLED
+
+
+def test_a_value_is_named_once_and_outside_loops_that_leave_it_alone():
+    scale = apply("exp", load(x, ZERO))
+    expected = """
+        t0 = x[0]
+        t1 = exp(t0)
+        for k in range(4):
+          t2 = x[k + 1]
+          t3 = mul(t1, t2)
+          t4 = add(t3, t1)
+          y[k] = t4
+    """
+    assert_prints((serial(Store(y, k, apply("add", apply("mul", scale, load(x, k + 1)), scale), ALWAYS)),), expected)
+
+
+def test_a_load_is_repeated_after_a_store_to_its_buffer():
+    expected = """
+        t0 = x[0]
+        x[t] = t0
+        t1 = x[0]
+        y[t] = t1
+    """
+    assert_prints((copy(x, t, x, ZERO), copy(y, t, x, ZERO)), expected)
+
+
+def test_the_parts_of_a_state_are_computed_before_any_is_stored():
+    expected = """
+        t0 = y[0]
+        t1 = x[0]
+        x[0] = t0
+        y[0] = t1
+    """
+    assert_prints(build.at_once([copy(x, ZERO, y, ZERO), copy(y, ZERO, x, ZERO)]), expected)
+
+
+def test_a_division_by_a_size_becomes_a_multiply_and_one_by_a_constant_stays():
+    at = Var("i", as_expr(2**20))
+    lines = list(block_lines(avoid_divisions(name_values((copy(y, at // 7, x, at // n * 8 + at % n),)))))
+    assert lines == ["t0 = x[((i)*per0 >> 62)*8 + (i - ((i)*per0 >> 62)*(n))]", "y[i // 7] = t0"]

@@ -1,0 +1,170 @@
+"""Draws schedules: some as a person would write them, some edited from the automatic one, and some at random."""
+
+import math
+import re
+from contextlib import suppress
+
+from ingot import ScheduleError
+
+BLOCKS = ["block.x", "block.y", "block.z"]
+THREADS = ["thread.x", "thread.y", "thread.z", "thread.w"]
+
+
+class Drawer:
+    def __init__(self, rng, s, is_gpu):
+        self.rng, self.s, self.is_gpu = rng, s, is_gpu
+        self.axes = BLOCKS + [*THREADS, "cluster"] * is_gpu
+
+    def attempt(self, move, *args):
+        """A refused step must leave no trace."""
+        before = repr(self.s), len(str(self.s))
+        try:
+            return move(*args)
+        except ScheduleError:
+            assert len(str(self.s)) > before[1] or repr(self.s) == before[0], "a refused step changed the stages"
+
+    def position(self, stage):
+        return self.rng.randrange(-len(stage.loops), len(stage.loops)) if stage.loops else 0
+
+    def reshape(self, stage):
+        rng, at = self.rng, self.position(stage)
+        kind = rng.choice(["split"] * 4 + ["merge", "merge", "reorder", "reorder", "bound", "drop"])
+        most = int(stage.loops[at].extent.hi) if stage.loops else 1
+        if kind == "split":
+            factors = [n for n in (1, 2, 2, 3, 4, 4, 4, 5, 8, 8, 16, 32, 32, 64) if n <= 2 * most + 2]
+            stage.split(at, rng.choice(factors), rng.random() < 0.8)
+        elif kind in ("merge", "drop"):
+            getattr(stage, kind)(at)
+        elif kind == "bound":
+            stage.bound(at, most + rng.choice([0, 0, 1, 3]))
+        else:
+            stage.reorder(rng.sample(range(len(stage.loops)), len(stage.loops)))
+
+    def bind(self, stage):
+        at, kind = self.position(stage), self.rng.choice(["parallelize"] * 4 + ["unroll", "vectorize"])
+        if kind == "parallelize":
+            stage.parallelize(at, self.rng.choice(self.axes))
+        else:
+            stage.unroll(at) if kind == "unroll" else stage.vectorize(-1)
+
+    def bind_all(self, stage):
+        rng = self.rng
+        if rng.random() < 0.5:
+            self.attempt(stage.vectorize, -1)
+        for at in rng.sample(range(len(stage.loops)), len(stage.loops)):
+            kind = rng.choice(["block", "block", "thread", "thread", "thread", "unroll", "serial"])
+            kind = "cluster" if rng.random() < 0.04 else kind
+            free = [axis for axis in self.axes if axis.startswith(kind) and axis not in stage.bindings.values()]
+            if free:
+                self.attempt(stage.parallelize, at, free[0] if rng.random() < 0.7 else rng.choice(free))
+            elif kind == "unroll":
+                self.attempt(stage.unroll, at)
+
+    def rfactor(self, stage):
+        positions = [at for at, loop in enumerate(stage.loops) if loop in stage.reducing]
+        return stage.rfactor([at for at in positions if self.rng.random() < 0.6])
+
+    def cache(self, stage):
+        rng, kind = self.rng, self.rng.random()
+        if kind < 0.3:
+            return stage.cache_write()
+        if kind < 0.5:
+            return stage.cache(rng.choice(re.findall(r"^v\d+", self.s.definition, re.M) or ["v0"]), rng.random() < 0.5)
+        sources = [*re.findall(r"^in\d+", self.s.definition, re.M), *stage.schedule.producers(stage)] or ["in0"]
+        return stage.cache_read(rng.choice(sources), rng.choice([0, 0, 0, 1]))
+
+    def nest(self, stage):
+        later = [other for other in self.s.stages if stage in stage.schedule.ancestors(other)]
+        if later and self.rng.random() < 0.8:
+            host = later[0] if self.rng.random() < 0.7 else self.rng.choice(later)
+            stage.compute_at(host, self.position(host))
+        else:
+            host = self.rng.choice(self.s.stages)
+            stage.compute_with(host, self.position(host))
+
+    def store(self, stage):
+        rng, kind = self.rng, self.rng.random()
+        if kind < 0.55:
+            stage.store_in(rng.choice(["shared", "shared", "global", "registers"]))
+        elif kind < 0.7:
+            stage.order_storage(rng.sample(range(len(stage.loops)), len(stage.loops)))
+        elif kind < 0.85:
+            stage.order_storage(rng.choice(self.s.stages))
+        else:
+            unit, ways = rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 4, 8])
+            stage.swizzle(unit, ways, unit * ways * rng.choice([1, 2, 3]))
+
+    def spread(self, stage):
+        self.s.transform_like(stage, None if self.rng.random() < 0.5 else self.s.stages)
+
+    def sometimes(self, most, *moves):
+        for _ in range(self.rng.randint(0, most)):
+            self.attempt(self.rng.choice(moves), self.rng.choice(self.s.stages))
+
+    # Whole schedules
+
+    def from_a_reference(self):
+        rng, s = self.rng, self.s
+        self.sometimes(2, self.cache)
+        reference = max(s.stages, key=lambda stage: len(stage.loops) + len(stage.reducing) / 4 + rng.random())
+        for _ in range(rng.randint(1, 4)):
+            self.attempt(self.reshape, reference)
+        if reference.reducing and rng.random() < 0.5:
+            reference = self.attempt(self.rfactor, reference) or reference
+        self.bind_all(reference)
+        s.transform_like(reference, s.stages)
+        self.sometimes(2, self.store, self.store, self.reshape, self.bind, self.cache)
+        self.sometimes(2, self.nest)
+        if rng.random() < 0.7:
+            self.attempt(s.inline_most)
+
+    def stage_by_stage(self):
+        self.sometimes(1, self.cache)
+        for stage in reversed(self.s.stages):
+            if self.rng.random() < 0.5 or stage is self.s.stages[-1]:
+                for _ in range(self.rng.randint(0, 3)):
+                    self.attempt(self.reshape, stage)
+                self.bind_all(stage)
+            else:
+                self.attempt(self.nest, stage)
+        self.sometimes(2, self.store)
+
+    def at_random(self):
+        moves = [self.reshape] * 3 + [self.bind, self.bind, self.nest, self.store, self.cache, self.rfactor]
+        self.sometimes(14, *moves, self.spread, lambda _: self.s.inline_most())
+
+    def edited(self, text):
+        """Takes the steps of `text`, less some, with other factors, and with more in between."""
+        taken = ""
+        for line in text.splitlines():
+            luck = self.rng.random()
+            if luck < 0.2:
+                line = re.sub(r"(?<=, )\d+\)$", f"{self.rng.choice([1, 2, 3, 4, 8, 32])})", line)
+            with suppress(ScheduleError):
+                self.s.restart(taken + "\n" + line * (luck < 0.93))
+            if self.rng.random() < 0.12:
+                self.sometimes(2, self.reshape, self.cache, self.store, self.nest)
+            taken = str(self.s)
+
+
+def follow_advice(s, refusal):
+    """Takes the step that a refusal suggests, if it spells one out."""
+    if advice := re.search(r'(\w+)\.store_in\("(\w+)"\)', str(refusal)):
+        s[advice[1]].store_in(advice[2])
+    return bool(advice)
+
+
+def is_quick(s):
+    """Whether a thread has few enough iterations to simulate in a moment, and few enough unrolled to compile."""
+
+    def around(stage):
+        own = {loop: stage.bindings.get(loop, "serial") for loop in stage.loops}
+        if stage.host is None:
+            return own
+        host, shared = stage.host
+        return {loop: how for loop, how in around(host).items() if loop in shared or loop not in host.loops} | own
+
+    def trips(kinds):
+        return sum(math.prod(loop.extent.hi for loop, how in around(st).items() if how in kinds) for st in s.stages)
+
+    return trips(("serial", "unroll", "vector")) <= 300 and trips(("unroll", "vector")) <= 128

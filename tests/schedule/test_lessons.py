@@ -1,0 +1,32 @@
+"""The lessons and the reference run as they are written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from ingot import schedule
+
+DOCS = Path(__file__).parents[2] / "docs"
+RUNNER = runpy.run_path(DOCS / "lessons" / "run.py")
+REFERENCE = (DOCS / "schedules.md").read_text()
+
+
+@pytest.mark.parametrize("name", RUNNER["LESSONS"])
+def test_each_schedule_of_a_lesson_matches_eager_and_differs_from_the_last(name, place):
+    _, kernels = RUNNER["checked_kernels"](name, place.device, place.target, small=place.name != "card")
+    taught = [kernel.source for kernel in kernels.values()][:-1]
+    assert len(set(taught)) == len(taught)
+
+
+def test_the_examples_of_the_reference_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", REFERENCE, re.S)), {})
+    assert (tmp_path / "softmax.json").exists()
+
+
+def test_the_reference_has_every_step():
+    members = vars(schedule.Stage) | vars(schedule.Schedule)
+    steps = [name for name, member in members.items() if getattr(member, "is_step", False)]
+    assert [name for name in steps if not re.search(rf"`(s\.)?{name}\(", REFERENCE)] == []
