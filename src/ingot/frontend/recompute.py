@@ -2,13 +2,15 @@
 
 PyTorch's partitioner counts the bytes that are kept, and a tensor that is kept anyway costs it nothing. But each kernel
 that reads one pays for it. The backward of `relu(batch_norm(x))` reads `x` twice, and need not read the result as well.
+It also takes every elementwise result to be fused away, so it would save a normalised copy of a residual stream that
+the forward must store in any case.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.frontend import private
 
@@ -16,6 +18,8 @@ aten = torch.ops.aten
 
 _KEEP_VALUES = {aten.alias, aten.detach, aten._to_copy, torch.ops.prims.convert_element_type}
 _CHEAP = _KEEP_VALUES | {aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.clamp, aten.hardtanh}
+_REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean}
+_HEAVY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
 MOST_RECOMPUTED = 10  # ops
 SMALL = 1 / 16  # of the recomputed tensor's elements
 
@@ -24,14 +28,36 @@ def recompute_beside_sources(graph: fx.Graph, forward_outputs: Sequence[fx.Node]
     """Edits a joint graph."""
     writes = [node for node in graph.nodes if private.mutates(node.target)]
     forward = {*graph.find_nodes(op="placeholder"), *_ancestors(forward_outputs)}
+    carried = _carried_past_calls([node for node in graph.nodes if node in forward])
     for run in _elementwise_runs([node for node in graph.nodes if node not in forward]):
         given = dict.fromkeys(_unaliased(read) for node in run for read in node.all_input_nodes if read in forward)
         for result in given:
             sources = {_origin(other) for other in given} - {_origin(result)}
-            steps = _steps_from(sources, result) if _is_stored(result) else []
-            needs = {_base(source) for step in steps for source in step.all_input_nodes}
-            if steps and needs.isdisjoint(write.args[0] for write in writes):
-                _recompute(steps, run)
+            source, steps = _steps_from(sources if _is_stored(result) else carried, result)
+            needs = {_base(operand) for step in steps for operand in step.all_input_nodes}
+            if source is not None and needs.isdisjoint(write.args[0] for write in writes):
+                if source in carried:
+                    source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                if steps:
+                    _recompute(steps, run)
+
+
+def _carried_past_calls(forward: list[fx.Node]) -> set[fx.Node]:
+    """The elementwise results that a reduction reads, and that are needed again after a library call."""
+    calls_before, calls = {}, 0
+    for node in forward:
+        calls_before[node] = calls = calls + (_op(node) in _HEAVY)
+    return {
+        node
+        for node in forward
+        if _is_elementwise(node) and _origin(node) is node and "recompute" not in node.meta
+        if any(calls_before.get(user, 0) > calls_before[node] for user in node.users) and _feeds_reduction(node)
+    }
+
+
+def _feeds_reduction(node: fx.Node, depth: int = 3) -> bool:
+    through = (user for user in node.users if depth and _is_elementwise(user) and len(user.all_input_nodes) == 1)
+    return any(_op(user) in _REDUCTIONS for user in node.users) or any(_feeds_reduction(u, depth - 1) for u in through)
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -40,7 +66,7 @@ def _is_stored(node: fx.Node) -> bool:
 
 
 def _is_fused(node: fx.Node) -> bool:
-    return _is_elementwise(node) or private.is_view(node.target) or _op(node) in (aten.sum, aten.mean, aten.var_mean)
+    return _is_elementwise(node) or private.is_view(node.target) or _op(node) in _REDUCTIONS
 
 
 def _is_elementwise(node: fx.Node) -> bool:
@@ -71,8 +97,8 @@ def _elementwise_runs(nodes: list[fx.Node]) -> list[list[fx.Node]]:
     return [sorted(run) for run in {id(run): run for run in run_of.values()}.values()]
 
 
-def _steps_from(sources: set[fx.Node], result: fx.Node) -> list[fx.Node]:
-    """The cheap ops that make `result` of small tensors and one of `sources`, if there are such."""
+def _steps_from(sources: set[fx.Node], result: fx.Node) -> tuple[fx.Node | None, list[fx.Node]]:
+    """The one of `sources` of which cheap ops and small tensors make `result`, if there is one, and those ops."""
     steps: set[fx.Node] = set()
     large: set[fx.Node] = set()
     stack = [result]
@@ -86,8 +112,8 @@ def _steps_from(sources: set[fx.Node], result: fx.Node) -> list[fx.Node]:
             steps.add(node)
             stack += node.all_input_nodes
         else:
-            return []
-    return sorted(steps) if len(large) == 1 else []
+            return None, []
+    return (large.pop(), sorted(steps)) if len(large) == 1 else (None, [])
 
 
 def _recompute(steps: list[fx.Node], run: list[fx.Node]) -> None:
@@ -109,8 +135,7 @@ def _op(node: fx.Node) -> object:
 
 def _count(node: fx.Node) -> int:
     value = node.meta.get("val")
-    sizes = value.shape if isinstance(value, Tensor) else ()
-    return math.prod(size if isinstance(size, int) else private.hint(size) or 1 for size in sizes)
+    return private.hinted_count(value) if isinstance(value, Tensor) else 1
 
 
 def _unaliased(node: fx.Node) -> fx.Node:

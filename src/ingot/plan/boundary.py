@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ingot.index import ONE, ZERO, Expr, Shape, Symbol, dot, row_major, separate, stride_of
-from ingot.ir.funcs import Func, Map, Origin, View
+from ingot.index import ZERO, Expr, Shape, Symbol, dot, row_major, stride_of
+from ingot.ir.funcs import Func, Input, Map, Origin, View
+from ingot.ir.graph import Argument
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,14 @@ def _as_strided(view: View) -> Exposed | None:
     if any(extent is ZERO for extent in view.shape):
         return Exposed(view.func, view.shape, wanted, ZERO)
     address = dot(view.indices, view.func.layout)
-    offset = separate(address, view.axes)[0]
+    offset = address.substitute(dict.fromkeys(view.axes, ZERO))
+    # AOTAutograd rebuilds a view of an argument from the layout that it is given, so a copy will not do. Where symbolic
+    # sizes defeat the algebra, ATen's word for the strides is enough.
+    is_argument = isinstance(view.func, Input) and isinstance(view.func.handle, Argument)
+    is_trusted = is_argument and view.strides is not None and any(isinstance(leaf, Symbol) for leaf in address.leaves)
     strides = []
     for axis, traced in zip(view.axes, wanted, strict=True):
-        stride = traced if axis.extent is ONE else stride_of(address, axis)
+        stride = traced if axis.extent.hi <= 1 or is_trusted else stride_of(address, axis)
         if stride is None or stride.hi < 0 or (view.strides is not None and _differ(stride, traced)):
             return None
         strides.append(stride)

@@ -15,6 +15,14 @@ NEAREST_SIBLINGS = 6  # how many of a tensor's later readers each reader is trie
 LEAST_SHARED = 1 / 8  # siblings must share this much of the smaller one's domain
 
 
+def _name(node: Node) -> str:
+    while isinstance(node, Call) and not node.is_library and node.args and isinstance(node.args[0], Call):
+        node = node.args[0]  # the call whose result it picks
+    if isinstance(node, Group):
+        return str(node)
+    return node.origin.op if isinstance(node, Call) and node.origin else "a step on the host"
+
+
 class Fuser:
     def __init__(
         self, order: Order[Node], aliases: dict[Func, set[Func]], sizes: Sizes, machine_of: Callable[[str], Machine]
@@ -69,10 +77,7 @@ class Fuser:
         if first.device != second.device:
             return "they are on different devices"
         if (obstacle := self.order.obstacle(first, second)) is not None:
-            name = (
-                obstacle if isinstance(obstacle, Group) else getattr(getattr(obstacle, "origin", None), "op", "a size")
-            )
-            return f"{name} must run between them"
+            return f"{_name(obstacle)} must run between them"
         produced = {member.func for member in first.members}
         shared = [func for func in first.accesses if func in second.accesses]
         shared.sort(key=lambda func: (func not in produced, -self._bytes(second, func)))

@@ -14,7 +14,7 @@ from ingot.ir.funcs import Func, Input, Map, Origin, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.ops import OPS, SLOW
 from ingot.ir.rewrite import masked, rewrite, walk
-from ingot.ir.values import Apply, Read, Value
+from ingot.ir.values import Apply, Cast, Read, Value
 from ingot.plan.sizes import Sizes
 
 MOST_NODES = 160  # in one inlined body
@@ -37,6 +37,12 @@ def reads_in(bodies: tuple[Value, ...]) -> list[Read]:
     return [value for value in walk(bodies) if isinstance(value, Read)]
 
 
+def _widens(func: Func) -> bool:
+    """Whether it is another Func in a wider type. If either is worth storing, it is that one."""
+    body = func.body if isinstance(func, Map) else None
+    return isinstance(body, Cast) and isinstance(body.source, Read) and body.source.dtype.size < body.dtype.size
+
+
 class Inliner:
     def __init__(self, funcs: list[Func], required: set[Func], sizes: Sizes) -> None:
         """`funcs` come producers first. The host needs those in `required`; others that they do not need are dropped."""
@@ -45,6 +51,9 @@ class Inliner:
         self._inlined: dict[Func, Definition] = {}
         self._uses: dict[Func, set[Hashable]] = {func: set() for func in required}
         self._widest: dict[Func, int] = {}  # the largest domain that would recompute a Func
+        self._broadcast: set[Func] = set()  # what is broadcast, itself or after further steps
+        self._readers: dict[Func, set[Func]] = {}
+        self._sinks: dict[Func, set[Func]] = {}  # the reductions and stored results that a Func's values go into
         self._required = set(required)
         for func in reversed(funcs):
             if func in self._uses:
@@ -57,14 +66,20 @@ class Inliner:
     def _note_uses(self, reader: Func) -> None:
         """Reads that end up at the same point of the same root are one use, however many Funcs they pass through."""
         uses = self._uses[reader]
-        anchor = (
-            next(iter(uses)) if len(uses) == 1 and isinstance(reader, Map) and reader not in self._required else reader
-        )
+        is_inlined = isinstance(reader, Map) and reader not in self._required and (len(uses) == 1 or _widens(reader))
+        anchors = uses if is_inlined else {reader}
         points = self.sizes.count(domain(reader))
+        if reader in self._required or not isinstance(reader, Map):
+            self._sinks[reader] = {reader}
         for access in reads_in(reader.bodies):
             func = access.func
+            self._sinks.setdefault(func, set()).update(self._sinks[reader])
+            self._readers.setdefault(func, set()).update(self._readers.get(reader, ()) if _widens(reader) else [reader])
+            if isinstance(reader, Map) and (reader in self._broadcast or points > self.sizes.count(func.axes)):
+                self._broadcast.add(func)
             in_step = func.shape == reader.shape and access.indices == tuple(axis * 1 for axis in domain(reader))
-            self._uses.setdefault(func, set()).add(anchor if in_step and access.mask is ALWAYS else (anchor, access))
+            is_plain = in_step and access.mask is ALWAYS
+            self._uses.setdefault(func, set()).update(anchor if is_plain else (anchor, access) for anchor in anchors)
             if access.mask is ALWAYS:
                 self._widest[func] = max(self._widest.get(func, 0), points)
             if func.device != reader.device:
@@ -91,7 +106,9 @@ class Inliner:
         if 0 in extents:
             return Definition(func.combiner.identity, origins, reduces=False)
         count = math.inf if None in extents else math.prod(extent or 0 for extent in extents)
-        if count > MOST_UNROLLED or (count > 1 and count * len(walk(bodies)) > 2 * MOST_NODES):
+        # A result that is broadcast would need a kernel of its own as a Map, and as a reduction joins its readers'.
+        is_dear = func in self._broadcast or count * len(walk(bodies)) > 2 * MOST_NODES
+        if count > MOST_UNROLLED or (count > 1 and is_dear):
             return Definition(bodies, origins, reduces=True)
         state = func.combiner.identity
         for point in product(*(range(int(axis.extent)) for axis in func.reduced)):
@@ -114,7 +131,16 @@ class Inliner:
             follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)
             if (cost and follows_reduction) or (widest > LAUNCH_ELEMENTS and (cost > MOST_BROADCAST or len(reads) > 4)):
                 return True
-        if len(self._uses[func]) < 2:
+        if len(self._uses[func]) < 2 or _widens(func):
             return False
-        traffic = sum(access.dtype.size * self.sizes.count(access.leaves) for access in reads)
+        extra = [access for access in reads if not self._is_read_anyway(access.func, func)]
+        traffic = sum(access.dtype.size * self.sizes.count(access.leaves) for access in extra)
         return cost > MOST_RECOMPUTED or traffic > 1.25 * points * sum(dtype.size for dtype in func.dtypes) + 64
+
+    def _is_read_anyway(self, source: Func, func: Func) -> bool:
+        """Whether several of the kernels that use `func` also read `source` by another way."""
+        later = (reader for reader in self._readers[source] if reader is not func and self._is_pending(reader))
+        return any(len(self._sinks[reader] & self._sinks[func]) > 1 for reader in later)
+
+    def _is_pending(self, func: Func) -> bool:
+        return func not in self.roots and func not in self._inlined

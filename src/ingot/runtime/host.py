@@ -46,6 +46,19 @@ def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], for_k
     return copy
 
 
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie from a tensor's first to its last, inclusive."""
+    return sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)) + 1 if tensor.numel() else 0
+
+
+def reuse(spares: list[torch.Tensor], make: Callable[..., torch.Tensor], *layout: Any) -> torch.Tensor:
+    """A spare tensor, or else a new one. Threads may share the list."""
+    try:
+        return spares.pop()
+    except IndexError:
+        return make(*layout)
+
+
 def separate_overlaps(arguments: list[Any], mutated: Sequence[int], read: Sequence[int]) -> list[Callable[[], object]]:
     """Replaces by a copy each argument that overlaps a mutated one, which PyTorch does not guard against.
 
@@ -58,10 +71,10 @@ def separate_overlaps(arguments: list[Any], mutated: Sequence[int], read: Sequen
     kept: list[range] = []
     for at in (*mutated, *(at for at in read if at not in mutated)):
         tensor = arguments[at]
-        span = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)) + 1 if tensor.numel() else 0
-        own = range(tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size())
+        own = range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size())
         if any(max(own.start, other.start) < min(own.stop, other.stop) for other in kept):
-            copy = arguments[at] = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+            flat = tensor.as_strided((span(tensor),), (1,))
+            copy = arguments[at] = flat.clone().as_strided(tensor.shape, tensor.stride())
             if at in mutated:
                 write_backs.append(lambda tensor=tensor, copy=copy: tensor.data.copy_(copy))  # type: ignore[misc]
         elif at in mutated:

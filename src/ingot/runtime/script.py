@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from ingot.index import Expr
+from ingot.index import Expr, span
 from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, operands_in
 from ingot.ir.memory import ALIGNED, Memory
 from ingot.ir.plan import Conformed, Launch, Plan, Step, Strided, Tensor
 from ingot.runtime import host
 from ingot.runtime.compiled import define
 from ingot.runtime.variants import Variants
+
+LEAST_REUSED = 128 * 1024  # bytes
 
 
 def write_script(plan: Plan, variants: Mapping[Launch, Variants]) -> Callable[[list[Any]], list[Any]]:
@@ -30,12 +32,30 @@ def _uses(step: Step) -> list[Handle]:
     return []
 
 
+def _spares(plan: Plan) -> dict[Tensor, list[torch.Tensor]]:
+    """The large CPU intermediates that nothing outside can keep, each with the list where it waits for the next call.
+
+    The C library hands large blocks back to the system, and faulting their pages in again can take longer than a kernel.
+    """
+    calls = [step for step in plan.steps if isinstance(step, Call) and step.may_alias]
+    lent = operands_in((plan.outputs, [(call.args, call.kwargs) for call in calls]), Handle)
+    escaping = {getattr(handle, "base", handle) for handle in lent}
+    lists: dict[object, list[torch.Tensor]] = {}
+    return {
+        step: lists.setdefault((step.shape, step.strides, step.dtype), [])
+        for step in plan.steps
+        if isinstance(step, Tensor) and step.device == "cpu" and step not in escaping
+        if (span(step.shape, step.strides).constant or 0) * step.dtype.size >= LEAST_REUSED
+    }
+
+
 class _Script:
     def __init__(self, plan: Plan, variants: Mapping[Launch, Variants]) -> None:
         self.plan, self.variants = plan, variants
         self.namespace: dict[str, Any] = {"conform": host.conform, "reinterpret": host.reinterpret}
         self.names: dict[Handle, str] = {}
         self.objects: dict[int, str] = {}
+        self.spares = _spares(plan)
         self.gpu: int | None = None  # the device that the lines so far have made current
 
     def function(self) -> Callable[[list[Any]], list[Any]]:
@@ -49,9 +69,15 @@ class _Script:
         for name, at in last_use.items():
             if name not in returned:
                 dead.setdefault(at, []).append(name)
+        spared = {tensor: last_use[self._name(tensor)] for tensor in self.spares}
+        for view in (step for step in plan.steps if isinstance(step, Strided) and step.base in spared):
+            spared[view.base] = max(spared[view.base], last_use[self._name(view)])  # type: ignore[index]
+        for tensor in spared:
+            dead[last_use[self._name(tensor)]].remove(self._name(tensor))
         body = []
         for at, step in enumerate(plan.steps):
-            body += self._step(step) + [f"del {', '.join(dead[at])}" for _ in range(at in dead)]
+            body += self._step(step) + [f"del {', '.join(names)}" for names in [dead.get(at)] if names]
+            body += [f"{self._object(self.spares[t])}.append({self._name(t)})" for t in spared if spared[t] == at]
         head = self._unpacking(returned | set(last_use))
         body += ["for write_back in write_backs: write_back()"] * any("write_backs" in line for line in head)
         body.append(f"return {self._spell(plan.outputs)}")
@@ -78,8 +104,10 @@ class _Script:
         match step:
             case Tensor(shape=shape, strides=strides):
                 make, dtype = self._object(host.allocator(step.device)), self._object(host.torch_dtype(step.dtype))
-                allocation = f"{self._name(step)} = {make}({self._spell(shape)}, {self._spell(strides)}, {dtype})"
-                return [*self._switch_to(step.device), allocation]
+                layout = f"{self._spell(shape)}, {self._spell(strides)}, {dtype}"
+                if step in self.spares:
+                    make, layout = self._object(host.reuse), f"{self._object(self.spares[step])}, {make}, {layout}"
+                return [*self._switch_to(step.device), f"{self._name(step)} = {make}({layout})"]
             case Conformed(source=source):
                 name, shape_text, strides_text = self._name(source), self._spell(step.shape), self._spell(step.strides)
                 fits = f"{name}.stride() == {strides_text}" + f" and {name}.shape == {shape_text}" * isinstance(

@@ -1,17 +1,28 @@
 """Reductions that need no loop, and those that are quicker as two."""
 
-from ingot.index import ONE, Var, product, stride_of
+from ingot.index import ONE, Var, stride_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Map, Reduce
+from ingot.ir.fusion import domain
 from ingot.ir.graph import Graph
 from ingot.ir.machine import Cpu, Machine
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import FALSE, TRUE, IndexValue, Read, Value, apply, cast, const, index_value, read, select
-from ingot.plan.rewrites.editing import MOST_OPENED, Replacements, is_openable, like, main_address, opened, operands, sources
+from ingot.plan.rewrites.editing import (
+    MOST_OPENED,
+    Replacements,
+    is_openable,
+    like,
+    main_address,
+    opened,
+    operands,
+    sources,
+)
 
 from ingot.plan.sizes import Sizes
 
 LONGEST_SHORT_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction
+LEAST_ELEMENTS = 1 << 18  # fewer are in the cache, and not worth further launches
 LEAST_LINES = 32  # so that the partial results are a small part of the traffic
 
 
@@ -54,16 +65,24 @@ def reduce_across_memory_first(func: Reduce, graph: Graph, sizes: Sizes, machine
 
     A group norm in channels-last then sums each channel over the pixels, in whole vectors, and afterwards each group.
     """
-    if isinstance(machine, Cpu) or len(func.reduced) < 2 or (address := main_address(func)) is None:
-        return {}
-    run = next((axis for axis in func.reduced if stride_of(address, axis) is ONE), None)
-    if run is None or not any(stride_of(address, axis) is run.extent for axis in func.axes):
+    if (run := short_run(func, sizes, machine)) is None:
         return {}
     lines = tuple(axis for axis in func.reduced if axis is not run)
-    if sizes.of(run.extent) > LONGEST_SHORT_RUN or sizes.of(product(axis.extent for axis in lines)) < LEAST_LINES:
-        return {}
     axes = (*func.axes, run)
     fields = like(func, name=f"{func.name}_lines", axes=axes, strides=None)
     partial = Reduce(**fields, reduced=lines, combiner=func.combiner, elements=func.elements)
     parts = tuple(read(partial, axes, part) for part in range(len(func.elements)))
     return {func: [partial, Reduce(**like(func), reduced=(run,), combiner=func.combiner, elements=parts)]}
+
+
+def short_run(func: Reduce, sizes: Sizes, machine: Machine) -> Var | None:
+    """The reduced axis that lies along memory, if it is worth leaving to a second reduction."""
+    if isinstance(machine, Cpu) or len(func.reduced) < 2 or sizes.count(domain(func)) < LEAST_ELEMENTS:
+        return None
+    if (address := main_address(func)) is None:
+        return None
+    run = next((axis for axis in func.reduced if stride_of(address, axis) is ONE), None)
+    if run is None or not any(stride_of(address, axis) is run.extent for axis in func.axes):
+        return None
+    length = sizes.of(run.extent)
+    return run if length <= LONGEST_SHORT_RUN and sizes.count(func.reduced) >= LEAST_LINES * length else None

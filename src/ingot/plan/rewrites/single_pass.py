@@ -14,6 +14,7 @@ from ingot.ir.machine import Cpu, Machine
 from ingot.ir.rewrite import substitute, walk
 from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value, read, select
 from ingot.plan.rewrites.editing import Replacements, like, main_address, opened, operands, same, sources
+from ingot.plan.rewrites.reductions import short_run
 from ingot.plan.sizes import Sizes
 from ingot.strategies import can_revisit
 from ingot.strategies.gpu import can_hold
@@ -73,7 +74,7 @@ def _exponent(value: Value) -> tuple[Value, float]:
     return power[0], 1
 
 
-def welford(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+def running_variance(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
     """sum((x - c)**2) is sum((x - m)**2) + n * (m - c)**2, and the first term can follow the mean `m` as it moves."""
     if func.combiner.name != "add" or not func.dtypes[0].is_float:
         return {}
@@ -81,26 +82,35 @@ def welford(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Repla
     if not (factors and length.lo > 0 and same(factors[0], factors[1]) and (difference := operands(factors[0], "sub"))):
         return {}
     x, center = difference if difference[1].leaves.isdisjoint(func.reduced) else difference[::-1]
-    if _reduction_under(center, "add", x, func) is None or not _reads_twice(func, sizes, machine, is_wanted=False):
+    summed = _reduction_under(center, "add", x, func)
+    if summed is None or not _reads_twice(func, sizes, machine, is_wanted=False):
         return {}
-    dtype, fields = x.dtype, like(func, name=f"{func.name}_moments", strides=None)
-    elements = const(1, dtype), x, const(-0.0, dtype)  # adding -0.0 folds away
-    state = Reduce(**fields, reduced=func.reduced, combiner=_moments(dtype), elements=elements)
-    offset = apply("sub", read(state, func.axes, 1), center)
-    body = apply("fma", apply("mul", cast(index_value(length), dtype), offset), offset, read(state, func.axes, 2))
-    return {func: [state, Map(**like(func), body=body)]}
+    total, dtype = summed.func, x.dtype
+    assert isinstance(total, Reduce)
+    fields = like(total, name=f"{func.name}_moments", strides=None)
+    elements = const(1, dtype), *total.elements, const(-0.0, dtype)  # adding -0.0 folds away
+    state = Reduce(**fields, reduced=total.reduced, combiner=_moments(dtype), elements=elements)
+    count = cast(index_value(length), dtype)
+    offset = apply("sub", apply("div", read(state, summed.indices, 1), count), center)
+    squares = apply("fma", apply("mul", count, offset), offset, read(state, summed.indices, 2))
+    return {
+        total: [state, Map(**like(total), body=read(state, total.axes, 1))],
+        func: [Map(**like(func), body=squares)],
+    }
 
 
 def _moments(dtype: DType) -> Combiner:
-    """A state is a count, a mean, and the sum of the squared distances from that mean."""
-    (a_count, a_mean, a_squares), (b_count, b_mean, b_squares) = states([dtype] * 3)
-    zero, one, total = const(0, dtype), const(1, dtype), apply("add", a_count, b_count)
-    inverse = apply("fast_reciprocal", total) if dtype is DType.F32 else apply("div", one, total)
-    share = select(apply("eq", a_count, zero), one, apply("mul", b_count, inverse))
-    gap = apply("sub", b_mean, a_mean)
-    weighted = apply("mul", gap, apply("mul", a_count, share))  # zero beside an empty state, however large the gap
-    squares = apply("fma", gap, weighted, apply("add", a_squares, b_squares))
-    return Combiner("moments", (zero, zero, zero), (total, apply("fma", gap, share, a_mean), squares))
+    """A state is a count, a sum, and the sum of the squared distances from the mean, as Youngs and Cramer update them.
+
+    It is as stable as Welford's form, and its plain sum keeps infinities as they are.
+    """
+    (a_count, a_sum, a_squares), (b_count, b_sum, b_squares) = states([dtype] * 3)
+    zero, one, count = const(0, dtype), const(1, dtype), apply("add", a_count, b_count)
+    gap = apply("fma", a_count, b_sum, apply("neg", apply("mul", b_count, a_sum)))  # zero beside an empty state
+    scale = apply("max", apply("mul", apply("mul", a_count, b_count), count), one)
+    inverse = apply("fast_reciprocal", scale) if dtype is DType.F32 else apply("div", one, scale)
+    squares = apply("fma", gap, apply("mul", gap, inverse), apply("add", a_squares, b_squares))
+    return Combiner("moments", (zero, zero, zero), (count, apply("add", a_sum, b_sum), squares))
 
 
 def _reduction_under(value: Value, op: str, x: Value, func: Reduce) -> Read | None:
@@ -127,6 +137,6 @@ def _reads_twice(func: Reduce, sizes: Sizes, machine: Machine, is_wanted: bool) 
     """`is_wanted` says that a later pass needs the terms again, which makes holding them worth more."""
     rows, columns, address = sizes.count(func.axes), sizes.count(func.reduced), main_address(func)
     along_rows = address is None or not any(stride_of(address, axis) is ONE for axis in func.axes)
-    if not can_revisit(machine, rows, columns, along_rows):
+    if not can_revisit(machine, rows, columns, along_rows) or short_run(func, sizes, machine) is not None:
         return True
     return not isinstance(machine, Cpu) and not can_hold(machine, columns, along_rows, is_wanted)

@@ -20,6 +20,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
 
 def can_revisit(gpu: Gpu, rows: int, columns: int, along_rows: bool) -> bool:
+    if along_rows and can_hold(gpu, columns, along_rows, at_any_cost=gpu.is_hopper):
+        return True
     rows_per_block = 1 if along_rows else min(rows, WARP)
     return rows_per_block * columns <= ONE_BLOCK_ELEMENTS or rows // rows_per_block >= gpu.processors // 2
 
@@ -28,4 +30,4 @@ def can_hold(gpu: Gpu, columns: int, along_rows: bool, at_any_cost: bool) -> boo
     """Whether a row can stay on the chip between passes. Short of `at_any_cost`, it must leave room for others."""
     if not along_rows:
         return columns * WARP <= ONE_BLOCK_ELEMENTS
-    return columns <= ONE_BLOCK_ELEMENTS * (2 if at_any_cost else 1)
+    return columns <= rows.ONE_BLOCK_COLUMNS * (1 if not at_any_cost else rows.CLUSTER if gpu.is_hopper else 2)

@@ -14,6 +14,8 @@ from ingot.strategies.recipe import Recipe
 THREADS = 256
 LEAST_TRIPS = 8  # that a thread of a split reduction makes
 BLOCKS_PER_PROCESSOR = 4
+REGISTERS = 1 << 16  # of one processor
+SPARE_REGISTERS = 24  # that a thread needs for addresses and for the values in flight
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
@@ -27,18 +29,31 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     wide = min(WARP, power_of_two_above(vectors))
     wanted = gpu.processors * BLOCKS_PER_PROCESSOR
     tiles = -(-vectors // wide)
-    pieces = min(wanted // tiles, length // fold // (THREADS // wide * LEAST_TRIPS))
-    if can_split and (pieces > 1 and results * length > 1 << 17 or fold > 1):
-        best = Recipe(
-            split_columns, lanes=lanes, wide=wide, deep=THREADS // wide, unroll=4, fold=fold, pieces=max(1, pieces)
-        )
-        return [best, *(best.but(pieces=max(1, pieces * n // 2), unroll=u) for n in (1, 2, 4) for u in (2, 4))]
+    most_pieces = length // fold // (THREADS // wide * LEAST_TRIPS)
+    if can_split and (min(wanted // tiles, most_pieces) > 1 and results * length > 1 << 17 or fold > 1):
+        cut = Recipe(split_columns, lanes=lanes, wide=wide, deep=THREADS // wide, fold=fold)
+        shapes = [_fitting(problem, lanes), *((resident, unroll) for resident in (2, 3, 4, 8) for unroll in (2, 4))]
+        found = (cut.but(unroll=u, pieces=clamp(gpu.processors * n // tiles, 1, most_pieces)) for n, u in shapes)
+        return list(dict.fromkeys(found))
     while wide * lanes > 16 and -(-results // (wide * lanes)) < gpu.processors and length > WARP:
         wide, lanes = (wide // 2, lanes) if wide > 8 else (wide, lanes // 2)
     deep = clamp(power_of_two_above(min(length / 4, wanted * THREADS * 2 / vectors)), 1, 2 * THREADS // wide)
     wide = min(max(wide, THREADS // 2 // deep), power_of_two_above(-(-results // lanes)))
     best = Recipe(columns, lanes=lanes, wide=wide, deep=deep, unroll=min(4, power_of_two_above(length / deep)))
     return [best, best.but(unroll=8), best.but(deep=max(1, deep // 2))]
+
+
+def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
+    """How many blocks a processor's registers have room for, and how far to unroll. A second wave would run half empty."""
+    state = sum(dtype.size for func in problem.reductions for dtype in func.dtypes + func.dtypes[2:])  # and temporaries
+    loads = [access for access in problem.accesses if access.value is not None]
+    kept = 4 * sum(access.address.leaves.isdisjoint(problem.columns) for access in loads)
+    streamed = sum(access.buffer.dtype.size for access in loads if access in problem.heavy)
+    for resident, unroll in ((4, 4), (3, 4), (3, 2)):
+        registers = lanes * (state + kept + unroll * streamed) / 4 + SPARE_REGISTERS
+        if registers * THREADS * resident <= REGISTERS:
+            return resident, unroll
+    return 2, 4 if streamed <= 4 else 2
 
 
 def _fold(problem: Problem) -> int:

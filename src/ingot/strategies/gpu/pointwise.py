@@ -1,6 +1,6 @@
 """Fusions with no reduction."""
 
-from ingot.index import Var
+from ingot.index import Var, product, stride_of
 from ingot.ir.machine import Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
@@ -10,8 +10,10 @@ from ingot.strategies.recipe import Recipe
 
 THREADS = 512
 TILE_THREADS = 256
+REPEATING_THREADS = 256  # fewer, since each keeps the repeated values in registers
 BYTES_IN_FLIGHT = 16  # of the largest tensor, for each thread. Less leaves latency unhidden, and more gains nothing
 BANK_ROW = 128  # bytes: one word from each bank of shared memory
+LONG_ROW = 8192  # the part of a block that hangs over the end of such a row costs little
 LEAST_TILED = 16  # a shorter axis is contiguous enough within one warp's reach
 
 
@@ -21,15 +23,22 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     moved = max(access.bytes for access in problem.heavy) / threads
     spare = threads // (gpu.processors * gpu.max_threads * 2)  # how many times over they fill the machine
     unroll = clamp(min(round(BYTES_IN_FLIGHT / max(moved, 4)), spare), 1, 4 if problem.cost * lanes < 512 else 1)
-    plain = Recipe(flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS if spare else 128), unroll=unroll)
+    plain = Recipe(
+        flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS if spare else 128), unroll=unroll
+    )
+    if spare and _repeated_bytes(problem, lanes) > 2 * moved:
+        plain = plain.but(threads=REPEATING_THREADS, unroll=clamp(spare, unroll, 4))
     others = [plain.but(threads=t, unroll=u) for t in (128, 256, 512) for u in (1, 2, 4)]
-    across = _transposed_axis(problem)
-    if across is None:
+    across = _transposed_axes(problem)
+    if not across and _has_long_odd_rows(problem, lanes):
+        by_rows = Recipe(along_rows, lanes=problem.lanes(problem.axes[-1:]), threads=256, unroll=8)
+        return [by_rows, by_rows.but(unroll=4), by_rows.but(unroll=16), by_rows.but(threads=128, unroll=16), plain]
+    if not across:
         return [plain, *others]
-    turned = [access for access in problem.heavy if access.leading(problem.axes) is across]
+    turned = [access for access in problem.heavy if access.leading(problem.axes) is across[-1]]
     size = max(access.buffer.dtype.size for access in turned)
-    tile = 64 if size * len(turned) <= 8 and min(most(across.extent), most(problem.axes[-1].extent)) > 32 else 32
-    tiles = Recipe(transpose, across=problem.axes.index(across), tile=tile, threads=TILE_THREADS)
+    tile = 64 if size * len(turned) <= 8 and min(count(across), most(problem.axes[-1].extent)) > 32 else 32
+    tiles = Recipe(transpose, across=tuple(map(problem.axes.index, across)), tile=tile, threads=TILE_THREADS)
     return [tiles, tiles.but(threads=128), tiles.but(tile=32, threads=128), plain] if len(turned) <= 8 else [plain]
 
 
@@ -43,39 +52,73 @@ def flat(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -
     s.inline_most()
 
 
-def _transposed_axis(problem: Problem) -> Var | None:
-    """The axis that some of the traffic runs along, if that is not the innermost."""
+def _repeated_bytes(problem: Problem, lanes: int) -> int:
+    """What a thread loads for each vector from tensors so short that its next vector needs the same again."""
+    inner = problem.axes[-1:]
+    if len(problem.axes) < 2 or inner[0].extent.constant is None or REPEATING_THREADS * lanes % count(inner):
+        return 0
+    return sum(access.buffer.dtype.size * lanes for access in problem.accesses if access.address.leaves == set(inner))
+
+
+def _has_long_odd_rows(problem: Problem, lanes: int) -> bool:
+    """Whether vectors would straddle rows, so that each lane had to fetch its own row's values."""
+    if len(problem.axes) < 2 or problem.axes[-1].extent.divisor % lanes == 0 or problem.axes[-1].extent.lo < LONG_ROW:
+        return False
+    per_row = [access for access in problem.accesses if not access.address.leaves.isdisjoint(problem.axes[:-1])]
+    return sum(problem.axes[-1] not in access.address.leaves for access in per_row) > 1
+
+
+def along_rows(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -> None:
+    """Each block stays within one row, so what is constant along the row is computed once for each thread."""
+    out = s.stages[-1]
+    piece, step, thread, lane = split(out, problem.axes[-1], unroll, threads, lanes)
+    block = merged(out, [*problem.axes[:-1], piece])
+    bind(out, {block: "block.x", step: "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(out)
+    s.inline_most()
+
+
+def _transposed_axes(problem: Problem) -> list[Var]:
+    """The axes that some of the traffic runs along, outermost first, if those are not the innermost."""
     if count(problem.axes) < 1 << 12 or most(problem.axes[-1].extent) < LEAST_TILED:
-        return None
+        return []
+    *outer, inner = problem.axes
     for access in problem.heavy:
-        axis = access.leading(problem.axes)
-        if axis not in (None, problem.axes[-1]) and problem.axes[-1] in access.address.leaves:
-            assert axis is not None
-            if most(axis.extent) >= LEAST_TILED:
-                return axis
-    return None
+        if (axis := access.leading(problem.axes)) is not None and axis is not inner and inner in access.address.leaves:
+            run = [axis]
+            while count(run) < LEAST_TILED:
+                length = product(axis.extent for axis in run)
+                if not (following := [a for a in outer if a not in run and stride_of(access.address, a) is length]):
+                    break
+                run.insert(0, following[0])
+            if count(run) >= LEAST_TILED:
+                return run
+    return []
 
 
-def transpose(s: Schedule, problem: Problem, across: int, tile: int, threads: int) -> None:
+def transpose(s: Schedule, problem: Problem, across: tuple[int, ...], tile: int, threads: int) -> None:
     """Square tiles. Tensors that lie the other way pass through shared memory, so that all traffic is coalesced."""
-    inner, other = problem.axes[-1], problem.axes[across]
+    inner, run = problem.axes[-1], [problem.axes[at] for at in across]
     turned = [
-        access for access in problem.heavy if access.leading(problem.axes) is other and inner in access.address.leaves
+        access for access in problem.heavy if access.leading(problem.axes) is run[-1] and inner in access.address.leaves
     ]
 
-    def walk_tile(stage: Stage, slow: Var, fast: Var, accesses: list[Access]) -> int:
-        """Has consecutive threads walk the tile along `fast`. Returns the lanes of a vector."""
+    def walk_tile(stage: Stage, fast: list[Var], accesses: list[Access]) -> int:
+        """Has consecutive threads walk the tile along the `fast` axes. Returns the lanes of a vector."""
         widest = min(
             (
-                access.width([fast], ALIGNED // access.buffer.dtype.size) // access.buffer.dtype.size
+                access.width(fast, ALIGNED // access.buffer.dtype.size) // access.buffer.dtype.size
                 for access in accesses
             ),
             default=1,
         )
         lanes = min(widest, tile * tile // threads)
-        tiles = {axis: split(stage, axis, tile) for axis in (other, inner)}
-        block = merged(stage, [tiles[axis][0] if axis in tiles else axis for axis in problem.axes])
-        step, thread, lane = split(stage, merged(stage, [tiles[slow][1], tiles[fast][1]]), threads, lanes)
+        tiles = {run[-1]: split(stage, merged(stage, run), tile), inner: split(stage, inner, tile)}
+        block = merged(
+            stage, [tiles[axis][0] if axis in tiles else axis for axis in problem.axes if axis not in run[:-1]]
+        )
+        inside = [tiles[axis][1] for axis in sorted(tiles, key=lambda axis: axis in fast)]
+        step, thread, lane = split(stage, merged(stage, inside), threads, lanes)
         bind(stage, {block: "block.x", step: "unroll", thread: "thread.x", lane: "vector"})
         return lanes
 
@@ -90,10 +133,10 @@ def transpose(s: Schedule, problem: Problem, across: int, tile: int, threads: in
             held.append((writer.cache_write(), access))
             copies.append(writer)
     straight = [stage for stage in s.stages if stage not in copies]
-    lanes = walk_tile(straight[-1], other, inner, [a for a in problem.heavy if a.leading(problem.axes) is inner])
+    lanes = walk_tile(straight[-1], [inner], [a for a in problem.heavy if a.leading(problem.axes) is inner])
     s.transform_like(straight[-1], straight)
     for copy, (stage, access) in zip(copies, held, strict=True):
-        walk_tile(copy, inner, other, [access])
+        walk_tile(copy, run, [access])
         stage.store_in("shared")
         stage.order_storage(copy)
         # A thread's lanes lie in successive rows of the tile, so threads that are `lanes` rows apart must differ in bank.

@@ -9,14 +9,15 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
-from ingot.strategies.gpu.columns import combine_partials
+from ingot.strategies.gpu.columns import REGISTERS, SPARE_REGISTERS, combine_partials
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
 LEAST_THREADS = 128
 ELEMENTS_PER_THREAD = 32
 HELD_BYTES = 384  # of a thread's registers, for the row
-REGISTER_FILE = 256 * 1024
+ONE_BLOCK_COLUMNS = 1 << 15  # a longer row would leave no room for a second block to overlap with
+CLUSTER = 8  # the most blocks that every Hopper card can join
 MOST_ODD_COLUMNS = 2048
 MOST_CROSSED_COLUMNS = 8192
 LEAST_SPLIT = 1 << 13  # elements that a block of a split reduction takes
@@ -44,9 +45,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
     if problem.crossing:
         per_row = clamp(power_of_two_above(vectors * lanes / 24), min(WARP, per_row), 512)
-        both = Recipe(rows_and_columns, lanes=lanes, per_row=per_row, per_block=max(1, 256 // per_row))
-        pieces = [min(gpu.processors * n, -(-rows // max(1, 256 // per_row))) for n in (2, 1, 3, 4)]
-        return [both.but(blocks=blocks) for blocks in pieces]
+        shapes = [(lanes, per_row), (max(1, lanes // 2), per_row * 2), (lanes, per_row * 2)]
+        return [recipe for shape in shapes if shape[1] <= 512 for recipe in _crossing_recipes(problem, gpu, *shape)]
 
     pieces = min(gpu.processors * 4 // rows, columns // LEAST_SPLIT)
     if not revisits and pieces > 2:
@@ -61,13 +61,32 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
             staged = sum(access.buffer.dtype.size for access in problem.heavy) * per_block * columns
             if n * per_block <= 512 and staged <= gpu.shared_bytes // 3:
                 found.append(Recipe(odd_rows, per_row=n, per_block=per_block))
+    if revisits and gpu.is_hopper and ONE_BLOCK_COLUMNS < columns <= CLUSTER * ONE_BLOCK_COLUMNS:
+        for share, threads in ((2, 256), (2, 512), (4, 256), (4, 128), (1, 512)):
+            blocks = min(CLUSTER, power_of_two_above(columns * share / ONE_BLOCK_COLUMNS))
+            threads = max(threads, power_of_two_above(columns / blocks / (64 if lanes > 2 else 32)))
+            if sum(map(_held_size, _held(problem))) * columns / blocks / threads <= HELD_BYTES:
+                found.append(Recipe(rows_in_cluster, lanes=lanes, threads=threads, blocks=blocks))
     if revisits or vectors <= 4 * per_row:
         held = sum(_held_size(value) for value in _held(problem))
-        fit = [n for n in choices if held * vectors * lanes / n <= min(HELD_BYTES, REGISTER_FILE * 0.6 / n)]
+        fit = [n for n in choices if held * vectors * lanes / n <= min(HELD_BYTES, 4 * REGISTERS * 0.6 / n)]
         found += [shaped(Recipe(rows_in_registers, lanes=lanes), n) for n in fit if vectors * lanes <= 128 * n]
     # Rows that are read again should still be in the cache, so few of them are under way at once.
     threads = min(per_row, gpu.max_threads if revisits or rows < gpu.processors * 2 else 256)
-    return found + [shaped(Recipe(streamed_rows, lanes=lanes, unroll=unroll), threads) for unroll in (4, 2, 8)]
+    unrolls = (4, 2, 8) if lanes > 2 else (16, 8, 32)  # narrow loads need more of them in flight
+    return found + [shaped(Recipe(streamed_rows, lanes=lanes, unroll=unroll), threads) for unroll in unrolls]
+
+
+def _crossing_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int) -> list[Recipe]:
+    """The blocks stay for the whole launch, so there should be as many as the registers have room for."""
+    per_block = max(1, 256 // per_row)
+    loaded = sum(access.buffer.dtype.size for access in problem.heavy if access.value is not None)
+    state = sum(dtype.size for func in problem.crossing for dtype in func.dtypes)
+    registers = count(problem.columns) / per_row * (loaded + state) / 4 + SPARE_REGISTERS
+    resident = 4 if 4 * registers * per_row * per_block <= REGISTERS else 2
+    groups = -(-count(problem.rows) // per_block)
+    both = Recipe(rows_and_columns, lanes=lanes, per_row=per_row, per_block=per_block)
+    return [both.but(blocks=n) for n in dict.fromkeys(min(gpu.processors * n, groups) for n in (resident, 2, 3, 4))]
 
 
 def _held(problem: Problem) -> list[Value]:
@@ -110,6 +129,17 @@ def rows_in_registers(s: Schedule, problem: Problem, lanes: int, per_row: int, p
     outer = _spread_rows(row, problem, per_block)
     step, thread, lane = split(row, merged(row, problem.columns), per_row, lanes)
     bind(row, outer | {fixed(row, step): "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(row)
+    s.inline_most()
+
+
+def rows_in_cluster(s: Schedule, problem: Problem, lanes: int, threads: int, blocks: int) -> None:
+    """A row too long for one block is held by several, which combine their results through shared memory."""
+    _hold(s, problem)
+    row = s.stage_of(problem.reductions[0])
+    outer = {merged(row, problem.rows): "block.x"} if problem.rows else {}
+    step, block, thread, lane = split(row, merged(row, problem.columns), blocks, threads, lanes)
+    bind(row, outer | {block: "cluster", fixed(row, step): "unroll", thread: "thread.x", lane: "vector"})
     s.transform_like(row)
     s.inline_most()
 

@@ -1,0 +1,118 @@
+"""Writes an update of part of an argument in place, as a cache of keys and values needs.
+
+AOTAutograd spells `cache[:, at] = x` as a changed copy of the whole cache, which it copies back at the end.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from ingot.frontend import private
+
+aten = torch.ops.aten
+
+_PARTS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}
+LEAST_SPARED = 1 << 14  # elements; copying fewer, fused with the rest, beats a launch of its own
+
+
+def write_in_place(module: fx.GraphModule) -> list[int]:
+    """Edits a graph of ATen ops. Returns the positions of the arguments that its calls now write to."""
+    graph, written = module.graph, []
+    arguments = graph.find_nodes(op="placeholder")
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        argument, latest = copy.all_input_nodes[0], copy.all_input_nodes[-1]
+        updates = []
+        while latest.target in _PARTS or latest.target in _IN_PLACE:
+            updates.insert(0, latest)
+            latest = latest.all_input_nodes[0]
+        if latest is not argument or argument not in arguments:
+            continue
+        while updates and _may_overwrite(argument, updates[0], copy) and _overwrite(argument, updates[0]):
+            written.append(arguments.index(argument))
+            if len(updates := updates[1:]) == 0:
+                copy.replace_all_uses_with(argument)
+                graph.erase_node(copy)
+    if written:
+        module.recompile()
+    return sorted(set(written))
+
+
+def _may_overwrite(argument: fx.Node, update: fx.Node, copy: fx.Node) -> bool:
+    """Nothing may want the old contents afterwards, nor keep the new ones as a tensor of its own."""
+    if any(user > update and user is not copy for user in _users_of_memory(argument, besides=copy)):
+        return False
+    return all(user.op != "output" for user in _users_of_memory(update, besides=copy))
+
+
+def _users_of_memory(node: fx.Node, besides: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield user
+        if user is not besides and user.op != "output" and private.may_alias(user.target):
+            yield from _users_of_memory(user, besides)
+
+
+def _overwrite(argument: fx.Node, update: fx.Node) -> bool:
+    """Narrows the destination for as long as the value is the destination's own contents with a part replaced."""
+    graph, views = update.graph, []
+    value: Any = update
+    region = argument.meta["val"]
+    while value.target in _PARTS and not value.kwargs and _is_region(value.args[0], argument, region):
+        views.append((_PARTS[value.target], value.args[2:]))
+        region = _PARTS[value.target](region, *fx.map_arg(value.args[2:], lambda size: size.meta["val"]))
+        value = value.args[1]
+    if value.target in _IN_PLACE and _is_region(value.args[0], argument, region):
+        target, operands, options = _IN_PLACE[value.target], value.args[1:], value.kwargs
+    elif views and private.hinted_count(argument.meta["val"]) >= max(4 * private.hinted_count(region), LEAST_SPARED):
+        target, operands, options = aten.copy_.default, (value,), {}
+    else:
+        return False
+    bases: list[fx.Node] = []
+    fx.map_arg(operands, lambda operand: bases.append(_base(operand)))  # type: ignore[arg-type,return-value]
+    if argument in bases:
+        return False
+    with graph.inserting_before(update):
+        destination = argument
+        for view, place in views:
+            destination = _add(graph, update, view, (destination, *place))
+        write = graph.call_function(target, (destination, *operands), dict(options))
+        write.meta = {"val": destination.meta["val"], "stack_trace": update.meta.get("stack_trace")}
+    update.replace_all_uses_with(argument)
+    _erase_unused(update)
+    return True
+
+
+def _add(graph: fx.Graph, update: fx.Node, view: Any, args: tuple[Any, ...]) -> fx.Node:
+    node = graph.call_function(view, args)
+    value = view(*fx.map_arg(args, lambda source: source.meta["val"]))
+    node.meta = {"val": value, "stack_trace": update.meta.get("stack_trace")}
+    return node
+
+
+def _erase_unused(node: fx.Node) -> None:
+    if not node.users and (node.target in _PARTS or node.target in _IN_PLACE):
+        sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            _erase_unused(source)
+
+
+def _is_region(node: Any, argument: fx.Node, region: torch.Tensor) -> bool:
+    found, wanted = (str((x.dtype, x.shape, x.stride(), x.storage_offset())) for x in (node.meta["val"], region))
+    return _base(node) is argument and found == wanted
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while node.all_input_nodes and (private.is_view(node.target) or node.target is operator.getitem):
+        node = node.all_input_nodes[0]
+    return node

@@ -1,0 +1,185 @@
+"""Replays a program as a CUDA graph, which takes one launch from the host instead of hundreds.
+
+A graph has its addresses built in. An argument that keeps its address from call to call, as a weight does, is used
+where it lies, and any other is copied into a buffer first. Results are copied out, so a later call never touches them.
+Nothing in a graph's memory therefore outlives a replay, and all the graphs of one stream share one pool.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ingot.ir.graph import Argument, Call
+from ingot.ir.memory import ALIGNED
+from ingot.ir.plan import Launch, Plan
+from ingot.ir.plan import Tensor as Allocation
+from ingot.runtime import host
+
+Run = Callable[[list[Any]], list[Any]]
+
+MOST_SHAPES = 16  # that get a graph; further ones run launch by launch
+MOST_CAPTURES = 4  # for one shape, as more of its arguments turn out to move
+BYTES_PER_LAUNCH = 4 << 20  # that a GPU copies in the time that the host takes over a launch
+
+# These neither wait for the device nor read on the host what it computes.
+_CAPTURABLE = frozenset(
+    """
+    mm addmm bmm baddbmm convolution convolution_backward embedding_dense_backward cumsum copy copy_ index_copy
+    index_copy_ scatter scatter_ as_strided_scatter native_dropout rand rand_like randn randn_like randint
+    """.split()
+)
+
+
+class Recorder(Protocol):
+    """Captures and replays the work of one stream."""
+
+    lock: Any  # held from the copying in to the copying out
+
+    def record(self, work: Callable[[], list[Any]]) -> tuple[Callable[[], None], list[Any]]:
+        """Does none of the work. Returns what does it, and the results that it then fills."""
+
+
+def device_to_replay(plan: Plan) -> str | None:
+    """The GPU that does all of a plan's work, if that can be captured."""
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    devices = {step.device for step in plan.steps if isinstance(step, Launch | Allocation)}
+    if len(devices) != 1 or not (device := devices.pop()).startswith("cuda"):
+        return None
+    return device if all(map(_is_capturable, calls)) else None
+
+
+def _is_capturable(call: Call) -> bool:
+    if not call.is_library:
+        return call.target is not torch.scalar_tensor  # that carries a number from the host into a kernel
+    namespace, name, *_ = f"{call.origin.op if call.origin else ''}.".split(".")
+    if namespace != "aten" or getattr(call.kwargs.get("device"), "type", "cuda") != "cuda":
+        return False
+    if name.startswith("_scaled_dot_product"):  # with dropout, its seed lies elsewhere under capture than without
+        return not any(isinstance(operand, float) and operand for operand in (*call.args, call.kwargs.get("dropout_p")))
+    if name in ("index_put", "index_put_"):  # accumulating checks ranges on the host, and a mask is counted there
+        return not any(call.args[3:]) and not call.takes_mask and not torch.are_deterministic_algorithms_enabled()
+    return name in _CAPTURABLE
+
+
+@dataclass
+class _Shape:
+    """What is known of the calls that share their symbols' values, and so their sizes and strides."""
+
+    addresses: list[int]  # at the last call that was not replayed
+    moving: set[int] = field(default_factory=set)  # among the tensors
+    captures: int = 0
+    graph: "_Graph | None" = None
+
+
+class Replayer:
+    def __init__(self, run: Run, plan: Plan, device: str, recorder: Callable[[], Recorder | None]) -> None:
+        """`recorder` gives the current stream's, or None if the caller is capturing a graph of its own."""
+        self.run, self.device, self.recorder, self.mutated = run, torch.device(device), recorder, plan.mutated
+        self.launches = sum(isinstance(step, Launch) or getattr(step, "is_library", False) for step in plan.steps)
+        sizes = [step for step in plan.steps if isinstance(step, Call) and step.target in (Tensor.size, Tensor.stride)]
+        self.measures = [(c.target, c.args[0].position, c.args[1]) for c in sizes if isinstance(c.args[0], Argument)]
+        self.shapes: dict[tuple[Any, ...], _Shape] = {}
+        self.positions: tuple[list[int], list[int]] | None = None  # of the tensors, and of the other arguments
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        if self.positions is None:
+            tensors = [at for at, argument in enumerate(arguments) if isinstance(argument, Tensor)]
+            self.positions = tensors, [at for at in range(len(arguments)) if at not in tensors]
+        tensors, others = self.positions
+        numbers = [arguments[at] for at in others]
+        if (recorder := self.recorder()) is None or not all(n is None or type(n) is int for n in numbers):
+            return self.run(arguments)
+        with recorder.lock:
+            if (graph := self._graph(recorder, arguments, tensors, numbers)) is not None:
+                return graph.replay(arguments)
+        return self.run(arguments)
+
+    def _graph(
+        self, recorder: Recorder, arguments: list[Any], tensors: list[int], numbers: list[Any]
+    ) -> "_Graph | None":
+        key = recorder, *numbers, *(measure(arguments[at], dim) for measure, at, dim in self.measures)
+        if (shape := self.shapes.get(key)) is None:  # the first call compiles, and lets libraries set themselves up
+            if len(self.shapes) < MOST_SHAPES and all(self._is_plain(arguments[at]) for at in tensors):
+                self.shapes[key] = _Shape([arguments[at].data_ptr() for at in tensors])
+            return None
+        if shape.graph is not None and shape.graph.fits(arguments):
+            return shape.graph
+        if shape.captures == MOST_CAPTURES or not all(self._is_plain(arguments[at]) for at in tensors):
+            return None
+        addresses = [arguments[at].data_ptr() for at in tensors]
+        shape.moving |= {at for at, old, new in zip(tensors, shape.addresses, addresses, strict=True) if old != new}
+        if any(address % ALIGNED for at, address in zip(tensors, shape.addresses, strict=True) if at in shape.moving):
+            shape.addresses = addresses
+            return None  # the copy will be aligned, and that variant may not be compiled yet
+        shape.addresses, shape.captures, shape.graph = addresses, shape.captures + 1, None
+        budget = self.launches * BYTES_PER_LAUNCH
+        if sum(_flat(arguments[at]).nbytes for at in shape.moving) <= budget:
+            graph = _Graph(self.run, recorder, arguments, sorted(shape.moving), self.mutated)
+            shape.graph = graph if graph.is_whole and graph.copied_bytes <= budget else None
+        if shape.graph is None:
+            shape.captures = MOST_CAPTURES
+        return shape.graph
+
+    def _is_plain(self, tensor: Tensor) -> bool:
+        return tensor.device == self.device and tensor.layout is torch.strided
+
+
+class _Graph:
+    def __init__(
+        self, run: Run, recorder: Recorder, arguments: list[Any], moving: list[int], mutated: Sequence[int]
+    ) -> None:
+        given = list(arguments)
+        with torch.inference_mode(False), torch.no_grad():
+            self.buffers = {at: torch.empty_like(_flat(arguments[at])) for at in moving}
+        for at, buffer in self.buffers.items():
+            given[at] = host.reinterpret(buffer, arguments[at].shape, arguments[at].stride(), 0)
+        tensors = [at for at, argument in enumerate(arguments) if isinstance(argument, Tensor)]
+        self.fixed = [at for at in tensors if at not in self.buffers]
+        self.addresses = [arguments[at].data_ptr() for at in self.fixed]
+        self.written = {at: given[at] for at in mutated if at in self.buffers}
+        self.launch, results = recorder.record(lambda: run(list(given)))
+        self.memory: list[Tensor] = []  # each storage that results lie in, whole
+        self.is_whole = True  # whether every result can be rebuilt
+        self.results = [self._locate(result, given, tensors) for result in results]
+        self.copied_bytes = sum(flat.nbytes for flat in (*self.memory, *self.buffers.values()))
+
+    def _locate(self, result: Any, given: list[Any], tensors: list[int]) -> Callable[[list[Any], list[Tensor]], Any]:
+        """How to rebuild a result from a call's arguments and the copies of `memory`, sharing memory as it does."""
+        if not isinstance(result, Tensor):
+            self.is_whole &= result is None or type(result) in (int, bool)
+            return lambda arguments, copies: result
+        if same := [at for at in tensors if given[at] is result]:
+            return lambda arguments, copies: arguments[same[0]]
+        layout, storage = (result.shape, result.stride()), result.untyped_storage()
+        if owners := [at for at in tensors if given[at].untyped_storage() is storage]:
+            self.is_whole &= len(owners) == 1 and given[owners[0]].dtype is result.dtype
+            shift = result.storage_offset() - given[owners[0]].storage_offset()
+            return lambda arguments, copies: host.reinterpret(arguments[owners[0]], *layout, shift)
+        at = next((at for at, flat in enumerate(self.memory) if flat.untyped_storage() is storage), len(self.memory))
+        if at == len(self.memory):
+            self.memory.append(result.as_strided((storage.nbytes() // result.itemsize,), (1,), 0))
+        self.is_whole &= self.memory[at].dtype is result.dtype
+        offset = result.storage_offset()
+        return lambda arguments, copies: host.reinterpret(copies[at], *layout, offset)
+
+    def fits(self, arguments: list[Any]) -> bool:
+        return [arguments[at].data_ptr() for at in self.fixed] == self.addresses
+
+    def replay(self, arguments: list[Any]) -> list[Any]:
+        for at, buffer in self.buffers.items():
+            buffer.copy_(_flat(arguments[at]))
+        self.launch()
+        for at, updated in self.written.items():
+            arguments[at].data.copy_(updated)
+        copies = [flat.clone() for flat in self.memory]
+        results = [rebuild(arguments, copies) for rebuild in self.results]
+        arguments.clear()
+        return results
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last."""
+    return host.reinterpret(tensor, (host.span(tensor),), (1,), 0)

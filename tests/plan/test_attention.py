@@ -1,0 +1,120 @@
+"""Masks and repeated heads are dropped when their values allow it, and only then."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ingot.frontend.trace import trace
+
+N = 12
+
+
+def attend(make_mask, repeat=lambda x: x):
+    def f(q, k, v, given):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), make_mask(given)).transpose(1, 2).flatten(2)
+
+    return f
+
+
+def arguments(heads=4, device="cpu", dtype=torch.float32):
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, N, n, 16, device=device, dtype=dtype).transpose(1, 2) for n in (4, heads, heads)]
+    return [tensor.requires_grad_() for tensor in tensors], torch.ones(N, N, dtype=torch.bool, device=device).tril()
+
+
+def kernel_call(f, heads=4):
+    """How the attention kernel is called: whether it has a mask, whether it is causal, and its key heads."""
+    calls = []
+
+    def build(traced):
+        calls.extend(node for node in traced.module.graph.nodes if "scaled_dot_product" in str(node.target))
+        return lambda inputs: traced.module(*inputs)
+
+    tensors, given = arguments(heads)
+    torch.manual_seed(1)
+    actual = torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build), fullgraph=True)(*tensors, given)
+    torch.manual_seed(1)
+    expected = f(*tensors, given)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), tensors) for y in (actual, expected)))
+    call = calls[0]
+    return call.kwargs.get("attn_mask") is not None, call.args[4:5] == (True,), call.args[1].meta["val"].shape[1]
+
+
+def packed(given):
+    position = torch.arange(N, device=given.device)
+    sequence = (position.diff(prepend=position[:1] - 1) != 1).cumsum(0)
+    return ((position <= position[:, None]) & (sequence == sequence[:, None])).expand(2, 1, N, N)
+
+
+def filled_in_place(given):
+    mask = torch.zeros(N, N)
+    mask.masked_fill_(torch.ones(N, N).triu(1).bool(), torch.finfo().min)
+    return mask
+
+
+def edited_by_an_input(given):
+    mask = torch.ones(N, N, dtype=torch.bool)
+    mask[2:].logical_and_(given[2:])
+    return mask
+
+
+def edited_by_assignment(given):
+    mask = torch.ones(N, N, dtype=torch.bool)
+    mask[:, 3] = False
+    return mask
+
+
+@pytest.mark.parametrize("mask", [packed, filled_in_place, lambda _: torch.full((N, N), -torch.inf).triu(1)])
+def test_a_causal_mask_becomes_a_flag(mask):
+    assert kernel_call(attend(mask)) == (False, True, 4)
+
+
+@pytest.mark.parametrize("mask", [lambda _: (torch.arange(N) >= 0)[:, None].expand(2, 1, N, N), torch.ones_like])
+def test_a_full_mask_is_dropped(mask):
+    assert kernel_call(attend(mask)) == (False, False, 4)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda given: given,
+        edited_by_an_input,
+        edited_by_assignment,
+        lambda _: torch.ones(N, N, dtype=torch.bool).tril(1),
+        lambda _: torch.full((N, N), -5.0).triu(1),
+        lambda _: torch.rand(N, N) < 0.9999,
+        lambda given: torch.where(
+            given.expand(2, 1, N, N), torch.arange(N * N * 4.0).view(N, N, 4).permute(2, 0, 1), -1e9
+        ),
+    ],
+)
+def test_any_other_mask_stays(mask):
+    assert kernel_call(attend(mask)) == (True, False, 4)
+
+
+REPEATS = [
+    lambda x: x[:, :, None].expand(2, 2, 2, N, 16).reshape(2, 4, N, 16),
+    lambda x: x.repeat_interleave(2, 1),
+    lambda x: x.transpose(1, 2).repeat_interleave(2, dim=2).transpose(1, 2),
+]
+
+
+@pytest.mark.parametrize("repeat", REPEATS)
+def test_repeated_heads_are_shared(repeat):
+    assert kernel_call(attend(packed, repeat), heads=2) == (False, True, 2)
+
+
+def test_heads_repeated_in_another_order_stay():
+    tiled = attend(packed, lambda x: x[:, None].expand(2, 2, 2, N, 16).reshape(2, 4, N, 16))
+    assert kernel_call(tiled, heads=2) == (False, True, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_compiled_attention(place, dtype):
+    f, (tensors, given) = attend(packed, REPEATS[0]), arguments(2, place.device, dtype)
+    slack = 1e-4 if dtype is torch.float32 else 5e-2
+    actual, expected = place.compile(f)(*tensors, given), f(*tensors, given)
+    torch.testing.assert_close(actual, expected, rtol=slack, atol=slack)
+    gradients = (torch.autograd.grad(y.sum(), tensors) for y in (actual, expected))
+    torch.testing.assert_close(*gradients, rtol=slack, atol=slack)

@@ -1,0 +1,136 @@
+"""CUDA graphs: the bookkeeping against a recorder that needs no GPU, and then the real thing."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ingot.compiler import compile_graph
+from ingot.frontend.trace import trace
+from ingot.options import Options
+from ingot.runtime import replay
+
+
+class PretendRecorder:
+    """Like a graph, a recording is tied to the tensors that it was made with, and fills the same results each time."""
+
+    def __init__(self, untouched):
+        self.lock, self.untouched, self.captures, self.replays = threading.Lock(), untouched, 0, 0
+
+    def record(self, work):
+        before = [tensor.clone() for tensor in self.untouched]
+        results = work()
+        for tensor, old in zip(self.untouched, before, strict=True):
+            tensor.data.copy_(old)
+        self.captures += 1
+
+        def launch():
+            self.replays += 1
+            for result, fresh in zip(results, work(), strict=True):
+                if isinstance(result, torch.Tensor):
+                    result.untyped_storage().copy_(fresh.untyped_storage())
+
+        return launch, results
+
+
+@pytest.fixture(params=["pretend", pytest.param("card", marks=pytest.mark.gpu)])
+def graphs(request, monkeypatch):
+    class Graphs:
+        device = "cpu" if request.param == "pretend" else "cuda"
+        captures = replays = 0
+
+        def compile(self, f, state=(), **keywords):
+            if self.device == "cuda":
+                return torch.compile(f, backend="ingot", mode="reduce-overhead", **keywords)
+            recorder = PretendRecorder(state)
+
+            def build(traced):
+                program = compile_graph(traced.graph, Options.resolve())
+                return replay.Replayer(program.run, program.plan, "cpu", lambda: recorder)
+
+            return torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build), **keywords)
+
+    def counted(method, counter):
+        def wrapper(*arguments):
+            setattr(Graphs, counter, getattr(Graphs, counter) + 1)
+            return method(*arguments)
+
+        return wrapper
+
+    monkeypatch.setattr(replay._Graph, "__init__", counted(replay._Graph.__init__, "captures"))
+    monkeypatch.setattr(replay._Graph, "replay", counted(replay._Graph.replay, "replays"))
+    return Graphs()
+
+
+def layers(x, w):
+    return (F.gelu(x @ w) @ w).softmax(-1)
+
+
+def test_results_outlive_later_calls(graphs):
+    w, *inputs = (torch.randn(32, 32, device=graphs.device) for _ in range(7))
+    compiled = graphs.compile(layers)
+    torch.testing.assert_close([compiled(x, w) for x in inputs], [layers(x, w) for x in inputs], rtol=1e-3, atol=1e-4)
+    assert (graphs.captures, graphs.replays) == (1, 5)
+
+
+def test_a_weight_that_changes_or_moves_is_followed(graphs):
+    x, *weights = (torch.randn(32, 32, device=graphs.device) for _ in range(4))
+    compiled = graphs.compile(layers)
+    for w in (weights[0],) * 3 + (*weights, *weights):
+        torch.testing.assert_close(compiled(x, w.mul_(0.9)), layers(x, w), rtol=1e-3, atol=1e-4)
+    assert graphs.captures == 2
+
+
+def test_each_call_mutates_once(graphs):
+    def f(steps, x):
+        steps.add_(1)
+        return x.mul_(2).sum() + steps
+
+    steps, inputs = torch.zeros((), device=graphs.device), [torch.ones(9, device=graphs.device) for _ in range(5)]
+    compiled = graphs.compile(f, state=[steps])
+    assert [compiled(steps, x).item() for x in inputs] == [19, 20, 21, 22, 23]
+    assert [x.tolist() for x in inputs] == [[2] * 9] * 5 and graphs.replays == 4
+
+
+def test_results_share_memory_as_in_eager(graphs):
+    compiled = graphs.compile(lambda x: ((y := x + 1), y[1:].t(), x[2:]))
+    for x in [torch.randn(4, 4, device=graphs.device) for _ in range(4)]:
+        y, part, view = compiled(x)
+        assert (part.data_ptr(), view.data_ptr()) == (y[1:].data_ptr(), x[2:].data_ptr())
+        torch.testing.assert_close(part, (x + 1)[1:].t())
+    assert graphs.replays == 3
+
+
+def test_many_shapes_get_few_graphs(graphs):
+    compiled, w = graphs.compile(layers, dynamic=True), torch.randn(64, 64, device=graphs.device) / 8
+    for rows in [*range(2, 26)] * 2:
+        x = torch.randn(rows, 64, device=graphs.device)
+        torch.testing.assert_close(compiled(x, w), layers(x, w), rtol=1e-3, atol=1e-4)
+    assert graphs.captures == replay.MOST_SHAPES
+
+
+def test_two_forwards_before_their_backwards(graphs):
+    w, compiled = (torch.randn(32, 32, device=graphs.device) / 6).requires_grad_(), graphs.compile(layers)
+    for _ in range(4):
+        a, b = (torch.randn(8, 32, device=graphs.device) for _ in "ab")
+        gradients = (torch.autograd.grad((f(a, w) * f(b, w)).sum(), w) for f in (compiled, layers))
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    assert graphs.replays > 8
+
+
+def test_each_replay_draws_a_new_mask(graphs):
+    compiled, x = graphs.compile(lambda x: F.dropout(x, 0.5)), torch.ones(999, device=graphs.device)
+    assert len({tuple(compiled(x).tolist()) for _ in range(5)}) == 5 and graphs.replays == 4
+
+
+@pytest.mark.gpu
+def test_a_program_that_waits_for_the_device_is_not_captured():
+    compiled = torch.compile(lambda x: (x + 1)[x > 0] * 2, backend="ingot", mode="reduce-overhead", fullgraph=True)
+    for x in [torch.randn(100, device="cuda") for _ in range(3)]:
+        torch.testing.assert_close(compiled(x), (x + 1)[x > 0] * 2)
+
+
+def test_the_mode_changes_nothing_on_a_cpu():
+    compiled, x = torch.compile(layers, backend="ingot", mode="reduce-overhead"), torch.eye(8)
+    torch.testing.assert_close([compiled(x, x) for _ in range(3)], [layers(x, x)] * 3)

@@ -1,0 +1,103 @@
+"""Every strategy, and every alternative that it offers, gives eager's values on sizes that no tile divides."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ingot.compiler
+from ingot.strategies import recipes
+
+
+def numbers(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def both_ways(x, y):
+    return x - (x * y).mean(1, keepdim=True), (x * y).sum(0)
+
+
+# The strategy that a GPU should pick, the function, and the shapes of its arguments.
+CASES = {
+    "flat": ("flat", lambda x, y: x * y + 1, [(37, 129), (129,)]),
+    "flat, one element": ("flat", lambda x: x + 1, [()]),
+    "long odd rows": ("along_rows", lambda x, a, b: x * a + b, [(3, 8209), (3, 1), (3, 1)]),
+    "transposed read": ("transpose", lambda x, y: x + y.t(), [(70, 131), (131, 70)]),
+    "transposed write": ("transpose", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
+    "transposed short axes": (
+        "transpose",
+        lambda x, y: x.permute(0, 2, 3, 1).contiguous() * y,
+        [(2, 75, 7, 10), (2, 7, 1, 1)],
+    ),
+    "held rows": ("rows_in_registers", lambda x: x.softmax(1), [(7, 1000)]),
+    "held rows and places": ("rows_in_registers", lambda x: x.max(1), [(5, 333)]),
+    "odd rows": ("odd_rows", lambda x: x.softmax(1), [(45, 197)]),
+    "streamed rows": ("streamed_rows", lambda x: x.sum(1), [(3, 9001)]),
+    "split rows": ("split_rows", lambda x: (x + 1, x.sum(1), x.argmax(1)), [(2, 50_001)]),
+    "whole tensor": ("split_rows", lambda x: x.square().mean(), [(301, 331)]),
+    "rows and columns": ("rows_and_columns", both_ways, [(301, 200), (301, 200)]),
+    "columns": ("columns", lambda x: x.softmax(0), [(53, 75)]),
+    "split columns": ("split_columns", lambda x, y: (x.sum(0), (x * y).amax(0)), [(2003, 72), (72,)]),
+    "split odd columns": ("split_columns", lambda x: (x * 2, x.sum(0)), [(4099, 13)]),
+    "split columns beside a cast": (
+        "split_columns",
+        lambda x, y: ((x * y).sum(0), y.double()),
+        [(2003, 72), (72,)],
+    ),
+}
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Has every fusion take its `n`th recipe, or its last. Returns the lists that were chosen from."""
+
+    def install(n):
+        offered = []
+
+        def automatic(fusion, machine):
+            offered.append(found := recipes(fusion, machine))
+            return found[min(n, len(found) - 1)].schedule(fusion, machine)
+
+        torch.compiler.reset()
+        monkeypatch.setattr(ingot.compiler, "automatic", automatic)
+        return offered
+
+    return install
+
+
+def check(f, arguments, place, dynamic=False):
+    actual = place.compile(f, {"cache": False}, dynamic=dynamic, fullgraph=True)(
+        *(a.to(place.device) for a in arguments)
+    )
+    torch.testing.assert_close(actual, f(*arguments), rtol=1e-4, atol=1e-4, check_device=False)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_rules_choice(name, place, choose):
+    strategy, f, shapes = CASES[name]
+    offered = choose(0)
+    check(f, [numbers(*shape) for shape in shapes], place)
+    assert place.name == "cpu" or strategy in [found[0].strategy.__name__ for found in offered]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in CASES])
+def test_every_alternative(name, place, choose):
+    _, f, shapes = CASES[name]
+    n = count = 1
+    while n <= count:
+        offered = choose(n)
+        check(f, [numbers(*shape) for shape in shapes], place)
+        n, count = n + 1, max(map(len, offered)) - 1
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in CASES])
+def test_symbolic_sizes(name, place):
+    _, f, shapes = CASES[name]
+    check(f, [numbers(*shape) for shape in shapes], place, dynamic=True)
+
+
+@pytest.mark.parametrize("columns", [40_000, pytest.param(70_001, marks=pytest.mark.slow)])
+def test_a_long_row_is_held_by_a_cluster(columns, choose):
+    offered, x = choose(0), numbers(2, columns)
+    compiled = torch.compile(lambda x: F.softmax(x, 1), backend="ingot", options={"target": "sm_90a", "cache": False})
+    torch.testing.assert_close(compiled(x), x.softmax(1), rtol=1e-5, atol=0)
+    assert [found[0].strategy.__name__ for found in offered] == ["rows_in_cluster"]
