@@ -22,7 +22,10 @@ from ingot.targets.target import Target
 
 def compile_graph(graph: Graph, options: Options) -> Program:
     target_of = partial(target_for, name=options.target)
-    return Program(plan_graph(graph, options), target_of, partial(compile_fusion, options))
+    program = Program(plan_graph(graph, options), target_of, partial(compile_fusion, options))
+    if options.cuda_graphs:
+        program.use_cuda_graphs()
+    return program
 
 
 def plan_graph(graph: Graph, options: Options) -> Plan:

@@ -11,8 +11,8 @@ TARGETS = ("auto", "cpu", "sm_80", "sm_86", "sm_89", "sm_90a")
 
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
-    "reduce-overhead": {},
-    "max-autotune": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True},
     "max-autotune-no-cudagraphs": {},
 }
 
@@ -27,6 +27,8 @@ class Options:
     target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
     cache_dir: str = ""  # empty for the user's cache folder
     cache: bool = True
+    cuda_graphs: bool = False  # replay a call's launches as one CUDA graph
+    eager_random: bool = False  # dropout draws the masks that eager would, in a kernel of its own
     schedules: str = ""  # a file that `Schedule.save` wrote, or a folder of them
 
     @staticmethod

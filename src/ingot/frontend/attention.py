@@ -22,13 +22,19 @@ _REARRANGING = set(
 NO_WEIGHT = -1e30  # added to a score, this leaves nothing after a softmax
 
 
-def simplify_attention(module: fx.GraphModule) -> None:
+def simplify_attention(module: fx.GraphModule, eager_random: bool) -> None:
+    """With `eager_random`, calls with dropout stay as they are, since another kernel would draw another mask."""
     calls = [node for node in module.graph.nodes if node.target is F.scaled_dot_product_attention]
+    calls = [call for call in calls if not (eager_random and _arguments(call).get("dropout_p"))]
     if calls:
         rewriter = _Rewriter(module.graph)
         for call in calls:
             rewriter.rewrite(call)
         module.recompile()
+
+
+def _arguments(call: fx.Node) -> dict[str, Any]:
+    return dict(zip(_PARAMETERS, call.args, strict=False)) | dict(call.kwargs)
 
 
 class _Rewriter:
@@ -39,8 +45,7 @@ class _Rewriter:
         self.restricts_kernels = any("sdpa_kernel" in known.name_of(node) for node in graph.nodes)
 
     def rewrite(self, call: fx.Node) -> None:
-        given: dict[str, Any] = dict(zip(_PARAMETERS, call.args, strict=False)) | dict(call.kwargs)
-        before, result = dict(given), traced(call)
+        given, before, result = _arguments(call), _arguments(call), traced(call)
         if not isinstance(result, Tensor) or result.is_nested or type(traced(given["query"])) is not type(result):
             return
         with self.graph.inserting_before(call):

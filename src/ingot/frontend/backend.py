@@ -17,4 +17,4 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     resolved = Options.resolve(mode, options)
-    return trace(gm, example_inputs, lambda traced: compile_graph(traced.graph, resolved))
+    return trace(gm, example_inputs, lambda traced: compile_graph(traced.graph, resolved), resolved.eager_random)

@@ -194,6 +194,11 @@ def hint(size: torch.SymInt) -> int | None:
     return None if size.node.hint is None else int(size.node.hint)
 
 
+def hinted_count(tensor: torch.Tensor) -> int:
+    """How many elements it had at trace time. A size that depends on data counts as 1."""
+    return math.prod(size if isinstance(size, int) else hint(size) or 1 for size in tensor.shape)
+
+
 def value_range(size: torch.SymInt) -> tuple[float, float]:
     known = size.node.shape_env.bound_sympy(size.node.expr)
     return (

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from ingot.frontend import private
 from ingot.frontend.attention import simplify_attention
 from ingot.frontend.decompositions import decompositions
+from ingot.frontend.dropout import native_dropout
+from ingot.frontend.in_place import write_in_place
 from ingot.frontend.recompute import recompute_beside_sources
 from ingot.frontend.translate import translate
 from ingot.ir.graph import Graph
@@ -24,14 +27,20 @@ class Traced:
     graph: Graph  # the same program, as Funcs
 
 
-def trace(gm: GraphModule, example_inputs: Sequence[Any], build: Callable[[Traced], Runner]) -> Callable[..., Any]:
+def trace(
+    gm: GraphModule, example_inputs: Sequence[Any], build: Callable[[Traced], Runner], eager_random: bool = False
+) -> Callable[..., Any]:
     """A function that stands in for `gm`, and runs what `build` makes of each graph."""
 
     def compile_phase(phase: str, module: GraphModule, inputs: Sequence[Any]) -> Runner:
         private.keep_saved_tensors()
+        overwritten = write_in_place(module)
         with private.real_tensors():
-            return private.boxed(build(Traced(phase, module, translate(module, inputs))))
+            graph = translate(module, inputs)
+            graph.overwritten = overwritten
+            return private.boxed(build(Traced(phase, module, graph)))
 
     compilers = (partial(compile_phase, phase) for phase in ("inference", "forward", "backward"))
-    simplify_attention(gm)
-    return private.trace_autograd(gm, example_inputs, decompositions(), recompute_beside_sources, *compilers)
+    simplify_attention(gm, eager_random)
+    table = decompositions() | ({} if eager_random else {torch.ops.aten.native_dropout.default: native_dropout})
+    return private.trace_autograd(gm, example_inputs, table, recompute_beside_sources, *compilers)

@@ -125,6 +125,8 @@ class _Translation:
         destination, value = _substituted(node.args[:2], self.meanings.__getitem__)
         if not (isinstance(destination, View) and isinstance(value, View) and isinstance(destination.func, Input)):
             raise NotLowered
+        if private.is_view(node.all_input_nodes[0].target):  # a part of an argument, written where the graph says
+            raise NotLowered
         origin, layout = _origin(node), self.layout(node.meta["val"])
         if (value.shape, value.dtype, value.func.device) != (layout.shape, layout.dtype, layout.device):
             # Converting on the side keeps the write itself with the others, after every read.
@@ -146,7 +148,8 @@ class _Translation:
         touched = [node, *node.all_input_nodes]
         computes = any(_holds_tensor(each.meta.get("val")) for each in touched) and not _only_describes(node.target)
         target: Any = node.target
-        return self.emit(Call(target, args, kwargs, _origin(node), computes, private.may_alias(target)))
+        masks = any(getattr(each.meta.get("val"), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
+        return self.emit(Call(target, args, kwargs, _origin(node), computes, private.may_alias(target), masks))
 
     def finish_reads(self) -> None:
         """Has all that is still needed computed now, since a Func could otherwise read after the host has written."""

@@ -38,6 +38,7 @@ class Call(Handle):
     origin: Origin | None = None
     is_library: bool = False  # it computes on tensors, so the report lists it; `getitem` and `sym_size` do not
     may_alias: bool = False  # its result may share memory with an operand
+    takes_mask: bool = False  # some operand holds bools or bytes, which as an index make the host wait for the device
 
 
 @dataclass(eq=False)
@@ -72,6 +73,7 @@ class Graph:
     mutations: list[Mutation]
     outputs: list[Any]
     hints: dict[Symbol, int] = field(default_factory=dict)  # each symbol's value when the program was traced
+    overwritten: list[int] = field(default_factory=list)  # the positions of the arguments that Calls write to
 
 
 Operand = Handle | View | Expr

@@ -59,6 +59,6 @@ class Plan:
     argument_count: int
     steps: list[Step]
     outputs: list[Any]
-    mutated: list[int]  # the positions of the arguments that launches write to
+    mutated: list[int]  # the positions of the arguments that launches and calls write to
     hints: dict[Symbol, int]
     refusals: list[str] = field(default_factory=list)  # why neighbours were not fused

@@ -69,6 +69,7 @@ class _Planner:
                 self.steps.append(Bind(node.symbol, self._for_host(node.source)))
         outputs = self._for_host(self.graph.outputs, returned=True)
         mutated = [target.handle.position for target in self.updates.values() if isinstance(target.handle, Argument)]
+        mutated = sorted({*mutated, *self.graph.overwritten})
         return Plan(self.graph.argument_count, self.steps, outputs, mutated, self.graph.hints, refusals)
 
     def _expose(self, tree: Any) -> None:

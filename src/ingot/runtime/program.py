@@ -17,6 +17,8 @@ from ingot.ir.memory import Memory
 from ingot.ir.plan import Launch, Plan, Tensor
 from ingot.runtime import host
 from ingot.runtime.compiled import Compiled
+from ingot.runtime.recorder import current_recorder
+from ingot.runtime.replay import Replayer, device_to_replay
 from ingot.runtime.script import write_script
 from ingot.runtime.variants import Variants
 from ingot.targets.target import Target
@@ -69,6 +71,11 @@ class Program:
                 variants.start(variants.expected(plan.hints))
             self.variants[launch] = distinct[key]
         self.run = write_script(plan, self.variants)
+
+    def use_cuda_graphs(self) -> None:
+        """Has calls replay a CUDA graph from now on, if the plan allows it."""
+        if (device := device_to_replay(self.plan)) is not None:
+            self.run = Replayer(self.run, self.plan, device, current_recorder(device))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         return self.run(arguments)

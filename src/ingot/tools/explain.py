@@ -37,7 +37,7 @@ def explain(
         listed = described.kernels, described.library_calls, described.buffers, described.refusals
         sections.append(Section(traced.phase, *listed))
         handles = [mutation.destination.handle for mutation in traced.graph.mutations]
-        mutated = [handle.position for handle in handles if isinstance(handle, Argument)]
+        mutated = [handle.position for handle in handles if isinstance(handle, Argument)] + traced.graph.overwritten
 
         def run(arguments: list[Any]) -> Sequence[Any]:
             overwritten.extend((arguments[position].data, arguments[position].clone()) for position in mutated)
@@ -46,7 +46,12 @@ def explain(
         return run
 
     try:
-        with _own_random_state(), private.compiling_aside(lambda gm, inputs: trace(gm, inputs, build)) as compile_aside:
+        with (
+            _own_random_state(),
+            private.compiling_aside(
+                lambda gm, inputs: trace(gm, inputs, build, resolved.eager_random)
+            ) as compile_aside,
+        ):
             compile_aside(_with_own_code(f))(*_copied(args))
     finally:
         for tensor, before in reversed(overwritten):  # a module's buffers, and whatever else `f` reaches by itself

@@ -12,7 +12,7 @@ __all__ = ["activations", "arithmetic", "creation", "gathers", "movement", "redu
 
 @cache
 def rule_for(target: Any) -> Rule | None:
-    if not private.is_operator(target) or target.namespace not in ("aten", "prims"):
+    if not private.is_operator(target) or target.namespace not in ("aten", "prims", "ingot"):
         return None
     overload = str(target).removeprefix("aten.")
     return RULES.get(overload) or RULES.get(overload.rpartition(".")[0])
