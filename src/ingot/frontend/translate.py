@@ -149,7 +149,8 @@ class _Translation:
         computes = any(_holds_tensor(each.meta.get("val")) for each in touched) and not _only_describes(node.target)
         target: Any = node.target
         masks = any(getattr(each.meta.get("val"), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
-        return self.emit(Call(target, args, kwargs, _origin(node), computes, private.may_alias(target), masks))
+        effects = private.may_alias(target), private.mutates(target), masks
+        return self.emit(Call(target, args, kwargs, _origin(node), computes, *effects))
 
     def finish_reads(self) -> None:
         """Has all that is still needed computed now, since a Func could otherwise read after the host has written."""

@@ -38,6 +38,7 @@ class Call(Handle):
     origin: Origin | None = None
     is_library: bool = False  # it computes on tensors, so the report lists it; `getitem` and `sym_size` do not
     may_alias: bool = False  # its result may share memory with an operand
+    overwrites: bool = False  # it writes to an operand, so no later read may get ahead of it
     takes_mask: bool = False  # some operand holds bools or bytes, which as an index make the host wait for the device
 
 

@@ -103,7 +103,7 @@ class _Planner:
         order: Order[Node] = Order()
         maker: dict[Any, Node] = {}
         readers: dict[Any, list[Node]] = {}
-        last: dict[type, Node] = {}
+        last: dict[str, Node] = {}  # the latest step on the host, and the latest that all later kernels wait for
 
         def add(node: Node, result: Any, operands: list[Any], after: list[Node | None]) -> None:
             needs = [maker.get(operand) for operand in operands] + after
@@ -114,12 +114,14 @@ class _Planner:
 
         def add_root(func: Func, definition: Definition, after: list[Node]) -> None:
             group = single(func, definition, len(order.position), self.updates.get(func))
-            add(group, func, [access.func for access in group.members[0].reads], [last.get(Bind), *after])
+            add(group, func, [access.func for access in group.members[0].reads], [last.get("barrier"), *after])
 
         for node in self.nodes:
             if isinstance(node, Call | Bind):
-                add(node, node, self._host_operands(node) if isinstance(node, Call) else [], [last.get(object)])
-                last[object] = last[type(node)] = node
+                add(node, node, self._host_operands(node) if isinstance(node, Call) else [], [last.get("host")])
+                last["host"] = node
+                if isinstance(node, Bind) or node.overwrites:
+                    last["barrier"] = node
             elif isinstance(node, Input) and node.handle in maker:
                 maker[node] = maker[node.handle]
             elif node in roots:
