@@ -22,6 +22,7 @@ from ingot.index import (
     maximum,
     minimum,
     provably_within,
+    scale_divisions,
     stride_of,
     unflatten,
 )
@@ -124,3 +125,20 @@ def test_random_expressions_keep_their_values_ranges_and_signs(seed):
             assert e.lo <= value <= e.hi
             assert value % (e.divisor or 1) == 0
             assert holds(sign, at) == (value >= 0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_scaled_divisions_keep_their_values_also_after_a_substitution(seed):
+    rng, size = random.Random(seed), Symbol("size", 1, 50)
+    a, b = var("a", 1000), var("b", 4)
+    scaled_any = False
+    for _ in range(150):
+        e, compute = draw(rng, [a, b, size], [size, size * 2, size + 1], rng.randint(1, 5))
+        reciprocals = {}
+        scaled = scale_divisions(e, reciprocals)
+        scaled_any |= scaled is not e
+        for _ in range(10):
+            at = {a: rng.randrange(1000), b: rng.randrange(4), size: rng.randint(1, 50)}
+            at |= {reciprocal: evaluate(reciprocal.definition, at) for reciprocal in reciprocals.values()}
+            assert evaluate(scaled, at) == evaluate(scaled.substitute({b: as_expr(at[b])}), at) == compute(at)
+    assert scaled_any

@@ -63,7 +63,7 @@ def draw_subject(number, place):
 def draw_schedule(subject, seed):
     rng, s = random.Random(f"schedule {seed}"), subject.s
     drawer = Drawer(rng, s, subject.place != "cpu")
-    styles = [drawer.from_a_reference] * 3 + [drawer.stage_by_stage, drawer.at_random]
+    styles = [drawer.from_a_reference] * 3 + [drawer.through_tiles] * 2 + [drawer.stage_by_stage, drawer.at_random]
     styles += [partial(drawer.edited, subject.automatic)] * 2 * (subject.automatic is not None)
     for _ in range(8):
         s.restart()
@@ -77,7 +77,7 @@ def check(subject, seed):
     program, s = subject.program, subject.s
     as_planned = subject.automatic is not None and seed % PER_PROGRAM == 0
     s.restart(subject.automatic) if as_planned else draw_schedule(subject, seed)
-    for patience in reversed(range(4)):
+    for patience in reversed(range(6)):
         try:
             kernel = s.compile()
             break

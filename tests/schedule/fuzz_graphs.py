@@ -72,7 +72,7 @@ def draw_program(rng, may_mutate):
         program.lines.append(f"{name} = {text}")
         return name
 
-    most = rng.choice([40, 100, 300, MOST_ELEMENTS])
+    most = rng.choice([40, 100, 300, 600, MOST_ELEMENTS])
     while math.prod(shape := [rng.choice(SIZES) for _ in range(rng.choice([1, 2, 2, 2, 2, 3]))]) > most:
         pass
     chain = [operand(shape)]

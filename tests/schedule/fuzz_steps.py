@@ -66,8 +66,10 @@ class Drawer:
 
     def cache(self, stage):
         rng, kind = self.rng, self.rng.random()
-        if kind < 0.3:
+        if kind < 0.25:
             return stage.cache_write()
+        if kind < 0.3 and stage.reducing:
+            return stage.absorb(rng.choice(re.findall(r"^v\d+(?= = add)", self.s.definition, re.M) or ["v0"]))
         if kind < 0.5:
             return stage.cache(rng.choice(re.findall(r"^v\d+", self.s.definition, re.M) or ["v0"]), rng.random() < 0.5)
         sources = [*re.findall(r"^in\d+", self.s.definition, re.M), *stage.schedule.producers(stage)] or ["in0"]
@@ -128,6 +130,40 @@ class Drawer:
             else:
                 self.attempt(self.nest, stage)
         self.sometimes(2, self.store)
+
+    def through_tiles(self):
+        """Each stage walks the same blocks in its own way: in vectors, in whole warps, and through shared memory."""
+        rng, s = self.rng, self.s
+        self.sometimes(2, self.cache)
+        shape = rng.choice([(32,), (64,), (128,), (8, 4), (16, 4), (32, 2), (4, 16), (32, 3), (96,), (2, 2, 8)])
+        threads = dict(zip(THREADS, shape, strict=False)) if self.is_gpu else {}
+        rows = rng.choice([None, None, 1, 2, 4])
+
+        def tile(stage):
+            first = 0
+            if rows and len(stage.loops) > 1 and stage.loops[0] not in stage.reducing:
+                stage.split(0, rows)
+                stage.parallelize(0, "block.x")
+                first = 1
+            if rng.random() < 0.3:
+                stage.reorder(rng.sample(range(first, len(stage.loops)), len(stage.loops) - first))
+            self.attempt(stage.merge, first, -1)
+            stage.split(-1, rng.choice([1, 2, 4, 4, 8, 16]))
+            self.attempt(stage.vectorize, -1)
+            at = len(stage.loops) - 2
+            for axis, extent in threads.items():
+                if rng.random() < 0.2 and at > first:
+                    at -= 1
+                stage.split(at, extent)
+                stage.parallelize(at + 1, axis)
+            if rng.random() < 0.7:
+                stage.unroll(at)
+
+        for stage in reversed(s.stages):
+            self.attempt(tile if rng.random() < 0.6 or stage is s.stages[-1] else self.nest, stage)
+        self.sometimes(3, self.store)
+        if rng.random() < 0.4:
+            self.attempt(s.inline_most)
 
     def at_random(self):
         moves = [self.reshape] * 3 + [self.bind, self.bind, self.nest, self.store, self.cache, self.rfactor]

@@ -62,6 +62,7 @@ ON_A_ROW_SUM = [
     ("b.compute_at(a, 0)", "`sum_1` cannot compute at loop 0 of `add_0`: `add_0` does not use it", "compute_with"),
     ("a.compute_at(b, 0); b.compute_with(a, 0)", "`sum_1` cannot compute at loop 0 of `add_0`", "one direction"),
     ("a.drop(0)", "`add_0` cannot drop loop 0: its iterations differ", "Keep the loop"),
+    ("b.split(1, 4); b.rfactor([1]).drop(2)", "`sum_1_partial` cannot drop loop 2", "Keep the loop"),
     ("b.cache('v0')", "`sum_1` cannot cache v0: it does not use that value", "s.definition"),
     ("b.cache('v99')", "There is no value 'v99'", "s.definition"),
     ("b.cache_read('in0')", "`sum_1` cannot cache in0: it does not read that", "Choose from `add_0`"),

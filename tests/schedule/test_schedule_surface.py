@@ -58,6 +58,9 @@ def test_a_modules_parameters_are_read_at_each_call(place):
     with torch.no_grad():
         norm.weight.mul_(3)
         torch.testing.assert_close(kernel(x), norm(x))
+    norm.half()
+    with pytest.raises(ingot.Error, match=r"captured no longer fits the schedule: it has dtype torch\.float16"):
+        kernel(x)
 
 
 def test_a_misaligned_input_is_still_right(place):

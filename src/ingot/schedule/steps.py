@@ -90,7 +90,7 @@ def _step(statement: ast.stmt) -> Step:
             stage = None if isinstance(subject, ast.Name) and subject.id == "s" else _argument(subject)
             if stage is None or isinstance(stage, StageName):
                 named = tuple((str(key.arg), _argument(key.value)) for key in keywords)
-                return Step(stage and stage.name, method, tuple(map(_argument, args)), named)
+                return Step(stage.name if stage else None, method, tuple(map(_argument, args)), named)
     raise _not_understood(statement)
 
 

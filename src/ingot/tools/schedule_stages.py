@@ -59,9 +59,8 @@ def plan_by_op(graph: Graph, positions: Sequence[int]) -> Plan:
         own, values = tuple(renamed[axis] for axis in func.axes), rewrite(bodies[func], relink, renamed)
         name = f"{_word(func)}_{at}"
         if isinstance(func, Reduce):
-            staged[func] = replace(
-                func, name=name, axes=own, reduced=(*map(renamed.get, func.reduced),), elements=values
-            )  # type: ignore[arg-type]
+            reduced = tuple(renamed[axis] for axis in func.reduced)
+            staged[func] = replace(func, name=name, axes=own, reduced=reduced, elements=values)
         else:
             staged[func] = Map(name=name, axes=own, body=values[0])
     outputs = []
@@ -164,7 +163,7 @@ def _common_axes(bodies: Bodies) -> Mapping[Axis, Var]:
 def _in_step(reader: Func, access: Read) -> list[tuple[Var, Any]]:
     """Pairs of the producer's axis and the reader's. An axis of one element leaves no trace, so those pair by order."""
     own = domain(reader)
-    pairs = [(a, i) for a, i in zip(access.func.axes, access.indices, strict=True) if i in own and i.extent is a.extent]  # type: ignore[attr-defined]
+    pairs = [(a, i) for a, i in zip(access.func.axes, access.indices, strict=True) if i in own and i.extent is a.extent]
     units = ([axis for axis in axes if axis.extent is ONE] for axes in (access.func.axes, own))
     return pairs + list(zip(*units, strict=False))
 

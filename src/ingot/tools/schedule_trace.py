@@ -11,6 +11,8 @@ from ingot.errors import Error, ScheduleError
 from ingot.frontend import private
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.translate import translate
+from ingot.ir.funcs import Input
+from ingot.ir.graph import Constant
 
 Dynamic = Mapping[tuple[int, int], int]  # an argument's position and a dim, to the largest size it will have
 
@@ -22,6 +24,10 @@ class Example:
     dtype: torch.dtype
     device: torch.device
     most: dict[int, int]  # for each dynamic dim
+
+    @staticmethod
+    def of(x: Tensor, most: dict[int, int]) -> "Example":
+        return Example(tuple(x.shape), x.stride(), x.dtype, x.device, most)
 
     def strides_for(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         """The dims that lie packed in the example stay packed at any size. The other strides stay as they are."""
@@ -45,8 +51,6 @@ class Example:
         strides = self.strides_for(x.shape)
         if any(n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
             return f"has strides {x.stride()}, not {strides}"
-        if x.requires_grad and torch.is_grad_enabled():
-            return "requires grad, and a scheduled kernel has no backward: detach it, or use torch.no_grad()"
         return None
 
 
@@ -84,6 +88,8 @@ class Function:
                         f"{example.shape[dim]}. Make the dims that it must match dynamic too."
                     )
         self.graph = translate(module, fakes)
+        handles = [node.handle for node in self.graph.nodes if isinstance(node, Input)]
+        self._captured = [(h.value, Example.of(h.value, {})) for h in handles if isinstance(h, Constant)]
 
     def _fake(self, at: int, example: Example) -> Any:
         shape = [
@@ -99,10 +105,15 @@ class Function:
         for at, (arg, traced) in enumerate(zip(args, self.args, strict=True)):
             if isinstance(traced, Example):
                 misfit = traced.misfit(arg)
+                if not misfit and arg.requires_grad and torch.is_grad_enabled():
+                    misfit = "requires grad, and a scheduled kernel has no backward: detach it, or use torch.no_grad()"
             else:
                 misfit = None if repr(arg) == repr(traced) else f"is {arg!r}, not the constant {traced!r}"
             if misfit:
                 raise Error(f"Argument {at} does not fit the schedule: it {misfit}.")
+        for tensor, traced in self._captured:  # `module.half()` changes a parameter under the kernel
+            if misfit := traced.misfit(tensor):
+                raise Error(f"A tensor that the function captured no longer fits the schedule: it {misfit}.")
         sizes = tuple(args[at].shape[dim] for at, example in self.tensors.items() for dim in sorted(example.most))
         if sizes not in self._accepted:
             if broken := self._tracer.broken_assumption(sizes):
@@ -119,7 +130,7 @@ def _example(at: int, arg: Any, dynamic: Dynamic) -> Any:
         raise ScheduleError(f"Argument {at} is {_kind(arg)}. Pass plain tensors and numbers, each by itself.")
     if not arg.numel():
         raise ScheduleError(f"Argument {at} is empty, so there is nothing to schedule. Give an example with elements.")
-    most = {}
+    most: dict[int, int] = {}
     for (position, dim), largest in dynamic.items():
         if position == at:
             if (
@@ -132,7 +143,7 @@ def _example(at: int, arg: Any, dynamic: Dynamic) -> Any:
                     "Give an example whose size there is between 2 and that int."
                 )
             most |= {dim % arg.dim(): largest} if largest > 2 else {}
-    return Example(tuple(arg.shape), arg.stride(), arg.dtype, arg.device, most)
+    return Example.of(arg, most)
 
 
 def _is_plain(x: Tensor) -> bool:
