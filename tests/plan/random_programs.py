@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 DTYPES = ["float32"] * 5 + ["bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool"]
 SIZES = [1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 33, 64, 100, 128, 257]
+LARGE = [40_000, 1 << 17, 150_001, 270_000]
 MOST_ELEMENTS = 20_000
 MOST_MAGNITUDE = 200
 
@@ -45,16 +46,20 @@ def _make(text, seed, device="cpu"):
     return eval(text, {"numbers": numbers, "torch": torch})
 
 
-def generate(seed):
-    return _Generator(random.Random(seed)).program()
+def generate(seed, large=False):
+    """A `large` program has one long dim, so that its reductions are split and rewritten."""
+    return _Generator(random.Random(seed), large).program()
 
 
 class _Generator:
-    def __init__(self, rng):
+    def __init__(self, rng, large):
         self.rng, self.values = rng, {}
         self.shape = [0 if rng.random() < 0.02 else rng.choice(SIZES) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4]))]
         while math.prod(self.shape) > MOST_ELEMENTS:
             self.shape[rng.randrange(len(self.shape))] = rng.choice(SIZES[:8])
+        if large:
+            at = rng.randrange(len(self.shape))
+            self.shape[at] = rng.choice(LARGE) // max(1, math.prod(self.shape[:at] + self.shape[at + 1 :]))
 
     def program(self):
         rng = self.rng
@@ -80,7 +85,7 @@ class _Generator:
         if not result:
             program.lines.append(text)
             return True
-        if value.numel() > 4 * MOST_ELEMENTS or value.dim() > 5:
+        if value.numel() > 3 * max(MOST_ELEMENTS, math.prod(self.shape)) or value.dim() > 5:
             return False
         if result != "rounded" and value.numel() and value.double().abs().max() > MOST_MAGNITUDE:
             text += f".clamp({-5 if value.dtype.is_signed else 0}, 5)"

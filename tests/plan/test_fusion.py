@@ -7,6 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import ingot
+from ingot.frontend.trace import trace
+from ingot.ir.machine import GPUS
+from ingot.ir.plan import Launch
+from ingot.plan import make_plan
 
 
 @pytest.fixture(params=["cpu", "sm_90a"])
@@ -98,3 +102,30 @@ def test_a_shared_value_is_stored_in_its_narrow_type():
 
     report = ingot.explain(f, *(torch.ones(8192, 64, dtype=torch.bfloat16) for _ in "abc"), target="sm_90a")
     assert [buffer.dtype for buffer in report.buffers if len(buffer.shape) == 2] == [torch.bfloat16]
+
+
+def test_small_unrelated_updates_share_a_launch(place):
+    def f(*tensors):
+        for tensor in tensors[:3]:
+            tensor.add_(1)
+        return [tensor.half() for tensor in tensors[3:]]
+
+    ours, theirs = ([torch.full((5, 30), float(n), device=place.device) for n in range(6)] for _ in range(2))
+    assert len(ingot.explain(f, *(tensor.cpu() for tensor in ours), target="sm_90a").kernels) == 1
+    torch.testing.assert_close((place.compile(f)(*ours), ours), (f(*theirs), theirs))
+
+
+def test_a_fusion_moves_nothing_else_earlier():
+    def f(x, y, z):
+        first = x.sin().sort().values
+        second = (y * 2).sort().values
+        return first, second, (z + 1).sort().values, x.cos()
+
+    def build(traced):
+        steps = make_plan(traced.graph, lambda _: GPUS["sm_90a"]).steps
+        order.extend(isinstance(s, Launch) for s in steps if isinstance(s, Launch) or getattr(s, "is_library", False))
+        return lambda inputs: traced.module(*inputs)
+
+    order = []
+    torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build))(*(torch.ones(n) for n in (10, 20, 30)))
+    assert order == [True, False] * 3  # each kernel just before its reader

@@ -5,8 +5,8 @@ import torch
 from random_programs import generate
 
 
-def check(seed, place, dynamic=False):
-    program = generate(seed)
+def check(seed, place, dynamic=False, large=False):
+    program = generate(seed, large)
     theirs, ours = program.arguments(place.device), program.arguments(place.device)
     expected = program.function()(*theirs)
     print(program)
@@ -26,3 +26,9 @@ def test_quick(seed, place):
 @pytest.mark.parametrize("seed", range(20, 1000))
 def test_sweep(seed, place):
     check(seed, place, dynamic=seed % 10 == 9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1200))
+def test_sweep_of_large_tensors(seed, place):
+    check(seed, place, dynamic=seed % 10 == 9, large=True)

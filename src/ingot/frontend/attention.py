@@ -4,6 +4,7 @@ Traced models spell out masks that eager would have skipped, and then repeat the
 masked kernels need that. Nothing here knows how either is spelt: both are evaluated, and judged by their values.
 """
 
+import operator
 from collections.abc import Sequence
 from itertools import permutations
 from typing import Any
@@ -16,9 +17,7 @@ from ingot.frontend import known, private
 from ingot.frontend.known import traced
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_REARRANGING = set(
-    "clone contiguous expand flatten getitem permute repeat_interleave reshape transpose unsqueeze view".split()
-)
+_REARRANGING = "clone contiguous expand flatten getitem permute repeat_interleave reshape transpose unsqueeze view"
 NO_WEIGHT = -1e30  # added to a score, this leaves nothing after a softmax
 
 
@@ -57,18 +56,28 @@ class _Rewriter:
             if given.get("attn_mask") is None and not given.get("enable_gqa") and self._can_share_heads(given):
                 given |= self._unrepeated(given["key"], given["value"], call)
         if given != before:
-            # Another kernel may lay its result out differently, and the graph goes on to take views of it.
-            order = sorted(range(result.dim()), key=lambda dim: -_hint(result.stride(dim)))
-            call.target, call.args, call.kwargs = _attend, (order,), given
+            call.args, call.kwargs = (), given
+            self._keep_layout(call, result)
+
+    def _keep_layout(self, call: fx.Node, result: Tensor) -> None:
+        """Another kernel may lay its result out differently, and the graph goes on to take views of it."""
+        order = sorted(range(result.dim()), key=lambda dim: -_hint(result.stride(dim)))
+        users = list(call.users)
+        with self.graph.inserting_before(call.next):
+            dense = self.graph.call_method("contiguous", (self.graph.call_method("permute", (call, order)),))
+            restored = self.graph.call_method("permute", (dense, [order.index(dim) for dim in range(len(order))]))
+        restored.meta = dict(call.meta)
+        for user in users:
+            user.replace_input_with(call, restored)
 
     def _kind(self, mask: fx.Node, call: fx.Node, queries: Any, keys: Any) -> str | None:
-        """ "full" or "causal", if the mask is known to be."""
+        """Returns "full" or "causal", if the mask is known to be."""
         if not (isinstance(queries, int) and isinstance(keys, int) and (steps := known.recipe(mask, call))):
             return None
         if (key := (mask, steps, queries, keys)) not in self.kinds:
             values = known.evaluate(mask, steps)
             with private.real_tensors():
-                self.kinds[key] = None if values is None else _classify(_compact(values), queries, keys)
+                self.kinds[key] = None if values is None else _classify(values[_distinct(values)], queries, keys)
         return self.kinds[key]
 
     def _compact_mask(self, mask: fx.Node, call: fx.Node) -> fx.Node:
@@ -77,14 +86,17 @@ class _Rewriter:
         if not known.is_static(value) or value.dim() != 4 or value.shape[-1] == 1:
             return mask
         parts: Sequence[Any] = mask.args if mask.target is torch.where and not mask.kwargs else ()
-        if len(parts) == 3 and _is_unchanged(mask, call) and known.is_static(condition := traced(parts[0])):
-            if 0 in condition.stride()[:-2]:
-                chosen = self.graph.call_function(torch.where, (self._call(_unbatched, parts[0]), *parts[1:]))
-                return self._call(_with_dense_rows, chosen)
-        return mask if value.stride(-1) == 1 else self._call(_with_dense_rows, mask)
+        condition: Any = traced(parts[0]) if len(parts) == 3 and _is_unchanged(mask, call) else None
+        if known.is_static(condition) and 0 in condition.stride()[:-2]:
+            mask = self.graph.call_function(torch.where, (self._unbatched(parts[0]), *parts[1:]))
+        elif value.stride(-1) == 1:
+            return mask
+        elif not value.requires_grad:
+            mask = self._unbatched(mask)
+        return self.graph.call_method("contiguous", (mask,))
 
-    def _call(self, function: Any, operand: Any) -> fx.Node:
-        return self.graph.call_function(function, (operand,))
+    def _unbatched(self, mask: fx.Node) -> fx.Node:
+        return self.graph.call_function(operator.getitem, (mask, _distinct(traced(mask), spared=2)))
 
     def _can_share_heads(self, given: dict[str, Any]) -> bool:
         """Whether a fused kernel takes fewer key heads than query heads. Otherwise the slow path would."""
@@ -95,7 +107,7 @@ class _Rewriter:
             return False
         is_half = query.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda")
         is_aligned = not given.get("is_causal") or query.shape[-2] == key.shape[-2]
-        has_flash = is_half and is_aligned and query.shape[-1] <= 256 and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+        has_flash = is_half and is_aligned and query.shape[-1] <= 256 and torch.backends.cuda.flash_sdp_enabled()
         return bool(query.device.type == "cpu" or has_flash)
 
     def _unrepeated(self, key: fx.Node, value: fx.Node, call: fx.Node) -> dict[str, Any]:
@@ -109,7 +121,7 @@ class _Rewriter:
         """A tensor, and an order of its dims, of which `node` has each head several times in a row."""
         chain: list[fx.Node] = []
         source, wanted = node, traced(node)
-        while known.name_of(source) in _REARRANGING and known.is_builtin(source) and len(source.all_input_nodes) == 1:
+        while _rearranges(source):
             chain.insert(0, source)
             (source,) = source.all_input_nodes
             if not known.is_static(found := traced(source)):
@@ -120,6 +132,10 @@ class _Rewriter:
                     self.orders[key] = _order_of_heads(source, chain)
                 return None if (order := self.orders[key]) is None else (source, order)
         return None
+
+
+def _rearranges(node: fx.Node) -> bool:
+    return known.name_of(node) in _REARRANGING.split() and known.is_builtin(node) and len(node.all_input_nodes) == 1
 
 
 def _is_unchanged(first: fx.Node, last: fx.Node) -> bool:
@@ -143,9 +159,9 @@ def _order_of_heads(source: fx.Node, chain: list[fx.Node]) -> tuple[int, ...] | 
         result = values[chain[-1]]
         for order in permutations(range(4)):
             heads = numbers.permute(order)
-            if heads.shape[:1] + heads.shape[2:] == result.shape[:1] + result.shape[2:]:
-                if torch.equal(heads.repeat_interleave(result.shape[1] // heads.shape[1], 1), result):
-                    return order if like.stride(order[-1]) == 1 else None
+            fits = heads.shape[:1] + heads.shape[2:] == result.shape[:1] + result.shape[2:]
+            if fits and torch.equal(heads.repeat_interleave(result.shape[1] // heads.shape[1], 1), result):
+                return order if like.stride(order[-1]) == 1 else None
     return None
 
 
@@ -159,29 +175,10 @@ def _classify(mask: Tensor, queries: int, keys: int) -> str | None:
     return "causal" if (allowed == causal).all() else None
 
 
-def _hint(size: int | torch.SymInt) -> int:
+def _hint(size: Any) -> int:
     return size if isinstance(size, int) else private.hint(size) or 0
 
 
-def _compact(x: Tensor, dims: slice = slice(None)) -> Tensor:
-    """`x` with one element along each of `dims` that is expanded."""
-    for dim in range(x.dim())[dims]:
-        if x.stride(dim) == 0 and x.shape[dim] > 1:
-            x = x.narrow(dim, 0, 1)
-    return x
-
-
-# What the edited graph calls, as AOTAutograd traces it
-
-
-def _unbatched(mask: Tensor) -> Tensor:
-    return _compact(mask, slice(-2))
-
-
-def _with_dense_rows(mask: Tensor) -> Tensor:
-    return (mask if mask.requires_grad else _unbatched(mask)).contiguous()
-
-
-def _attend(order: list[int], **arguments: Any) -> Tensor:
-    result = F.scaled_dot_product_attention(**arguments)
-    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+def _distinct(x: Tensor, spared: int = 0) -> tuple[slice, ...]:
+    """The index that leaves one element along each expanded dim, other than the last `spared` dims."""
+    return tuple(slice(None) if stride else slice(1) for stride in x.stride()[: x.dim() - spared])

@@ -32,7 +32,7 @@ def write_in_place(module: fx.GraphModule) -> list[int]:
     arguments = graph.find_nodes(op="placeholder")
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         argument, latest = copy.all_input_nodes[0], copy.all_input_nodes[-1]
-        updates = []
+        updates: list[fx.Node] = []
         while latest.target in _PARTS or latest.target in _IN_PLACE:
             updates.insert(0, latest)
             latest = latest.all_input_nodes[0]
@@ -78,13 +78,13 @@ def _overwrite(argument: fx.Node, update: fx.Node) -> bool:
     else:
         return False
     bases: list[fx.Node] = []
-    fx.map_arg(operands, lambda operand: bases.append(_base(operand)))  # type: ignore[arg-type,return-value]
-    if argument in bases:
+    fx.map_arg(operands, bases.append)
+    if argument in map(_base, bases):
         return False
     with graph.inserting_before(update):
         destination = argument
         for view, place in views:
-            destination = _add(graph, update, view, (destination, *place))
+            destination = _add(update, view, (destination, *place))
         write = graph.call_function(target, (destination, *operands), dict(options))
         write.meta = {"val": destination.meta["val"], "stack_trace": update.meta.get("stack_trace")}
     update.replace_all_uses_with(argument)
@@ -92,8 +92,8 @@ def _overwrite(argument: fx.Node, update: fx.Node) -> bool:
     return True
 
 
-def _add(graph: fx.Graph, update: fx.Node, view: Any, args: tuple[Any, ...]) -> fx.Node:
-    node = graph.call_function(view, args)
+def _add(update: fx.Node, view: Any, args: tuple[Any, ...]) -> fx.Node:
+    node = update.graph.call_function(view, args)
     value = view(*fx.map_arg(args, lambda source: source.meta["val"]))
     node.meta = {"val": value, "stack_trace": update.meta.get("stack_trace")}
     return node

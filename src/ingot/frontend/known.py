@@ -8,10 +8,14 @@ from torch import Tensor, fx
 
 from ingot.frontend import private
 
-_IN_PLACE = {operator.setitem} | {
-    getattr(operator, f"i{name}") for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+_ASSIGNMENTS = "setitem iadd isub imul imatmul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_PLAIN_MODULES = {
+    "torch",
+    "torch._C._nn",
+    "torch.nn.functional",
+    "torch.functional",
+    "_operator",
 }
-_PLAIN_MODULES = "torch torch._C._nn torch.nn.functional torch.functional _operator ingot.frontend.attention".split()
 _TAKE_ONLY_A_SHAPE = {"new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"}
 
 
@@ -38,9 +42,9 @@ def may_write(node: fx.Node) -> bool:
     if not is_builtin(node):
         return node.op.startswith("call")
     name = name_of(node)
-    underscored = name.endswith("_") and node.target not in (operator.and_, operator.or_)
+    underscored = name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_)
     flagged = "out" in node.kwargs or node.kwargs.get("inplace") or (node.args[1:] and node.args[-1] is True)
-    return underscored or node.target in _IN_PLACE or bool(flagged and _shares_memory(node))
+    return underscored or name.strip("_") in _ASSIGNMENTS.split() or bool(flagged and _shares_memory(node))
 
 
 def _shares_memory(node: fx.Node) -> bool:

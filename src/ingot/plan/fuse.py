@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ingot.ir.funcs import Func
 from ingot.ir.graph import Bind, Call
-from ingot.ir.machine import Machine
+from ingot.ir.machine import Cpu, Machine
 from ingot.plan.group import Group, align
 from ingot.plan.legality import objections
 from ingot.plan.order import Order
@@ -12,6 +12,8 @@ from ingot.plan.sizes import Sizes
 
 Node = Group | Call | Bind
 NEAREST_SIBLINGS = 6  # how many of a tensor's later readers each reader is tried with
+LAUNCH_BYTES = 8 << 20  # that a GPU moves in the time of a launch
+MOST_BATCHED = 16  # tensors, whose elements a thread holds all at once
 LEAST_SHARED = 1 / 8  # siblings must share this much of the smaller one's domain
 
 
@@ -38,8 +40,33 @@ class Fuser:
         """Fuses, and returns why the neighbours that remain are apart."""
         while sum(self._join(self._group_of[a], self._group_of[b]) for a, b in self._pairs):
             pass
+        self._batch_small_groups()
         pairs = [pair for pair in self._refused if all(group in self.order.position for group in pair)]
         return [f"{first} and {second}: {self._refused[first, second]}" for first, second in pairs]
+
+    def _batch_small_groups(self) -> None:
+        """Lets unrelated elementwise groups of one shape share a launch, as the casts of a model's weights can."""
+        latest: dict[object, Group] = {}
+        for group in self.order.sorted():
+            if isinstance(group, Group) and self._is_small(group):
+                kind = group.device, group.members[0].func.shape, group.members[0].func.layout
+                earlier, latest[kind] = latest.get(kind), group
+                if earlier is None or (earlier, group) in self._refused:
+                    continue
+                if len(earlier.accesses) + len(group.accesses) <= MOST_BATCHED and self._join(earlier, group):
+                    latest[kind] = self._group_of[group.members[0].func]
+                self._refused.pop((earlier, group), None)  # they are no neighbours
+
+    def _is_small(self, group: Group) -> bool:
+        """Whether a GPU takes about as long to start it as to run it, and all its tensors lie alike."""
+        address = group.members[0].write.address
+        accesses = [access for found in group.accesses.values() for access in found]
+        return (
+            not isinstance(self.machine_of(group.device), Cpu)
+            and not any(member.definition.reduces for member in group.members)
+            and all(access.address is address or access.address.constant is not None for access in accesses)
+            and sum(self._bytes(group, func) for func in group.accesses) <= LAUNCH_BYTES
+        )
 
     def _candidates(self, groups: list[Group]) -> Iterator[tuple[float, Func, Func]]:
         readers: dict[Func, list[Group]] = {}

@@ -12,10 +12,12 @@ class Order(Generic[Node]):
         self.position: dict[Node, tuple[int, ...]] = {}  # tuples, so that there is always room just after a node
         self._before: dict[Node, set[Node]] = {}
         self._after: dict[Node, set[Node]] = {}
+        self._rank: dict[Node, int] = {}  # where the program had a node, or the last that went into it
         self._serials = count()
 
     def append(self, node: Node, needs: Iterable[Node]) -> None:
-        self._add(node, (next(self._serials),), set(needs), set())
+        self._rank[node] = next(self._serials)
+        self._add(node, (self._rank[node],), set(needs), set())
 
     def _add(self, node: Node, position: tuple[int, ...], before: set[Node], after: set[Node]) -> None:
         self.position[node], self._before[node], self._after[node] = position, before, after
@@ -25,7 +27,18 @@ class Order(Generic[Node]):
             self._before[other].add(node)
 
     def sorted(self, nodes: Iterable[Node] | None = None) -> list[Node]:
-        return sorted(self.position if nodes is None else nodes, key=self.position.__getitem__)
+        return self._as_written() if nodes is None else sorted(nodes, key=self.position.__getitem__)
+
+    def _as_written(self) -> list[Node]:
+        """The program's own order, with a node earlier only where another needs it, so that results live briefly."""
+        done: dict[Node, None] = {}
+        stack = sorted(self.position, key=self._rank.__getitem__, reverse=True)
+        while stack:
+            if waiting := [node for node in self._before[stack[-1]] if node not in done]:
+                stack += sorted(waiting, key=self._rank.__getitem__, reverse=True)
+            else:
+                done[stack.pop()] = None
+        return list(done)
 
     def between(self, first: Node, second: Node) -> set[Node]:
         """What depends on `first`, and comes before `second`."""
@@ -55,4 +68,5 @@ class Order(Generic[Node]):
         for node in after:
             self._before[node] -= pair
         del self.position[first], self.position[second]
+        self._rank[merged] = max(self._rank.pop(first), self._rank.pop(second))
         self._add(merged, position, before, after)

@@ -45,7 +45,7 @@ def _widens(func: Func) -> bool:
 
 class Inliner:
     def __init__(self, funcs: list[Func], required: set[Func], sizes: Sizes) -> None:
-        """`funcs` come producers first. The host needs those in `required`; others that they do not need are dropped."""
+        """`funcs` come producers first. The host needs those in `required`, and what they do not need is dropped."""
         self.sizes = sizes
         self.roots: dict[Func, Definition] = {}
         self._inlined: dict[Func, Definition] = {}

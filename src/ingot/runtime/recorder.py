@@ -29,7 +29,7 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self.lock = Lock()
-        self._aside = torch.cuda.Stream()  # type: ignore[no-untyped-call]  # the default stream cannot be captured
+        self._aside = torch.cuda.Stream()  # the default stream cannot be captured
         self._first: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
 
     def record(self, work: Callable[[], list[Any]]) -> tuple[Callable[[], None], list[Any]]:

@@ -25,12 +25,10 @@ MOST_CAPTURES = 4  # for one shape, as more of its arguments turn out to move
 BYTES_PER_LAUNCH = 4 << 20  # that a GPU copies in the time that the host takes over a launch
 
 # These neither wait for the device nor read on the host what it computes.
-_CAPTURABLE = frozenset(
-    """
+_CAPTURABLE = """
     mm addmm bmm baddbmm convolution convolution_backward embedding_dense_backward cumsum copy copy_ index_copy
     index_copy_ scatter scatter_ as_strided_scatter native_dropout rand rand_like randn randn_like randint
-    """.split()
-)
+"""
 
 
 class Recorder(Protocol):
@@ -61,7 +59,7 @@ def _is_capturable(call: Call) -> bool:
         return not any(isinstance(operand, float) and operand for operand in (*call.args, call.kwargs.get("dropout_p")))
     if name in ("index_put", "index_put_"):  # accumulating checks ranges on the host, and a mask is counted there
         return not any(call.args[3:]) and not call.takes_mask and not torch.are_deterministic_algorithms_enabled()
-    return name in _CAPTURABLE
+    return name in _CAPTURABLE.split()
 
 
 @dataclass

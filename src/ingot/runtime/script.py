@@ -1,4 +1,4 @@
-"""Writes a plan as one Python function: allocations, launches and library calls, with each tensor freed at its last use."""
+"""Writes a plan as one Python function: allocations, launches and calls, with each tensor freed at its last use."""
 
 import keyword
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ def _uses(step: Step) -> list[Handle]:
 def _spares(plan: Plan) -> dict[Tensor, list[torch.Tensor]]:
     """The large CPU intermediates that nothing outside can keep, each with the list where it waits for the next call.
 
-    The C library hands large blocks back to the system, and faulting their pages in again can take longer than a kernel.
+    The C library hands large blocks back to the system, and faulting their pages in again can outlast a kernel.
     """
     calls = [step for step in plan.steps if isinstance(step, Call) and step.may_alias]
     lent = operands_in((plan.outputs, [(call.args, call.kwargs) for call in calls]), Handle)

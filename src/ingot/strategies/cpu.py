@@ -12,18 +12,23 @@ from ingot.strategies.recipe import Recipe
 
 TASK = 1 << 14  # elements
 LONGEST_SUM = 1 << 16  # elements added in one run; longer ones are cut up, which also keeps the error small
+LONGEST_COLUMN = 1 << 10  # the same across memory, where one accumulator takes them all
 WORTH_KEEPING = 10  # the cost above which a value is kept for the next pass rather than recomputed
 
 
 def can_revisit(cpu: Cpu, rows: int, columns: int, along_rows: bool) -> bool:
-    return columns <= LONGEST_SUM or (along_rows and rows >= cpu.processors and columns <= 4 * LONGEST_SUM)
+    if not along_rows:
+        return columns <= LONGEST_COLUMN
+    return columns <= LONGEST_SUM * (4 if rows >= cpu.processors else 1)
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     lanes = cpu.vector_bytes // 4
     if not problem.columns:
         return [Recipe(pointwise, lanes=lanes)]
-    is_long = len(problem.passes) == 1 and count(problem.columns) > (LONGEST_SUM if problem.along_rows else 1024)
+    is_long = len(problem.passes) == 1 and count(problem.columns) > (
+        LONGEST_SUM if problem.along_rows else LONGEST_COLUMN
+    )
     if problem.along_rows:
         return [Recipe(rows, lanes=2 * lanes, piece=LONGEST_SUM // 4 if is_long else 0)]
     return [Recipe(columns, lanes=lanes, piece=256 if is_long else 0)]
@@ -40,7 +45,8 @@ def _vector(stage: Stage, axes: Sequence[Var], lanes: int) -> tuple[list[Var], V
 
 def _tasks(stage: Stage, loops: Sequence[Var], work: int) -> dict[Var, str]:
     """Shares out `loops`, of which one iteration handles `work` elements. The innermost stay plain loops."""
-    outer, serial = list(loops), []
+    outer = list(loops)
+    serial: list[Var] = []
     while outer and work * most(outer[-1].extent) <= TASK:
         work *= most(outer[-1].extent)
         serial.insert(0, outer.pop())

@@ -18,7 +18,6 @@ from ingot.plan.rewrites.editing import (
     operands,
     sources,
 )
-
 from ingot.plan.sizes import Sizes
 
 LONGEST_SHORT_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction

@@ -30,7 +30,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     wanted = gpu.processors * BLOCKS_PER_PROCESSOR
     tiles = -(-vectors // wide)
     most_pieces = length // fold // (THREADS // wide * LEAST_TRIPS)
-    if can_split and (min(wanted // tiles, most_pieces) > 1 and results * length > 1 << 17 or fold > 1):
+    if fold > 1 or (can_split and min(wanted // tiles, most_pieces) > 1 and results * length > 1 << 17):
         cut = Recipe(split_columns, lanes=lanes, wide=wide, deep=THREADS // wide, fold=fold)
         shapes = [_fitting(problem, lanes), *((resident, unroll) for resident in (2, 3, 4, 8) for unroll in (2, 4))]
         found = (cut.but(unroll=u, pieces=clamp(gpu.processors * n // tiles, 1, most_pieces)) for n, u in shapes)
@@ -44,7 +44,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
 
 def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
-    """How many blocks a processor's registers have room for, and how far to unroll. A second wave would run half empty."""
+    """How many blocks fit a processor's registers, and how far to unroll. A second wave would be half idle."""
     state = sum(dtype.size for func in problem.reductions for dtype in func.dtypes + func.dtypes[2:])  # and temporaries
     loads = [access for access in problem.accesses if access.value is not None]
     kept = 4 * sum(access.address.leaves.isdisjoint(problem.columns) for access in loads)

@@ -139,7 +139,7 @@ def transpose(s: Schedule, problem: Problem, across: tuple[int, ...], tile: int,
         walk_tile(copy, run, [access])
         stage.store_in("shared")
         stage.order_storage(copy)
-        # A thread's lanes lie in successive rows of the tile, so threads that are `lanes` rows apart must differ in bank.
+        # A thread's lanes lie in successive rows of the tile, so threads `lanes` rows apart must differ in bank.
         unit = ALIGNED // access.buffer.dtype.size
         stage.swizzle(unit, min(BANK_ROW // ALIGNED, tile // unit), tile * lanes)
     s.inline_most(straight)
