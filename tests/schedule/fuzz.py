@@ -136,6 +136,10 @@ def _describe(subject):
     return "\n".join(map(str, parts))
 
 
+def _use_one_core():
+    torch.set_num_threads(1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--place", choices=["both", *PLACES], default="both", help="both: the simulator and the CPU")
@@ -150,11 +154,7 @@ def main():
     work = partial(run, place=given.place, nvrtc=given.nvrtc, verbose=given.verbose)
     batches = [seeds[at : at + size] for at in range(0, len(seeds), size)]
     verdicts, start = Counter(), time.monotonic()
-    torch.set_num_threads(1)
-    # A fork spares each worker the imports, and is safe since this process never touches the GPU or starts a thread.
-    import ingot.tools.schedule  # noqa: F401
-
-    with multiprocessing.get_context("fork").Pool(given.jobs) as pool:
+    with multiprocessing.get_context("spawn").Pool(given.jobs, _use_one_core) as pool:
         for counts, failures in pool.imap_unordered(work, batches):
             verdicts += counts
             print(*failures, sep="\n", end="\n" * bool(failures), flush=True)

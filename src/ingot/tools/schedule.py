@@ -90,11 +90,11 @@ class Schedule:
 
     def transform_like(self, reference: Stage, stages: Sequence[Stage] | None = None) -> None:
         """Replays the loops of `reference` on `stages`: by default, on every stage that has had no step yet."""
-        self._schedule.transform_like(reference, *[stages] * (stages is not None))
+        self._schedule.transform_like(reference, *_if_given(stages))
 
     def inline_most(self, stages: Sequence[Stage] | None = None) -> None:
         """Lets the stages that are not nested yet share as many loops as is legal."""
-        self._schedule.inline_most(*[stages] * (stages is not None))
+        self._schedule.inline_most(*_if_given(stages))
 
     def restart(self, steps: str = "") -> None:
         """Drops every step, and then takes `steps`, written as they print. The text is parsed, never run."""
@@ -140,3 +140,8 @@ class Schedule:
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.stages))
+
+
+def _if_given(argument: Any) -> tuple[Any, ...]:
+    """A step prints with the arguments that it was passed, so a default is not passed on."""
+    return () if argument is None else (argument,)
