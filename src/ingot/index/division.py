@@ -73,6 +73,10 @@ def rejoin(e: Expr) -> Expr:
         quotient, step = floordiv(low.left, low.right), scale * low.right
         if _holds(e, step * quotient):  # (y // m) * m + y % m == y
             return algebra.total((e, -scale * low, -step * quotient, scale * low.left))
+        for whole in (atom for monomial, _ in e.terms for atom in monomial if isinstance(atom, FloorDiv)):
+            # The same, where the remainder has shed a part of `y` that makes no difference to it.
+            if whole.right is low.right and mod(whole.left, low.right) is low and _holds(e, step * whole):
+                return algebra.total((e, -scale * low, -step * whole, scale * whole.left))
         for high, high_scale in _remainders(e):
             if high_scale is step and min(low.right.lo, high.right.lo) >= 0 and mod(quotient, high.right) is high:
                 # (y // m % n) * m + y % m == y % (m*n)
