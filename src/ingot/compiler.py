@@ -29,7 +29,7 @@ def compile_graph(graph: Graph, options: Options) -> Program:
 
 
 def plan_graph(graph: Graph, options: Options) -> Plan:
-    return make_plan(graph, lambda device: target_for(device, options.target).machine)
+    return make_plan(graph, lambda device: target_for(device, options.target).machine, options.matmul)
 
 
 def compile_fusion(options: Options, target: Target, fusion: Fusion) -> Future[Compiled]:

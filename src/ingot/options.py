@@ -16,7 +16,7 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune-no-cudagraphs": {},
 }
 
-_CHOICES = {"target": TARGETS}
+_CHOICES = {"matmul": ("auto", "ingot", "library"), "target": TARGETS}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -25,6 +25,7 @@ class Options:
     """Each field can also come from the environment, as `INGOT_` and its name in capitals."""
 
     target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
+    matmul: str = "auto"  # our tensor-core kernels, or the library's; "auto" chooses by rule
     cache_dir: str = ""  # empty for the user's cache folder
     cache: bool = True
     cuda_graphs: bool = False  # replay a call's launches as one CUDA graph

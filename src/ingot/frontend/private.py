@@ -138,8 +138,8 @@ class Tracer:
     ) -> torch.fx.GraphModule:
         modules = []
 
-        def keep(module: torch.fx.GraphModule, _: Any) -> None:
-            modules.append(module)
+        def keep(gm: torch.fx.GraphModule, example_inputs: Any) -> None:
+            modules.append(gm)
             raise _Traced
 
         with suppress(_Traced), torch.no_grad(), torch.fx.traceback.preserve_node_meta():

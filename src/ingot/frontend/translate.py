@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import SymInt, Tensor, fx
 
 from ingot.frontend import private
+from ingot.frontend.matmuls import MATMULS, allows_tf32, define_matmul
 from ingot.frontend.rules import rule_for
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Layout, NotLowered, Site, at
@@ -150,7 +153,11 @@ class _Translation:
         target: Any = node.target
         masks = any(getattr(each.meta.get("val"), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
         effects = private.may_alias(target), private.mutates(target), masks
-        return self.emit(Call(target, args, kwargs, _origin(node), computes, *effects))
+        call = Call(target, args, kwargs, _origin(node), computes, *effects)
+        if _name(target) in MATMULS:
+            with suppress(NotLowered):
+                call.define = partial(define_matmul, _origin(node), self.layout(node.meta["val"]), allows_tf32())
+        return self.emit(call)
 
     def finish_reads(self) -> None:
         """Has all that is still needed computed now, since a Func could otherwise read after the host has written."""

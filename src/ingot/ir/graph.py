@@ -40,6 +40,8 @@ class Call(Handle):
     may_alias: bool = False  # its result may share memory with an operand
     overwrites: bool = False  # it writes to an operand, so no later read may get ahead of it
     takes_mask: bool = False  # some operand holds bools or bytes, which as an index make the host wait for the device
+    # For a matmul: makes Funcs that compute the same from its arguments, the result last, or none if it cannot.
+    define: Callable[..., list[Func]] | None = None
 
 
 @dataclass(eq=False)

@@ -92,7 +92,7 @@ class Barrier:
 
 @dataclass(frozen=True)
 class Role:
-    thread: Var  # counts the threads of this role, which are whole warp groups
+    thread: Var  # counts the threads of this role, which takes up whole warp groups: any spare threads skip it
     body: Block
     registers: int | None = None  # how many each thread trades up or down to
 
@@ -123,7 +123,7 @@ class Kernel:
     symbols: tuple[Symbol, ...]
     block: Var
     thread: Var
-    shared: tuple[Buffer, ...]
+    shared: tuple[Buffer, ...]  # laid end to end, so the most aligned come first
     faults: tuple[Fault, ...]  # of all the `Checked` values in the body
     body: Block
     cluster: int = 1  # so many consecutive blocks run at the same time, and can reach each other's shared memory

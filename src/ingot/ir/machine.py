@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32
+REGISTER_FILE = 65536  # the 32-bit registers of one processor
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,9 @@ class Buffer(Interned):
 
     @property
     def bytes(self) -> int:
-        """The room that a buffer of constant size takes, up to the next aligned address."""
-        return -(-int(self.size) * self.dtype.size // ALIGNED) * ALIGNED
+        """The room that a buffer of constant size takes, up to the next address that is as aligned as its own."""
+        unit = max(ALIGNED, self.alignment)
+        return -(-int(self.size) * self.dtype.size // unit) * unit
 
     def __repr__(self) -> str:
         return self.name

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ingot.ir.loops import Barrier, Block, For, LoopKind, Statement
+from ingot.ir.loops import Barrier, Block, For, If, LoopKind, Statement
 from ingot.ir.memory import Buffer, Memory
 from ingot.lower.visit import loaded_buffers, stored_buffers
 
@@ -29,30 +29,34 @@ class Uses:
 
 
 def insert_barriers(block: Block) -> Block:
-    return _insert(block)[0]
+    return _insert(block, Uses())[0]
 
 
-def _insert(block: Block) -> tuple[Block, Uses, Uses]:
-    """The block with its barriers, the uses before the first that is sure to run, and those after the last."""
+def _insert(block: Block, pending: Uses) -> tuple[Block, Uses]:
+    """Each barrier comes as late as it can. `pending` holds the uses since the last one, before and after the block."""
     body: list[Statement] = []
-    head: Uses | None = None
-    pending = Uses()
     for statement in block:
-        first = last = Uses.of((statement,))
-        synchronises = False
-        if isinstance(statement, For) and first.conflicts(first):
-            inner, start, end = _insert(statement.body)
-            if statement.var.extent.hi > 1 and end.conflicts(start):
-                inner, end = (*inner, Barrier()), Uses()
+        uses = Uses.of((statement,))
+        if statement in (Barrier(), Barrier(cluster=True)):
+            pending = Uses()
+        elif isinstance(statement, For) and uses.conflicts(uses):
+            inner, end = _insert(statement.body, pending)
+            if statement.var.extent.hi > 1:  # each iteration also follows the one before
+                inner = _insert(inner, end)[0]
             kind = LoopKind.UNROLLED if statement.kind is LoopKind.VECTOR else statement.kind
-            statement = replace(statement, kind=kind, body=inner)
-            first, last, synchronises = start, end, statement.var.extent.lo > 0 and Barrier() in inner
-        if pending.conflicts(first):
+            statement, pending = (
+                replace(statement, kind=kind, body=inner),
+                end if statement.var.extent.lo > 0 else end | pending,
+            )
+        elif isinstance(statement, If) and uses.conflicts(uses):
+            (then, after_then), (otherwise, after_otherwise) = (
+                _insert(side, pending) for side in (statement.then, statement.otherwise)
+            )
+            statement, pending = If(statement.condition, then, otherwise), after_then | after_otherwise
+        elif pending.conflicts(uses):
             body.append(Barrier())
-            head, pending = head or pending, Uses()
-        body.append(statement)
-        if synchronises:
-            head, pending = head or pending | first, last
+            pending = uses
         else:
-            pending |= first | last
-    return tuple(body), head or pending, pending
+            pending |= uses
+        body.append(statement)
+    return tuple(body), pending

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
-from ingot.index import Var
-from ingot.ir.loops import Block, For, Let, LoopKind, Store
+from ingot.index import ALWAYS, Predicate, Var
+from ingot.ir.loops import Block, For, If, Let, LoopKind, Store
 from ingot.ir.values import Temp
 
 
 def loop(counter: Var, kind: LoopKind, body: Block) -> Block:
     return body if counter.extent.constant == 1 else (For(counter, kind, body),)
+
+
+def when(condition: Predicate, body: Block) -> Block:
+    return body if condition is ALWAYS else (If(condition, body),)
 
 
 def at_once(stores: Sequence[Store]) -> Block:

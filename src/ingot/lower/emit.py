@@ -8,17 +8,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from ingot.index import ALWAYS, Expr, Predicate, Var, flatten, product, provably_within
-from ingot.ir.loops import Block, Declare, Statement, Store
+from ingot.index import ALWAYS, ZERO, Expr, Predicate, Var, flatten, product, provably_within
+from ingot.ir.instructions import Place
+from ingot.ir.loops import Barrier, Block, Declare, LoopKind, Statement, Store
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Apply, Checked, Load, Read, Value, apply, cast, load, select, truth
+from ingot.ir.values import Apply, Checked, Load, Read, Value, apply, cast, const, load, select, truth
 from ingot.lower import build
+from ingot.lower.boxes import store_boxes
+from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
-from ingot.lower.nest import Level, Nest, Phase, Work
+from ingot.lower.nest import Level, Nest, Phase, Work, works_in
 from ingot.lower.storage import Point, Storage, fixed_room, make_buffers
-from ingot.schedule import BLOCK_AXES, THREAD_AXES, Schedule, Stage
+from ingot.lower.tensor_cores import Tile
+from ingot.schedule import BLOCK_AXES, PRODUCER, THREAD_AXES, Schedule, Stage
 from ingot.schedule.transforms import ancestry, unwind
 
 
@@ -41,19 +45,46 @@ class Emitter:
             kept for kept in self.storage.values() if kept.level is level and kept.stage.memory is Memory.REGISTERS
         ]
         body: list[Statement] = [Declare(buffer) for kept in local for buffer in kept.buffers]
-        for item in level.items:
-            if isinstance(item, Level):
-                assert item.counter is not None
-                body += build.loop(item.counter, item.kind, self.emit(item))
-            elif item.phase is Phase.COMPUTE:
-                body += self._compute(item.stage)
-            else:
-                body += self._start(item.stage) if item.phase is Phase.START else self._finish(item.stage)
-        return tuple(body)
+        return (*body, *(statement for item in level.items for statement in self.item(item)))
+
+    def item(self, item: Level | Work) -> Block:
+        if (stage := self.tensorized_at(item)) is not None:
+            return self._instruction(stage)
+        if isinstance(item, Level):
+            assert item.counter is not None
+            return build.loop(item.counter, item.kind, self.emit(item))
+        if item.phase is Phase.COMPUTE:
+            return self._compute(item.stage)
+        return self._start(item.stage) if item.phase is Phase.START else self._finish(item.stage)
+
+    def margins(self, stage: Stage) -> set[Expr]:
+        """What must not be negative for a stage to have any effect."""
+        return set(_all(self._locate(stage, self.nest.counters[stage])[1]).margins)
+
+    def tensorized_at(self, item: Level | Work) -> Stage | None:
+        """The stage whose instruction replaces this loop and all inside it."""
+        works = works_in(item)
+        for stage in (work.stage for work in works if work.phase is Phase.COMPUTE):
+            if stage.tensorized and isinstance(item, Level) and item.loop is stage.tensorized[1][0]:
+                path = self.nest.paths[Work(stage, Phase.COMPUTE)]
+                if len(works) > 1 or tuple(level.loop for level in path[path.index(item) :]) != stage.tensorized[1]:
+                    reason = "those loops have been reordered since, or hold other work"
+                    stage.refuse(f"run loop {item.loop} as one instruction", reason, "Take tensorize last")
+                return stage
+        return None
+
+    def _instruction(self, stage: Stage) -> Block:
+        assert stage.tensorized is not None
+        (name, inner), counters = stage.tensorized, self.nest.counters[stage]
+        if name == "tma":
+            return store_boxes(stage, counters, self.storage, self.grid.elect(stage, BLOCK_AXES + THREAD_AXES))
+        first = Place(self._accumulators(stage)[0], self._slot(stage, counters | dict.fromkeys(inner, ZERO)))
+        tile = Tile(stage, counters, first, self.grid, self.storage)
+        return tuple(tile.group_products()) if name == "wgmma" else tile.warp_products()
 
     def _compute(self, stage: Stage) -> Block:
         point, guards = self._locate(stage, self.nest.counters[stage])
-        values = self._bodies(point, guards)
+        values = self._values(stage.bodies, point, guards)
         if stage.combiner is None:
             return self._store(point, guards, values)
         buffers, at = self._accumulators(stage), self._slot(stage, self.nest.counters[stage])
@@ -67,10 +98,23 @@ class Emitter:
         return build.at_once([Store(buffer, at, select(in_range, new, old), ALWAYS) for buffer, new, old in parts])
 
     def _start(self, stage: Stage) -> Block:
-        assert stage.combiner is not None
-        pairs = list(zip(self._accumulators(stage), stage.combiner.identity, strict=True))
-        fill = self._each_slot(stage, lambda _, at: tuple(Store(buffer, at, value, ALWAYS) for buffer, value in pairs))
-        return (*(Declare(buffer) for buffer, _ in pairs), *fill)
+        buffers = self._accumulators(stage)
+        if stage.initial and any(stage.is_parallel(loop) for loop in stage.reducing):
+            reason = "each thread that shares the reduction would count it"
+            stage.refuse("start from the value that it absorbed", reason, "Take the bound loops out with rfactor first")
+
+        def fill(counters: dict[Var, Expr], at: Expr) -> Block:
+            assert stage.combiner is not None
+            values = stage.combiner.identity
+            if stage.initial:
+                point, guards = self._locate(stage, counters)
+                values = self._values(stage.initial, point, [guard for guard in guards if guard.covers_result])
+            return tuple(Store(buffer, at, value, ALWAYS) for buffer, value in zip(buffers, values, strict=True))
+
+        if not stage.initial and any(loop.extent.constant is None for loop in self._slot_loops(stage)):
+            slot = self._counter(buffers[0].size)  # threads combine all the slots that there is room for
+            return (*map(Declare, buffers), *build.loop(slot, LoopKind.SERIAL, fill({}, slot * 1)))
+        return (*map(Declare, buffers), *self._each_slot(stage, fill))
 
     def _finish(self, stage: Stage) -> Block:
         buffers = self._accumulators(stage)
@@ -80,7 +124,10 @@ class Emitter:
             covering = [guard for guard in guards if guard.covers_result]
             return self._store(point, covering, tuple(load(buffer, at) for buffer in buffers))
 
-        return combine_threads(stage, buffers, self.grid, self._counter) + self._each_slot(stage, store)
+        across = combine_blocks(stage, buffers, self.grid, self._counter)
+        if across and len(self.nest.paths[Work(stage, Phase.FINISH)]) > 1:
+            across += (Barrier(cluster=True),)  # the next iteration overwrites what the other blocks are reading
+        return combine_threads(stage, buffers, self.grid, self._counter) + across + self._each_slot(stage, store)
 
     # Accumulators: one slot for each iteration of the plain loops that lie inside a reduction loop.
 
@@ -122,34 +169,47 @@ class Emitter:
                 self.guards.update(holds.margins)
         return Point(stage, values), guards
 
-    def _bodies(self, point: Point, guards: list[Guard]) -> tuple[Value, ...]:
+    def _values(self, bodies: tuple[Value, ...], point: Point, guards: list[Guard]) -> tuple[Value, ...]:
         def resolve_read(_: Value, access: Value) -> Value:
             if not isinstance(access, Read):
                 return access
             # The reads are resolved on the stage's own axes, which is how the storage tells a read that is in step.
             kept = self.storage[self.schedule.stage_of(access.func)]
             buffer, address = kept.buffers[access.part], kept.address(access.indices, point)
-            whole = buffer.memory is Memory.REGISTERS and kept.is_padded and provably_within(address, buffer.size)
+            filled = kept.is_padded and product(loop.extent for loop in kept.stored) is buffer.size
+            whole = buffer.memory is Memory.REGISTERS and filled and provably_within(address, buffer.size)
             return load(buffer, address, ALWAYS if whole else access.mask & relevant(access))
 
         def relevant(access: Value) -> Predicate:
-            return _all([guard for guard in guards if not guard.axes.isdisjoint(access.leaves)])
+            # An axis of one element leaves no trace in an index, but its padding is as unwritten as any other.
+            units = [axis for axis in access.func.axes if axis.extent.constant == 1] if isinstance(access, Read) else []
+            return _all([guard for guard in guards if not guard.axes.isdisjoint([*access.leaves, *units])])
+
+        # Of the threads that hold an element which is updated in place, only the one that stores it may load it.
+        updates = point.stage.overwrites(point.stage)
+        elected = self.grid.elect(point.stage, BLOCK_AXES + THREAD_AXES) if updates else ALWAYS
 
         def add_guards(old: Value, new: Value) -> Value:
             if isinstance(new, Checked):
-                return new.with_mask(new.mask & _all(guards))
+                return new.with_mask(new.mask & _all(guards) & elected)
             if isinstance(new, Load):
-                return new.with_mask(new.mask & relevant(old))
+                return new.with_mask(new.mask & relevant(old) & elected)
             return resolve_read(old, new)
 
         axes = {axis: point.values[axis] for axis in point.stage.roots}
-        return rewrite(rewrite(point.stage.bodies, add_guards), indices=axes)
+        return rewrite(rewrite(bodies, add_guards), indices=axes)
 
     def _store(self, point: Point, guards: list[Guard], values: tuple[Value, ...]) -> Block:
         stage, in_range = point.stage, _all(guards)
         once = in_range & self.grid.elect(stage, BLOCK_AXES + THREAD_AXES)
         stores = []
-        if (kept := self.storage.get(stage)) is not None:
+        if stage.slots:
+            kept, (value,) = self.storage[stage], values
+            mask = self.grid.elect(stage, (PRODUCER,)) & (ALWAYS if kept.is_padded else in_range)
+            padded = select(truth(in_range), value, const(0, value.dtype))
+            return (Store(kept.buffers[0], kept.address(stage.axes, point), padded, mask),)
+        if stage in self.storage:
+            kept = self.storage[stage]
             mask = {
                 Memory.REGISTERS: ALWAYS if kept.is_padded else in_range,
                 Memory.SHARED: in_range & self.grid.elect(stage, THREAD_AXES),

@@ -14,6 +14,9 @@ from itertools import count
 
 from ingot.index import Expr, Var
 from ingot.ir.loops import LoopKind
+from ingot.ir.memory import Memory
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Read
 from ingot.lower.grid import Grid
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.stage import UNROLL, VECTOR
@@ -59,6 +62,10 @@ def loop_kind(stage: Stage, loop: Var) -> LoopKind:
     return {UNROLL: LoopKind.UNROLLED, VECTOR: LoopKind.VECTOR}.get(stage.bindings.get(loop, ""), LoopKind.SERIAL)
 
 
+def works_in(item: Level | Work) -> list[Work]:
+    return [item] if isinstance(item, Work) else [work for inner in item.items for work in works_in(inner)]
+
+
 def common_prefix(paths: list[Path]) -> Path:
     depth = 0
     while all(depth < len(path) and path[depth] is paths[0][depth] for path in paths):
@@ -84,7 +91,8 @@ def build_nest(schedule: Schedule, stages: list[Stage], grid: Grid) -> Nest:
         counters: dict[Var, Expr] = {level.loop: level.counter * 1 for level in path if level.loop in stage.loops}  # type: ignore[misc, operator]
         for loop in stage.loops:
             if stage.is_parallel(loop):
-                counters[loop] = grid.coordinates[stage.bindings[loop]]
+                takes_turns = stage.slots and stage.bindings[loop] == "thread.w"
+                counters[loop] = grid.turn * 1 if takes_turns else grid.coordinates[stage.bindings[loop]]
             elif loop not in counters:
                 counter = Var(f"k{next(serials)}", loop.extent)
                 counters[loop] = counter * 1
@@ -150,12 +158,18 @@ def _dependencies(schedule: Schedule, stages: list[Stage], nest: Nest) -> list[t
     edges = []
     for stage in stages:
         compute = Work(stage, Phase.COMPUTE)
-        edges += [(nest.result_of(producer), compute) for producer in schedule.producers(stage) if producer in stages]
+        for values, phase in ((stage.bodies, Phase.COMPUTE), (stage.initial, Phase.START)):
+            producers = [schedule.stage_of(value.func) for value in walk(values) if isinstance(value, Read)]
+            edges += [(nest.result_of(producer), Work(stage, phase)) for producer in producers if producer in stages]
         loaders = [other for other in stages if other is not stage and stage.overwrites(other)]
         edges += [(Work(other, Phase.COMPUTE), nest.result_of(stage)) for other in loaders]
         if stage.combiner is not None:
             edges += [(Work(stage, Phase.START), compute), (compute, Work(stage, Phase.FINISH))]
     return edges
+
+
+def _only_fetches(stage: Stage) -> bool:
+    return stage.memory is Memory.SHARED and stage.combiner is None and not stage.reads
 
 
 def _order(nest: Nest, level: Level, works: list[Work], edges: list[tuple[Work, Work]], stages: list[Stage]) -> None:
@@ -166,6 +180,8 @@ def _order(nest: Nest, level: Level, works: list[Work], edges: list[tuple[Work, 
     for work in sorted(works, key=lambda work: (work.phase.value, stages.index(work.stage))):
         members[item_of[work]].append(work)
     items = sorted(members, key=lambda item: (stages.index(members[item][0].stage), members[item][0].phase.value))
+    # What only fetches into shared memory goes first, so that it lands while other work runs.
+    items.sort(key=lambda item: not all(_only_fetches(work.stage) for work in members[item]))
     rank = {item: at for at, item in enumerate(items)}
     edges = [(a, b) for a, b in edges if a in item_of and b in item_of]
     waits = {item: {item_of[a] for a, b in edges if item_of[b] == item} - {item} for item in items}
@@ -183,4 +199,5 @@ def _order(nest: Nest, level: Level, works: list[Work], edges: list[tuple[Work, 
     for a, b in edges:
         if a.stage is not b.stage and item_of[a] in waits[item_of[b]]:
             reason = f"`{b.stage.name}` needs it complete, yet they are tied to a loop that has not ended by then"
-            a.stage.refuse("share its loops this deeply", reason, "Choose a loop outside the reduction loops")
+            tie = next(item for item in (item_of[b], item_of[a], *items) if isinstance(item, Level) and waits[item])
+            a.stage.refuse(f"share loop {tie.loop}", reason, "Choose a loop outside the reduction loops")

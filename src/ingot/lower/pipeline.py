@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 
 from ingot.errors import ScheduleError
-from ingot.index import Symbol
-from ingot.ir.loops import Block, Kernel, Let, Move, Store, statements
+from ingot.index import Symbol, Var
+from ingot.ir.instructions import WARP_GROUP, BoxLoad, BoxStore, RemoteLoad
+from ingot.ir.loops import Barrier, Block, Kernel, statements
 from ingot.ir.machine import Gpu, Machine
 from ingot.ir.memory import Buffer, Memory
-from ingot.ir.values import Checked, Load
+from ingot.ir.values import Checked
 from ingot.lower.barriers import insert_barriers
+from ingot.lower.divisions import avoid_divisions
 from ingot.lower.edges import separate_edges
 from ingot.lower.emit import Emitter
 from ingot.lower.grid import Grid
 from ingot.lower.naming import name_values
 from ingot.lower.nest import build_nest
+from ingot.lower.reach import narrow_barriers, reach
+from ingot.lower.ring import Ring, make_ring
+from ingot.lower.specialise import Roles
 from ingot.lower.storage import Storage, allocate
+from ingot.lower.updates import contended_updates, order_updates
 from ingot.lower.vectors import widen_accesses
-from ingot.lower.visit import declared, expressions
+from ingot.lower.visit import declared, expressions, loaded_buffers, stored_buffers, values
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.inlining import launch_numbers
 
@@ -37,50 +43,75 @@ def lower(schedule: Schedule) -> Lowered:
         grid = Grid(stages, schedule.machine)
         nest = build_nest(schedule, stages, grid)
         storage |= allocate(schedule, stages, nest)
+        ring = make_ring(stages, nest, grid, storage)
         emitter = Emitter(schedule, grid, nest, storage)
-        body = emitter.emit()
-        if isinstance(schedule.machine, Gpu):
-            body = insert_barriers(body)
-        body = separate_edges(body, emitter.guards, grid.thread)
-        if isinstance(schedule.machine, Gpu):
-            body = widen_accesses(body)
-        name = schedule.fusion.name + (f"_{number}" if number else "")
-        kernels.append(_kernel(name, name_values(body), grid, schedule))
+        body, thread = _specialised(emitter, ring) if ring else (_plain(emitter), grid.thread)
+        kernels.append(_kernel(schedule.fusion.name + (f"_{number}" if number else ""), body, thread, grid, schedule))
         _check_capacity(kernels[-1], schedule.machine)
     scratch = tuple(buffer for kept in storage.values() for buffer in kept.buffers if buffer.memory is Memory.GLOBAL)
     return Lowered(tuple(kernels), scratch, {stage.name: kept.buffers for stage, kept in storage.items()})
 
 
-def _kernel(name: str, body: Block, grid: Grid, schedule: Schedule) -> Kernel:
-    loaded: list[Buffer] = []
-    written: list[Buffer] = []
-    faults = []
-    for statement in statements(body):
-        match statement:
-            case Let(value=Load(buffer=buffer)):
-                loaded.append(buffer)
-            case Let(value=Checked(fault=fault)):
-                faults.append(fault)
-            case Store(buffer=buffer):
-                written.append(buffer)
-            case Move(destination=destination, source=source):
-                loaded.append(source)
-                written.append(destination)
-    used = dict.fromkeys(loaded + written)
+def _plain(emitter: Emitter) -> Block:
+    body = _synchronised(emitter, emitter.emit(), everyone=None)[0]
+    if any(isinstance(statement, RemoteLoad) for statement in statements(body)):
+        body += (Barrier(cluster=True),)  # a block must outlive the reads of its neighbours
+    elif any(isinstance(statement, BoxStore) for statement in statements(body)):
+        body += (Barrier(),)  # and the copies that read its shared memory
+    return _polished(emitter, body, emitter.grid.thread)
+
+
+def _specialised(emitter: Emitter, ring: Ring) -> tuple[Block, Var]:
+    roles, grid = Roles(emitter, ring), emitter.grid
+    consumer, threads = _synchronised(emitter, roles.consumer.emit(), everyone=int(grid.thread.extent))
+    if any(isinstance(statement, RemoteLoad) for statement in statements(consumer)) or (
+        ring.turns > 1 and threads > WARP_GROUP
+    ):
+        reason = "other stages exchange data among more threads than run in step"
+        next(iter(ring.stages.values()))[0].refuse("be pipelined", reason, "Keep each exchange within a warp group")
+    producer = _polished(emitter, roles.producer.emit(), roles.producer_thread)
+    return roles.kernel_body(_polished(emitter, consumer, grid.thread), producer)
+
+
+def _synchronised(emitter: Emitter, body: Block, everyone: int | None) -> tuple[Block, int]:
+    """The body with its barriers, and how many threads each concerns. `everyone` is None for the whole block."""
+    updated = contended_updates(emitter.nest, emitter.grid)
+    if not isinstance(emitter.schedule.machine, Gpu):
+        return body, 1
+    threads = int(emitter.grid.thread.extent) if updated else reach(body, emitter.storage, emitter.nest, emitter.grid)
+    body = order_updates(insert_barriers(body), updated)
+    is_whole_block = everyone is None and threads == int(emitter.grid.thread.extent)
+    return body if is_whole_block else narrow_barriers(body, threads), threads
+
+
+def _polished(emitter: Emitter, body: Block, thread: Var) -> Block:
+    body = separate_edges(body, emitter.guards, thread)
+    if isinstance(emitter.schedule.machine, Gpu):
+        body = widen_accesses(body)
+    return name_values(body)
+
+
+def _kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Schedule) -> Kernel:
+    body = avoid_divisions(body)
+    written = stored_buffers(body)
+    used = sorted(loaded_buffers(body) | written, key=lambda buffer: (-buffer.alignment, buffer.name))
     known = [buffer for buffer in schedule.fusion.parameters if buffer in used]
     parameters = (*known, *(buffer for buffer in used if buffer.memory is Memory.GLOBAL and buffer not in known))
     indexing = [grid.block.extent, *(buffer.size for buffer in parameters), *expressions(body)]
     symbols = {leaf for part in indexing for leaf in part.leaves if isinstance(leaf, Symbol)}
+    copies = [statement for statement in statements(body) if isinstance(statement, BoxLoad | BoxStore)]
     return Kernel(
         name=name,
         parameters=parameters,
         written=frozenset(written).intersection(parameters),
         symbols=tuple(sorted(symbols, key=str)),
         block=grid.block,
-        thread=grid.thread,
+        thread=thread,
         shared=tuple(buffer for buffer in used if buffer.memory is Memory.SHARED),
-        faults=tuple(dict.fromkeys(faults)),
+        faults=tuple(dict.fromkeys(value.fault for value in values(body) if isinstance(value, Checked))),
         body=body,
+        cluster=grid.cluster,
+        tensor_maps=tuple(dict.fromkeys(copy.tensor for copy in copies)),
     )
 
 

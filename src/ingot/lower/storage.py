@@ -8,11 +8,15 @@ iteration that it is in.
 import math
 from dataclasses import dataclass
 
-from ingot.index import Expr, Var, as_expr, ceildiv, flatten, product, xor
+from ingot.index import ZERO, Expr, Var, as_expr, ceildiv, flatten, product, xor
+from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.loops import LoopKind
 from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Read
 from ingot.lower.nest import Level, Nest, Phase, Work, common_prefix
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Schedule, Stage
+from ingot.schedule.stage import Swizzle
 from ingot.schedule.transforms import Transform, ancestry
 
 PRIVATE_TO = {Memory.REGISTERS: BLOCK_AXES + THREAD_AXES, Memory.SHARED: BLOCK_AXES, Memory.GLOBAL: ()}
@@ -34,25 +38,46 @@ class Storage:
     stored: tuple[Var, ...]
     history: tuple[Transform, ...]  # derives the stored loops from the stage's axes
     buffers: tuple[Buffer, ...]
+    offset: Expr = ZERO  # where in the buffers it starts, in terms of loops that it shares with its readers
 
     @property
     def is_padded(self) -> bool:
         """Whether every iteration of the stage's loops has a place of its own, in range or not."""
         return self.history == tuple(self.stage.history)
 
+    @property
+    def has_hardware_swizzle(self) -> bool:
+        unit = ALIGNED // self.buffers[0].dtype.size
+        return self.stage.memory is Memory.SHARED and self.stage.swizzled == Swizzle(unit, 8, 8 * unit)
+
     def address(self, indices: tuple[Expr, ...], point: Point) -> Expr:
         """Where the element at `indices` lies. They are in terms of the axes of the stage at `point`."""
+        address = self._position(indices, point)
+        if (swizzle := self.stage.swizzled) is not None:
+            run, piece, within = (
+                address // (swizzle.unit * swizzle.ways),
+                address // swizzle.unit,
+                address % swizzle.unit,
+            )
+            moved = xor(piece % swizzle.ways, address // swizzle.stride % swizzle.ways)
+            address = (run * swizzle.ways + moved) * swizzle.unit + within
+        return address + self.offset.substitute(point.values)
+
+    def linear_address(self, indices: tuple[Expr, ...], point: Point) -> Expr:
+        """The address before the swizzle, for instructions that apply it themselves."""
+        return self._position(indices, point) + self.offset.substitute(point.values)
+
+    def coordinate(self, loop: Var | None, indices: tuple[Expr, ...], point: Point) -> Expr | None:
+        """The iteration of one of the stage's loops that computes the element at `indices`."""
+        return self._coordinates(tuple(self.stage.history), indices, point).get(loop)  # type: ignore[arg-type]
+
+    def _position(self, indices: tuple[Expr, ...], point: Point) -> Expr:
         owned = self._coordinates(tuple(self.stage.history), indices, point)
         for loop, here in self.owned.items():
             if owned[loop] is not here:
                 self._refuse(loop, point.stage)
         stored = owned if self.is_padded else self._coordinates(self.history, indices, point)
-        address = flatten([stored[loop] for loop in self.stored], [_room(self.stage, loop) for loop in self.stored])
-        if (swizzle := self.stage.swizzled) is None:
-            return address
-        run, piece, within = address // (swizzle.unit * swizzle.ways), address // swizzle.unit, address % swizzle.unit
-        moved = xor(piece % swizzle.ways, address // swizzle.stride % swizzle.ways)
-        return (run * swizzle.ways + moved) * swizzle.unit + within
+        return flatten([stored[loop] for loop in self.stored], [_room(self.stage, loop) for loop in self.stored])
 
     def _coordinates(self, history: tuple[Transform, ...], indices: tuple[Expr, ...], point: Point) -> dict[Var, Expr]:
         axes = dict(zip(self.stage.axes, indices, strict=True))
@@ -63,7 +88,7 @@ class Storage:
             if not all(source in roots for source in transform.sources):
                 continue
             # A reader that derived the same loop from the same axes is at that loop's value, with nothing to prove.
-            if roots[transform.results[0]] <= in_step and transform in point.stage.history:
+            if all(roots[source] <= in_step for source in transform.sources) and transform in point.stage.history:
                 results = tuple(point.values[result] for result in transform.results)
             else:
                 results = transform.forward([coordinates[source] for source in transform.sources])
@@ -88,17 +113,16 @@ def allocate(schedule: Schedule, stages: list[Stage], nest: Nest) -> dict[Stage,
     for reader in schedule.stages:
         for producer in schedule.producers(reader):
             readers.setdefault(producer, []).append(reader)
-    return {stage: _storage(stage, readers[stage], stages, nest) for stage in stages if stage in readers}
+    return {stage: _storage(stage, readers[stage], nest) for stage in stages if stage in readers}
 
 
-def _storage(stage: Stage, readers: list[Stage], launch: list[Stage], nest: Nest) -> Storage:
+def _storage(stage: Stage, readers: list[Stage], nest: Nest) -> Storage:
     scope: tuple[Level, ...] = ()
     if stage.memory is not Memory.GLOBAL:
+        works = [nest.result_of(stage)]
         for reader in readers:
-            if reader not in launch:
-                reason = f"`{reader.name}` reads it in another launch"
-                stage.refuse(f"stay in {stage.memory.value}", reason, f'Use {stage.name}.store_in("global")')
-        works = [nest.result_of(stage), *(Work(reader, Phase.COMPUTE) for reader in readers)]
+            for values, phase in ((reader.bodies, Phase.COMPUTE), (reader.initial, Phase.START)):
+                works += [Work(reader, phase)] * any(isinstance(v, Read) and v.func is stage.func for v in walk(values))
         scope = common_prefix([nest.paths[work] for work in works])
     shared = {level.loop for level in scope}
     owned = {
@@ -116,6 +140,13 @@ def _storage(stage: Stage, readers: list[Stage], launch: list[Stage], nest: Nest
         stage.refuse(f"take the layout of `{model.name}`", reason, "Give both the same outer loops")
     reducing = stage.reducing if model is stage else set()
     stored = tuple(loop for loop in order if loop not in reducing and (loop not in owned or loop in lanes))
+    if stage.slots:  # each warp group that takes turns has its own slots of the ring
+        turns = [loop for loop in stored if stage.bindings.get(loop) in THREAD_AXES]
+        if any(reader.bindings.get(loop) != stage.bindings[loop] for loop in turns for reader in readers):
+            stage.refuse(
+                "be pipelined", f"a reader does not bind {turns[0]} as it does", "Bind that loop alike in both"
+            )
+        stored = tuple(loop for loop in stored if loop not in turns)
     size = product(_room(stage, loop) for loop in stored)
     if stage.swizzled:
         run = stage.swizzled.unit * stage.swizzled.ways
@@ -127,8 +158,9 @@ def _storage(stage: Stage, readers: list[Stage], launch: list[Stage], nest: Nest
 def make_buffers(stage: Stage, suffix: str, size: Expr, memory: Memory) -> tuple[Buffer, ...]:
     """One buffer for each of the stage's results."""
     parts = [""] if len(stage.bodies) == 1 else [f"_{part}" for part in range(len(stage.bodies))]
+    alignment = 8 * SWIZZLE_BYTES if stage.swizzled and memory is Memory.SHARED else ALIGNED
     return tuple(
-        Buffer(f"{stage.name}{suffix}{part}", body.dtype, size, memory, ALIGNED)
+        Buffer(f"{stage.name}{suffix}{part}", body.dtype, size, memory, alignment)
         for part, body in zip(parts, stage.bodies, strict=True)
     )
 

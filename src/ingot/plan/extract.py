@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from ingot.index import ZERO, Expr, Predicate, Var, as_expr, dot, span, stride_of
 from ingot.ir.funcs import Bundle, Func, Map, Origin, Reduce
 from ingot.ir.fusion import Fusion, Output
+from ingot.ir.machine import Machine
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Read, Temp, Value, load, read
-from ingot.plan.group import Group, Member
-from ingot.plan.legality import frame_of
+from ingot.plan.group import Access, Group, Member
+from ingot.plan.legality import Frame, frame_of
+from ingot.plan.products import product_roles
 from ingot.plan.sizes import Sizes
 
 Part = tuple[Func, int]
@@ -28,7 +30,7 @@ class Extracted:
     origins: tuple[Origin, ...]
 
 
-def extract(group: Group, stored: set[Part], sizes: Sizes) -> Extracted:
+def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> Extracted:
     buffers: dict[Part, Buffer] = {}
 
     def buffer_of(func: Func, part: int, role: str) -> Buffer:
@@ -62,7 +64,7 @@ def extract(group: Group, stored: set[Part], sizes: Sizes) -> Extracted:
     writes = [(m, part) for m in group.members for part in range(len(m.func.dtypes)) if (m.func, part) in stored]
     roots = [body for bodies in elements.values() for body in bodies] + [results[m.func][part] for m, part in writes]
     indexing = [part for value in walk(roots) for part in value.indexing] + [m.write.address for m, _ in writes]
-    renaming, final = _canonical_axes(group, indexing, [member for member, _ in writes], sizes)
+    renaming, final = _canonical_axes(group, indexing, [member for member, _ in writes], sizes, machine)
 
     def axes_among(old: frozenset[Var]) -> tuple[Var, ...]:
         return tuple(axis for axis in final if any(renaming[before] is axis for before in old))
@@ -74,7 +76,7 @@ def extract(group: Group, stored: set[Part], sizes: Sizes) -> Extracted:
         combiner, kept = member.func.combiner, axes_among(member.kept)
         bodies = rewrite(elements[member.func], indices=renaming, replace=reads)
         name = f"{'sum' if combiner.name == 'add' else combiner.name}{len(funcs)}"
-        reduced = tuple(axis for axis in final if axis not in kept)
+        reduced = axes_among(member.axes - member.kept)
         funcs.append(Reduce(name=name, axes=kept, reduced=reduced, combiner=combiner, elements=bodies))
         reads |= {result: read(funcs[-1], kept, at) for at, result in enumerate(results[member.func])}
 
@@ -111,17 +113,24 @@ def _batches(writes: list[tuple[Member, int]], group: Group) -> list[list[tuple[
 
 
 def _canonical_axes(
-    group: Group, indexing: list[Expr | Predicate], writers: list[Member], sizes: Sizes
+    group: Group, indexing: list[Expr | Predicate], writers: list[Member], sizes: Sizes, machine: Machine
 ) -> tuple[dict[Var, Expr], list[Var]]:
     """The final axes, rows first, and what to substitute for the frame's."""
-    frame = frame_of(group, sizes)
-    candidates = [access for member in group.members for access in member.reads] if frame.columns else []
-    candidates += [member.write for member in writers]
-    guide = max(candidates, key=lambda access: access.size * sizes.count(access.address.leaves)).address
+    frame, products = frame_of(group, sizes), product_roles(group, machine)
+    reads = [access for member in group.members for access in member.reads]
+    writes = [member.write for member in writers]
+
+    def largest_first(accesses: list[Access]) -> list[Access]:
+        return sorted(accesses, key=lambda access: -access.size * sizes.count(access.address.leaves))
+
+    guides = largest_first(reads * bool(frame.columns) + writes)[:1]
+    if products:
+        rows = next(member.kept for member in group.members if member.func in products)
+        frame, guides = Frame(rows, frozenset(group.axes) - rows), largest_first(writes) + largest_first(reads)
 
     def outermost_first(axis: Var) -> float:
-        stride = stride_of(guide, axis)
-        return -abs(sizes.of(stride)) if stride is not None and stride is not ZERO else -float("inf")
+        stride = next((stride_of(guide.address, axis) for guide in guides if axis in guide.address.leaves), None)
+        return -abs(sizes.of(stride)) if stride is not None else -float("inf")
 
     renaming: dict[Var, Expr] = {}
     final: list[Var] = []

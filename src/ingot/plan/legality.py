@@ -11,6 +11,7 @@ from ingot.index import ONE, Var, stride_of
 from ingot.ir.funcs import Func
 from ingot.ir.machine import Machine
 from ingot.plan.group import Group, Member
+from ingot.plan.products import product_objections, product_roles
 from ingot.plan.sizes import Sizes
 from ingot.strategies import can_cross, can_revisit
 
@@ -52,8 +53,17 @@ def objections(
     group = Group(first.members + second.members)
     if len(group.members) > MOST_MEMBERS or len(group.accesses) > MOST_TENSORS:
         yield "the kernel would be too large"
+    written = {member.func: member.write.address for member in group.members}
+    for member in group.members:
+        for access in member.reads:
+            if written.get(access.func, access.address) is not access.address:
+                yield f"`{member.func}` reads `{access.func}` at other points than its own"
+        if member.destination is not None:
+            yield from _hazards(member, group, aliases.get(member.destination, set()))
+    if product_roles(group, machine):
+        yield from product_objections(group, machine)
+        return
     frame, axes = frame_of(group, sizes), frozenset(group.axes)
-    members = {member.func: member for member in group.members}
     crossing = {m.func for m in group.members if frame.columns and frame.rows and m.kept == frame.columns}
     for member in group.members:
         if member.definition.reduces and member.axes == axes and member.kept not in (frame.rows, frame.columns):
@@ -61,16 +71,10 @@ def objections(
         fits = (axes,) if member.definition.reduces else (axes, frame.rows, frame.columns or axes)
         if member.axes not in fits:
             yield f"`{member.func}` ranges over other axes than the rest"
+        comes_last = member.func in crossing and member.axes != axes
         for access in member.reads:
-            if access.func in members and access.address is not members[access.func].write.address:
-                yield f"`{member.func}` reads `{access.func}` at other points than its own"
-            if access.func in members and (access.func in crossing) != (
-                member.func in crossing and member.axes != axes
-            ):
-                if access.func in crossing or member.func in crossing and member.axes != axes:
-                    yield f"`{member.func}` needs all of `{access.func}`, which is complete only when the kernel ends"
-        if member.destination is not None:
-            yield from _hazards(member, group, aliases.get(member.destination, set()))
+            if access.func in written and (access.func in crossing) != comes_last:
+                yield f"`{member.func}` needs all of `{access.func}`, which is complete only when the kernel ends"
     if frame.columns:
         yield from _slowdowns(first, second, group, frame, crossing, sizes, machine)
 

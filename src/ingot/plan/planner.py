@@ -14,16 +14,28 @@ from ingot.plan.boundary import Exposed, expose
 from ingot.plan.extract import Part, extract
 from ingot.plan.fuse import Fuser, Node
 from ingot.plan.group import Group, single
+from ingot.plan.matmuls import adopt, candidates, unprofitable
 from ingot.plan.order import Order
+from ingot.plan.products import mark_revisited
 from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.roots import Definition, Inliner, reads_in
 from ingot.plan.sizes import Sizes
 
 
-def make_plan(graph: Graph, machine_of: Callable[[str], Machine]) -> Plan:
-    """`machine_of` tells what runs the kernels of a device."""
+def make_plan(graph: Graph, machine_of: Callable[[str], Machine], matmul: str = "auto") -> Plan:
+    """`machine_of` tells what runs the kernels of a device. `matmul` is the option of that name.
+
+    Whether one of our matmuls beats the library's depends on what fuses with it. So the plan is made with ours, and
+    made again without those that did not pay.
+    """
     rewrite_graph(graph, machine_of)
-    return _Planner(graph, machine_of).plan()
+    ours = candidates(graph, machine_of, matmul)
+    while True:
+        adopted, pinned = adopt(graph, ours, matmul)
+        plan = _Planner(adopted, machine_of).plan(pinned)
+        if matmul != "auto" or not (losers := unprofitable(plan, ours, machine_of)):
+            return plan
+        ours -= losers
 
 
 class _Planner:
@@ -46,10 +58,11 @@ class _Planner:
         self.steps: list[Step] = []
         self.handles: dict[Any, Handle] = {}
 
-    def plan(self) -> Plan:
+    def plan(self, pinned: set[Func]) -> Plan:
         required = {exposed.func for exposed in self.exposed.values()}
         funcs = [node for node in self.nodes if isinstance(node, Func)]
-        roots = Inliner([*funcs, *self.updates], required | set(self.updates), self.sizes).roots
+        roots = Inliner([*funcs, *self.updates], required | pinned | set(self.updates), self.sizes).roots
+        mark_revisited(roots, self.sizes)
         order = self._order(roots)
         refusals = Fuser(order, self.aliases, self.sizes, self.machine_of).run()
         nodes = order.sorted()
@@ -155,7 +168,7 @@ class _Planner:
             for func, part in results:
                 self._tensor(self.updates.get(func, func), part)
             return
-        extracted = extract(group, stored, self.sizes)
+        extracted = extract(group, stored, self.sizes, self.machine_of(group.device))
         operands = tuple(self._tensor(func, part, for_kernels=True) for func, part in extracted.tensors)
         self.steps.append(Launch(extracted.fusion, operands, group.device, extracted.origins))
 

@@ -31,6 +31,7 @@ class Definition:
     bodies: tuple[Value, ...]
     origins: dict[Origin, None]
     reduces: bool
+    is_revisited: bool = False  # some root with more points waits for it
 
 
 def reads_in(bodies: tuple[Value, ...]) -> list[Read]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ingot.index import Symbol
+from ingot.index import Reciprocal, Symbol
 from ingot.ir.fusion import Fusion
 from ingot.ir.loops import Kernel
 from ingot.ir.memory import Buffer
@@ -42,6 +42,7 @@ def launcher(
         lines.append(f"scratch{at} = empty(({buffer.size},), (1,), dtype{at})")
     for at, (kernel, binary) in enumerate(zip(compiled.kernels, compiled.binaries, strict=True)):
         namespace[f"kernel{at}"] = target.load(kernel, binary)
+        lines += [f"{symbol} = {symbol.definition}" for symbol in kernel.symbols if isinstance(symbol, Reciprocal)]
         arguments = [*(addresses.get(buffer, buffer.name) for buffer in kernel.parameters), *map(str, kernel.symbols)]
         lines.append(f"if (blocks := {kernel.block.extent}) > 0: kernel{at}(blocks, {', '.join(arguments)})")
     return define("launch", [*map(str, fusion.parameters), *map(str, fusion.symbols)], lines, namespace)

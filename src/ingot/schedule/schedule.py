@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 from ingot.errors import ScheduleError
+from ingot.index import Var
 from ingot.ir.funcs import Func, Map
 from ingot.ir.fusion import Fusion
 from ingot.ir.machine import Machine
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Value, read
 from ingot.schedule.inlining import deepest_nesting
+from ingot.schedule.roles import Role, products
 from ingot.schedule.stage import Stage
 from ingot.schedule.steps import StageName, Step, step
 
@@ -107,6 +110,18 @@ class Schedule:
         for user in users:
             user.bodies = rewrite(user.bodies, replace={func.body: access})
         return self.insert(func, before=users[0])
+
+    def replace(self, value: Value, by: Value, after: Stage) -> None:
+        """Has every stage use `by` for `value`. The stage `after` now needs more, so it moves up to its first user."""
+        self._cached.append((value, by))
+        for stage in self.stages:
+            stage.bodies, stage.initial = (rewrite(part, replace={value: by}) for part in (stage.bodies, stage.initial))
+        self.stages.remove(after)
+        self.stages.insert(next(at for at, stage in enumerate(self.stages) if after in self.producers(stage)), after)
+
+    @cached_property
+    def roles(self) -> dict[Var, Role]:
+        return {axis: role for product in products(self.fusion.funcs) for axis, role in product.roles.items()}
 
     def _original(self, value: Value | str) -> Value:
         for candidate, name in self.fusion.value_names.items():

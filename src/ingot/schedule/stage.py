@@ -19,14 +19,18 @@ from ingot.ir.machine import Cpu
 from ingot.ir.memory import Memory
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load, Read, Value, read
+from ingot.schedule.roles import Role
 from ingot.schedule.steps import step
-from ingot.schedule.transforms import Bound, Merge, Split, Transform
+from ingot.schedule.sums import absorbable
+from ingot.schedule.transforms import Bound, Drop, Merge, Split, Transform, ancestry
 
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
 
-BLOCK_AXES = ("block.x", "block.y", "block.z")  # x varies fastest
-THREAD_AXES = ("thread.x", "thread.y", "thread.z")
+BLOCK_AXES = ("cluster", "block.x", "block.y", "block.z")  # the first varies fastest
+THREAD_AXES = ("thread.x", "thread.y", "thread.z", "thread.w")
+PRODUCER = "producer"  # the threads of the warp group that computes pipelined stages
+INSTRUCTIONS = {"mma": False, "wgmma": True, "tma": True}  # and whether each needs Hopper
 UNROLL, VECTOR = "unroll", "vector"
 MOST_UNROLLED = 1024
 
@@ -58,6 +62,9 @@ class Stage:
         self.memory = Memory.REGISTERS
         self.storage_order: tuple[Stage, tuple[Var, ...]] | None = None
         self.swizzled: Swizzle | None = None
+        self.initial: tuple[Value, ...] = ()  # what a reduction starts from, if not its identity
+        self.tensorized: tuple[str, tuple[Var, ...]] | None = None  # an instruction, and the loops that it replaces
+        self.slots = 0  # of the ring, if it is pipelined
 
     # Loops
 
@@ -65,8 +72,8 @@ class Stage:
     def split(self, position: int, factor: int, inner: bool = True) -> None:
         """Makes two loops of one. The inner has `factor` iterations, or the outer if `inner` is false."""
         loop = self._free_loop(position, "split")
-        if type(factor) is not int or factor < 1:
-            self.refuse(f"split loop {position}", f"the factor is {factor!r}", "Give a positive int")
+        if not 0 < factor < 2**31:
+            self.refuse(f"split loop {position}", f"the factor is {factor!r}", "Give one from 1 to 2**31 - 1")
         extents = ceildiv(loop.extent, factor), as_expr(factor)
         self.apply(Split(loop, *(extents if inner else extents[::-1])))
 
@@ -97,7 +104,7 @@ class Stage:
     def bound(self, position: int, most: int) -> None:
         """Runs a loop of symbolic extent up to a constant, so that it can be unrolled and its values held."""
         loop = self._free_loop(position, "bound")
-        if type(most) is not int or loop.extent.hi > most:
+        if not loop.extent.hi <= most < 2**62:
             known = "has no known maximum" if math.isinf(loop.extent.hi) else f"can reach {loop.extent.hi}"
             self.refuse(f"bound loop {position}", f"its extent {loop.extent} {known}", "Split it instead")
         self.apply(Bound(loop, as_expr(most)))
@@ -106,15 +113,18 @@ class Stage:
     def parallelize(self, position: int, axis: str) -> None:
         """Runs a loop's iterations on different blocks or threads. On the CPU, a block is a task for one core."""
         loop, action = self._free_loop(position, "parallelize"), f"bind loop {position} to {axis}"
-        offered = BLOCK_AXES if isinstance(self.schedule.machine, Cpu) else BLOCK_AXES + THREAD_AXES
+        machine = self.schedule.machine
+        offered = BLOCK_AXES[1:]
+        if not isinstance(machine, Cpu):
+            offered = BLOCK_AXES[not machine.is_hopper :] + THREAD_AXES + (PRODUCER,)
         if axis not in offered:
             self.refuse(action, f"{self.schedule.machine.name} has no such axis", f"Choose from {', '.join(offered)}")
         if axis in self.bindings.values():
             self.refuse(action, "another of its loops has that axis", "Merge the two loops, or choose another axis")
-        if axis in BLOCK_AXES and loop in self.reducing:
+        if not self.can_take(loop, axis):
             advice = 'Take the other reduction loops out with rfactor, and give that stage store_in("global")'
             self.refuse(action, "it is a reduction loop, and blocks cannot combine their results", advice)
-        if axis in THREAD_AXES:
+        if axis not in BLOCK_AXES[1:]:
             self._require_constant(loop, action)
         self.bindings[loop] = axis
 
@@ -155,6 +165,64 @@ class Stage:
         self._copy_from(partial, [loop for loop in self.loops if loop not in factored])
         return partial
 
+    @step
+    def drop(self, position: int) -> None:
+        """Removes a loop that the values do not depend on. Every reader then shares the one copy."""
+        loop = self._free_loop(position, "drop")
+        axes = ancestry(self.history, self.roots)[loop]
+        if (
+            self.outputs
+            or not axes <= set(self.axes)
+            or any(not axes.isdisjoint(body.leaves) for body in self.bodies + self.initial)
+        ):
+            self.refuse(f"drop loop {position}", "its iterations differ, or are all stored", "Keep the loop")
+        self.apply(Drop(loop))
+
+    @step
+    def absorb(self, addition: Value | str) -> None:
+        """Starts this sum from the other operand of an addition, so that summed products share one accumulator."""
+        current = self.schedule.resolve(addition)
+        if (found := absorbable(self, current)) is None:
+            reason = "that is not the only use of this sum, adding to it a value over the same axes"
+            self.refuse(f"absorb {self.schedule.spell(addition)}", reason, "See `s.definition`")
+        self.initial = found[:1]
+        self.schedule.replace(current, found[1], after=self)
+
+    # Special instructions
+
+    @step
+    def tensorize(self, position: int, instruction: str) -> None:
+        """Has one instruction do the loops from `position` on: "wgmma" or "mma" for a product, "tma" for a copy.
+
+        Compiling refuses it unless those loops, and the layouts that they touch, say what the instruction does.
+        """
+        machine, action = self.schedule.machine, f"run loop {position} as {instruction!r}"
+        offered = (
+            [] if isinstance(machine, Cpu) else [name for name, new in INSTRUCTIONS.items() if machine.is_hopper >= new]
+        )
+        if instruction not in offered:
+            self.refuse(action, f"{machine.name} has no such instruction", f"It has {', '.join(offered) or 'none'}")
+        if (instruction == "tma") != (self.combiner is None):
+            self.refuse(
+                action, "that is for another kind of stage", 'Use "tma" for a copy, and the others for a product'
+            )
+        inner = self.loops[self.loops.index(self._free_loop(position, "tensorize")) :]
+        inner = [loop for loop in inner if not self.is_parallel(loop)]
+        for loop in inner:
+            self._require_constant(loop, action)
+        self.bindings |= dict.fromkeys(inner, UNROLL)
+        self.tensorized = instruction, tuple(inner)
+
+    @step
+    def pipeline(self, slots: int) -> None:
+        """Has a warp group of its own compute this stage, up to `slots` iterations ahead of its readers.
+
+        The stage goes into a ring in shared memory, with zeros wherever a ragged split runs out of range.
+        """
+        if isinstance(self.schedule.machine, Cpu) or slots < 2:
+            self.refuse(f"be pipelined over {slots} slots", "that takes a GPU and two slots", "Use compute_at alone")
+        self.memory, self.slots = Memory.SHARED, slots
+
     # Nesting
 
     @step
@@ -188,9 +256,7 @@ class Stage:
         """
         current = self.schedule.resolve(value)
         if not self.uses(value):
-            self.refuse(
-                f"cache {self.schedule.spell(value)}", "it does not use that value", "See `s.definition`"
-            )
+            self.refuse(f"cache {self.schedule.spell(value)}", "it does not use that value", "See `s.definition`")
         axes = tuple(axis for axis in self.roots if axis in current.leaves or not narrow)
         return self.schedule.extract(Map(name=self.schedule.fresh_name("cached"), axes=axes, body=current))
 
@@ -261,7 +327,7 @@ class Stage:
 
     @property
     def reads(self) -> list[Read]:
-        return [value for value in walk(self.bodies) if isinstance(value, Read)]
+        return [value for value in walk(self.bodies + self.initial) if isinstance(value, Read)]
 
     def uses(self, value: Value | str) -> bool:
         return self.schedule.resolve(value) in walk(self.bodies)
@@ -269,16 +335,23 @@ class Stage:
     def overwrites(self, other: Stage) -> bool:
         """Whether this stage stores to a buffer whose old contents `other` loads."""
         written = {output.buffer for output in self.outputs} & self.schedule.fusion.updated
-        return bool(written) and any(isinstance(v, Load) and v.buffer in written for v in walk(other.bodies))
+        return bool(written) and any(
+            isinstance(v, Load) and v.buffer in written for v in walk(other.bodies + other.initial)
+        )
+
+    def roles(self, loop: Var) -> set[Role]:
+        """In a fusion with matmuls: both halves of a split have their parent's roles, and a merge has the union."""
+        axes = ancestry(self.history, self.roots)[loop]
+        return {role for axis, role in self.schedule.roles.items() if axis in axes}
 
     def is_parallel(self, loop: Var) -> bool:
-        return self.bindings.get(loop) in BLOCK_AXES + THREAD_AXES
+        return self.bindings.get(loop) in (*BLOCK_AXES, *THREAD_AXES, PRODUCER)
 
     def can_take(self, loop: Var, binding: str) -> bool:
         if binding == VECTOR:
             return not (loop in self.reducing and isinstance(self.schedule.machine, Cpu))
         taken = binding != UNROLL and binding in self.bindings.values()
-        return not taken and not (binding in BLOCK_AXES and loop in self.reducing)
+        return not taken and not (binding in (*BLOCK_AXES[1:], PRODUCER) and loop in self.reducing)
 
     def apply(self, transform: Transform) -> None:
         at = min(map(self.loops.index, transform.sources))
@@ -352,6 +425,8 @@ class Stage:
         place = f", inside {len(self.host[1])} loops of {self.host[0].name}" if self.host else ""
         lines = [f"{self.name} ({self.memory.value}{place})"]
         for at, loop in enumerate(self.loops):
-            marks = ["reduce"] * (loop in self.reducing) + [self.bindings.get(loop, "")]
+            marks = [role.value for role in Role if role in self.roles(loop)] + ["reduce"] * (loop in self.reducing)
+            replaced = self.tensorized is not None and loop in self.tensorized[1]
+            marks.append(self.tensorized[0] if self.tensorized and replaced else self.bindings.get(loop, ""))
             lines.append(f"  {at}: {loop} < {loop.extent}  {' '.join(marks)}".rstrip())
         return "\n".join(lines)

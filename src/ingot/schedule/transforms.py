@@ -7,7 +7,7 @@ axis hold the very same loop, and that is all it takes for them to share it.
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from ingot.index import ALWAYS, Expr, Interned, Predicate, Var, flatten, less, node, product, unflatten
+from ingot.index import ALWAYS, ZERO, Expr, Interned, Predicate, Var, flatten, less, node, product, unflatten
 
 
 class Transform(Interned):
@@ -103,6 +103,27 @@ class Bound(Transform):
 
     def guard(self, values: Mapping[Var, Expr]) -> Predicate:
         return less(values[self.loop], self.loop.extent)
+
+
+@node
+class Drop(Transform):
+    """No loop at all: nothing depends on this one, so its first iteration stands for all."""
+
+    loop: Var
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.loop,)
+
+    @cached_property
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        return ()
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (ZERO,)
 
 
 def unwind(history: Sequence[Transform], counters: Mapping[Var, Expr]) -> dict[Var, Expr]:

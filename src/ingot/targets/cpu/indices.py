@@ -10,7 +10,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ingot.index import Atom, Binary, Expr, FloorDiv, Leaf, Loaded, Max, Min, Predicate, Var, Xor, evaluate, separate
+from ingot.index import (
+    Atom,
+    Binary,
+    Expr,
+    FloorDiv,
+    Leaf,
+    Loaded,
+    Max,
+    Min,
+    Predicate,
+    Scaled,
+    Var,
+    Xor,
+    evaluate,
+    scaled_quotient,
+    separate,
+)
 from ingot.ir.dtypes import DType
 from ingot.targets.cpu.arithmetic import maximum, minimum, quotient
 from ingot.targets.cpu.builder import Builder, Reg
@@ -104,7 +120,12 @@ class Scope:
             return (minimum if isinstance(atom, Min) else maximum)(left, right)
         if isinstance(atom, Xor):
             return left ^ right
-        whole = _floor_quotient(atom, left, right)
+        if isinstance(atom, Scaled):
+            wide = left.resize(DType.U32).resize(DType.U64) if dtype is DType.I32 else left.resize(DType.U64)
+            reciprocal = self.registers[atom.reciprocal].resize(DType.U64)
+            whole: Reg = scaled_quotient(wide, reciprocal, atom.left.fits_32_bits).resize(dtype)
+        else:
+            whole = _floor_quotient(atom, left, right)
         return whole if isinstance(atom, FloorDiv) else left - whole * right
 
     def mask(self, predicate: Predicate) -> Mask:

@@ -14,6 +14,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.loops import Kernel
 from ingot.ir.memory import Memory
 from ingot.targets.cuda.printer import shared_bytes
+from ingot.targets.cuda.tensor_maps import Encoder
 from ingot.targets.target import Launcher
 
 _INVALID_CONTEXT = 201
@@ -87,21 +88,29 @@ def load(kernel: Kernel, binary: bytes, device: int, current_stream: Callable[[i
     codes = [_BY_VALUE.get(b.dtype, "q") if b.memory is Memory.ARGUMENT else "Q" for b in kernel.parameters]
     codes += "q" * len(kernel.symbols)
     slots = (ctypes.c_uint64 * len(codes))()
-    pointers = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(slots) + 8 * at for at in range(len(codes))))
+    encoders = [Encoder(tensor, kernel, driver.cuTensorMapEncodeTiled) for tensor in kernel.tensor_maps]
+    addresses = [ctypes.addressof(slots) + 8 * at for at in range(len(codes))] + [each.address for each in encoders]
+    pointers = (ctypes.c_void_p * len(addresses))(*addresses)
     attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
     threads = int(kernel.thread.extent)
     config = _Config((1, 1, 1), (threads, 1, 1), shared_bytes(kernel), None, ctypes.pointer(attribute), overlap)
     pack, grid, reference = struct.Struct("<" + "".join(codes)).pack_into, config.grid, ctypes.byref(config)
     launch_kernel, lock = driver.cuLaunchKernelEx, threading.Lock()
 
+    def attempt(arguments: tuple[Any, ...]) -> int:
+        for encoder in encoders:
+            if status := encoder.update(arguments):
+                return status
+        return launch_kernel(reference, function, pointers, None)  # type: ignore[no-any-return]
+
     def launch(blocks: int, *arguments: Any) -> None:
         with lock:
             pack(slots, 0, *arguments)
             grid[0], config.stream = blocks, current_stream(device)
-            status = launch_kernel(reference, function, pointers, None)
+            status = attempt(arguments)
             if status == _INVALID_CONTEXT:  # a thread that has not used CUDA yet
                 with _in_context(device):
-                    status = launch_kernel(reference, function, pointers, None)
+                    status = attempt(arguments)
         if status:
             _check(status, f"launch {kernel.name}")
 

@@ -10,12 +10,18 @@ TYPEDEFS = {
     "i8": "signed char",
     "i16": "short",
     "i64": "long long",
+    "TensorMap": "struct __align__(64) { unsigned char opaque[128]; }",
 }
 
 
 def _asm(result: str, signature: str, instruction: str, *operands: str) -> str:
     constraint = {"float": "f", "u32": "r", "u16": "h"}[result]
     return f'{result} {signature} {{ {result} r; asm("{instruction};" : "={constraint}"(r) : {", ".join(operands)}); return r; }}'
+
+
+def _waiting(name: str, instruction: str) -> str:
+    loop = f"{{ .reg .pred p; AGAIN: mbarrier.{instruction}.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }}"
+    return f'void {name}(u32 signal, u32 parity) {{ asm volatile("{loop}" :: "r"(signal), "r"(parity) : "memory"); }}'
 
 
 # Each comes after those that it calls. A bfloat16 in a register is the float that equals it.
@@ -43,9 +49,15 @@ _FUNCTIONS = (
     _asm("float", "fast_reciprocal(float x)", "rcp.approx.ftz.f32 %0, %1", '"f"(x)'),
     "T floor_div(T a, T b) { T q = b ? a / b : 0; return q - (q * b != a && (a < 0) != (b < 0)); }",
     "T floor_mod(T a, T b) { return a - floor_div<T>(a, b) * b; }",
+    "u32 scaled_32(u32 x, u64 m) { return ((u64)x * (u32)(m >> 32) + __umulhi(x, (u32)m)) >> 30; }",  # x*m >> 62
+    "u64 scaled_64(u64 x, u64 m) { return __umul64hi(x << 2, m); }",
     "u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }",
     'void copy_async_16(void* to, const void* from) { asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"'
     ' :: "r"(shared_address(to)), "l"(from) : "memory"); }',
+    'T* in_block(T* p, u32 rank) { u64 q; asm("mapa.u64 %0, %1, %2;" : "=l"(q) : "l"(p), "r"(rank)); return (T*)q; }',
+    "u64 descriptor(u32 low, u32 high) { return (u64)high << 32 | low; }",
+    _waiting("await_phase", "try_wait"),
+    _waiting("poll_phase", "test_wait"),
     # The body branches on what this returns, so no load can be hoisted above the wait.
     'u32 await_previous_kernel() { u32 block; asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;'
     ' mov.u32 %0, %%ctaid.x;" : "=r"(block) :: "memory"); return block; }',
@@ -60,6 +72,8 @@ def preamble(code: str, extra: dict[str, str]) -> str:
     for name, text in reversed((FUNCTIONS | extra).items()):
         if name in words:
             words.update(re.findall(r"\w+", text))
-            lines.append(f"{'template <class T> ' * text.startswith('T ')}static __device__ __forceinline__ {text}")
+            lines.append(
+                f"{'template <class T> ' * text.startswith(('T ', 'T* '))}static __device__ __forceinline__ {text}"
+            )
     lines += [f"typedef {spelling} {name};" for name, spelling in reversed(TYPEDEFS.items()) if name in words]
     return "\n".join(reversed(lines))

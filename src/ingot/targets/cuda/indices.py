@@ -1,6 +1,20 @@
 """How C spells index expressions: in 32 bits wherever the ranges prove that enough, and in 64 elsewhere."""
 
-from ingot.index import Binary, Expr, FloorDiv, Leaf, Loaded, Max, Min, Predicate, Xor, polynomial, polynomial_text
+from ingot.index import (
+    ALWAYS,
+    Binary,
+    Expr,
+    FloorDiv,
+    Leaf,
+    Loaded,
+    Max,
+    Min,
+    Predicate,
+    Scaled,
+    Xor,
+    polynomial,
+    polynomial_text,
+)
 
 
 def index_type(e: Expr) -> str:
@@ -33,6 +47,9 @@ def _binary(e: Binary) -> str:
     if isinstance(e, Min | Max):
         return f"{e.spelling}(({signed}){left}, ({signed}){right})"
     divides = isinstance(e, FloorDiv)
+    if isinstance(e, Scaled):
+        quotient = f"({signed})scaled_{32 if e.left.fits_32_bits else 64}({left}, {e.reciprocal})"
+        return quotient if divides else f"{left} - {quotient} * {right}"
     if (divisor := e.right.constant) and divisor & divisor - 1 == 0:
         return f"{left} >> {divisor.bit_length() - 1}" if divides else f"{left} & {divisor - 1}"
     if e.left.lo < 0 or e.right.lo < 0:
@@ -48,6 +65,10 @@ def condition(predicate: Predicate) -> str:
         upper = polynomial(term for term in margin.terms if term[1] > 0)
         tests.append(f"{_side(lower)} <= {_side(upper)}")
     return " && ".join(tests) or "true"
+
+
+def guarded(mask: Predicate, code: str) -> str:
+    return code if mask is ALWAYS else f"if ({condition(mask)}) {code}"
 
 
 def _side(e: Expr) -> str:

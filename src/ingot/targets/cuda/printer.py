@@ -3,14 +3,31 @@
 import json
 from collections.abc import Iterator
 
-from ingot.index import ALWAYS, Predicate
-from ingot.ir.loops import Barrier, Block, Declare, For, If, Kernel, Let, LoopKind, Move, Statement, Store, statements
-from ingot.ir.machine import Gpu
+from ingot.index import ALWAYS, Var
+from ingot.ir.instructions import WARP_GROUP, BoxStore
+from ingot.ir.loops import (
+    Barrier,
+    Block,
+    Declare,
+    For,
+    If,
+    Kernel,
+    Let,
+    LoopKind,
+    Move,
+    Role,
+    Specialise,
+    Statement,
+    Store,
+    statements,
+)
+from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Value
 from ingot.targets.cuda import scalars
 from ingot.targets.cuda.helpers import preamble
-from ingot.targets.cuda.indices import condition, index, index_type
+from ingot.targets.cuda.indices import condition, guarded, index, index_type
+from ingot.targets.cuda.instructions import AWAIT_BOX_STORES, PROXY_FENCE, Instructions, ptx
 from ingot.targets.cuda.registers import Registers
 
 _WIDE = {2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
@@ -29,10 +46,6 @@ def _is_asynchronous(move: Move) -> bool:
     return spaces == (Memory.GLOBAL, Memory.SHARED) and move.count * move.source.dtype.size == 16
 
 
-def _guarded(mask: Predicate, code: str) -> str:
-    return code if mask is ALWAYS else f"if ({condition(mask)}) {code}"
-
-
 def _operand(value: Value) -> str:
     return scalars.literal(value) if isinstance(value, Const) else str(value)
 
@@ -40,17 +53,28 @@ def _operand(value: Value) -> str:
 class _Printer:
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
         self.kernel, self.gpu = kernel, gpu
-        self.registers = Registers(kernel)
-        self.copies_asynchronously = any(isinstance(s, Move) and _is_asynchronous(s) for s in statements(kernel.body))
+        self.instructions = Instructions(kernel, gpu)
+        self.is_specialised = any(isinstance(statement, Specialise) for statement in kernel.body)
+        self._enter(kernel.thread, () if self.is_specialised else kernel.body)
+
+    def _enter(self, thread: Var, body: Block) -> None:
+        """Starts on the code of one kind of thread."""
+        self.thread, self.registers = thread, Registers(body)
+        self.copies_asynchronously = any(isinstance(s, Move) and _is_asynchronous(s) for s in statements(body))
+        self.stores_boxes = any(isinstance(statement, BoxStore) for statement in statements(body))
 
     def source(self) -> str:
         kernel = self.kernel
         parameters = [self._parameter(buffer) for buffer in kernel.parameters]
         parameters += [f"const {index_type(symbol)} {symbol}" for symbol in kernel.symbols]
-        head = f'extern "C" __global__ void __launch_bounds__({kernel.thread.extent})\n{kernel.name}({", ".join(parameters)}) {{'
+        parameters += [f"const __grid_constant__ TensorMap {tensor}" for tensor in kernel.tensor_maps]
+        # Trading registers between roles needs a known count to start from, which the second bound fixes.
+        bounds = f"__launch_bounds__({kernel.thread.extent}{', 1' * self.is_specialised})"
+        bounds += f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
+        head = f'extern "C" __global__ void {bounds}\n{kernel.name}({", ".join(parameters)}) {{'
         code = "\n".join([head, *(f"  {line}" for line in (*self._prologue(), *self._block(kernel.body))), "}\n"])
         asserts = 'extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);\n'
-        return f"{preamble(code, {})}\n{asserts * bool(kernel.faults)}\n{code}"
+        return f"{preamble(code, self.instructions.helpers)}\n{asserts * bool(kernel.faults)}\n{code}"
 
     def _parameter(self, buffer: Buffer) -> str:
         element = scalars.memory_type(buffer.dtype)
@@ -106,15 +130,50 @@ class _Printer:
                     yield f'if ({failed}) __assertfail({json.dumps(value.fault.message)}, "ingot", 0, "{self.kernel.name}", 1);'
                 yield f"const {scalars.register_type(temp.dtype)} {temp} = {self._value(value)};"
             case Store(buffer, at, value, mask) if buffer.memory is Memory.REGISTERS:
-                yield _guarded(mask, self.registers.assignment(buffer, at, value, _operand(value)))
+                yield guarded(mask, self.registers.assignment(buffer, at, value, _operand(value)))
             case Store(buffer, at, value, mask):
-                yield _guarded(mask, f"{buffer}[{index(at)}] = {scalars.to_memory(_operand(value), buffer.dtype)};")
+                yield guarded(mask, f"{buffer}[{index(at)}] = {scalars.to_memory(_operand(value), buffer.dtype)};")
             case Move():
                 yield self._move(statement)
             case Barrier():
-                if self.copies_asynchronously:
-                    yield 'asm volatile("cp.async.wait_all;" ::: "memory");'
-                yield "__syncthreads();"
+                yield from self._barrier(statement)
+            case Specialise(roles):
+                yield from self._roles(roles)
+            case _:
+                yield from self.instructions.lines(statement, self.registers)
+
+    def _barrier(self, barrier: Barrier) -> Iterator[str]:
+        if self.copies_asynchronously:
+            yield ptx("cp.async.wait_all;")
+        if self.stores_boxes:
+            yield from (AWAIT_BOX_STORES, PROXY_FENCE)
+        if barrier.cluster:
+            yield ptx("barrier.cluster.arrive; barrier.cluster.wait;")
+        elif barrier.threads in (None, WARP):
+            yield "__syncwarp();" if barrier.threads else "__syncthreads();"
+        else:
+            yield ptx(f"bar.sync %0, {barrier.threads};", [f'"r"(1 + {self.thread} / {barrier.threads})'])
+
+    def _roles(self, roles: tuple[Role, ...]) -> Iterator[str]:
+        everyone, first = self.kernel.thread, 0
+        # The shuffle shows the compiler that a warp agrees on its group, so that what follows from it is uniform.
+        yield f"const int group = __shfl_sync(~0u, {everyone} / {WARP_GROUP}, 0);"
+        for role in roles:
+            count, groups = int(role.thread.extent), -(-int(role.thread.extent) // WARP_GROUP)
+            yield "} else {" if role is roles[-1] else f"{'} else ' * bool(first)}if (group < {first + groups}) {{"
+            if role.registers is not None:
+                grows = role.registers * int(everyone.extent) > REGISTER_FILE
+                yield "  " + ptx(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {role.registers};")
+            own = f"(group - {first}) * {WARP_GROUP} | " * (groups > 1)
+            yield f"  const int {role.thread} = {own}{everyone} % {WARP_GROUP};"
+            yield f"  __builtin_assume(0 <= {role.thread} && {role.thread} < {groups * WARP_GROUP});"
+            yield f"  if ({role.thread} < {count}) {{"
+            self._enter(role.thread, role.body)
+            yield from (f"    {line}" for line in self._block(role.body))
+            yield "  }"
+            first += groups
+        self._enter(everyone, ())
+        yield "}"
 
     def _value(self, value: Value) -> str:
         match value:
@@ -162,12 +221,12 @@ class _Printer:
             fetch = (
                 f"{wide} v = {fetched};"
                 if move.mask is ALWAYS
-                else f"{wide} v = {{}}; {_guarded(move.mask, f'v = {fetched};')}"
+                else f"{wide} v = {{}}; {guarded(move.mask, f'v = {fetched};')}"
             )
             return f"{{ {fetch} {unpack} }}"
         if _is_asynchronous(move):
-            return _guarded(move.mask, f"copy_async_16({to}, {start});")
+            return guarded(move.mask, f"copy_async_16({to}, {start});")
         if move.source.memory is Memory.REGISTERS:
             words = self.registers.words(move.source, move.start, move.count)
             fetched = words[0] if size <= 4 else f"make_{wide}({', '.join(words)})"
-        return _guarded(move.mask, f"*({wide}*){to} = {fetched};")
+        return guarded(move.mask, f"*({wide}*){to} = {fetched};")

@@ -4,11 +4,12 @@ from enum import Enum
 
 from ingot.index import Expr
 from ingot.ir.dtypes import DType
-from ingot.ir.loops import Kernel, Let, Move, Store, statements
+from ingot.ir.instructions import LoadFragments
+from ingot.ir.loops import Block, Let, Move, Store, statements
 from ingot.ir.memory import Buffer
 from ingot.ir.values import Cast, Load, Value
 from ingot.targets.cuda.indices import index
-from ingot.targets.cuda.scalars import bits_of, converted, register_type, to_memory, with_bits
+from ingot.targets.cuda.scalars import bits_of, converted, from_memory, register_type, to_memory, with_bits
 
 
 class Form(Enum):
@@ -18,10 +19,12 @@ class Form(Enum):
 
 
 class Registers:
-    def __init__(self, kernel: Kernel) -> None:
-        everything = list(statements(kernel.body))
+    def __init__(self, body: Block) -> None:
+        """A buffer's form follows from all its uses in `body`."""
+        everything = list(statements(body))
         self._defined: dict[Value, Value] = {let.temp: let.value for let in everything if isinstance(let, Let)}
         self._filled = {move.destination for move in everything if isinstance(move, Move)}
+        self._filled.update(each.destination.buffer for each in everything if isinstance(each, LoadFragments))
         self._exact = {value.buffer for value in self._defined.values() if isinstance(value, Load)}
         self._exact.update(s.buffer for s in everything if isinstance(s, Store) and self._unrounded(s.value) is None)
 
@@ -64,6 +67,9 @@ class Registers:
             return f"{buffer}[{index(at)}] = {bits_of(text, dtype)};"
         bits = bits_of(text, dtype)
         return f"{buffer}[{index(at * 2)}] = {bits}, {buffer}[{index(at * 2 + 1)}] = (u64){bits} >> 32;"
+
+    def assignment_from_memory(self, buffer: Buffer, at: Expr, text: str) -> str:
+        return f"{buffer}[{index(at)}] = {from_memory(text, buffer.dtype)};"
 
     def words(self, buffer: Buffer, start: Expr, count: int) -> list[str]:
         """The 32-bit words that hold `count` elements as memory would. Two bytes are the low half of one word."""

@@ -1,0 +1,50 @@
+"""mm, addmm, bmm and baddbmm as Funcs. `linear`, `matmul` and `einsum` reach us as these and views.
+
+They stay library calls in the graph. The planner asks for their definition where it wants a kernel of our own.
+"""
+
+from typing import Any
+
+import torch
+
+from ingot.frontend.scalars import Scalar
+from ingot.frontend.site import Layout, Position, Site, at
+from ingot.ir.combiners import folding
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Func, Origin, View
+from ingot.schedule.roles import to_tf32
+
+MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def define_matmul(
+    origin: Origin, result: Layout, tf32: bool, *operands: Any, beta: Any = 1, alpha: Any = 1
+) -> list[Func]:
+    *bias, a, b = operands
+    is_plain = all(isinstance(x, View) and x.dtype is result.dtype and x.func.device == result.device for x in operands)
+    on_tensor_cores = result.dtype.is_half or (tf32 and result.dtype is DType.F32)
+    if (
+        not (is_plain and on_tensor_cores and isinstance(alpha, int | float) and isinstance(beta, int | float))
+        or alpha == 0
+    ):
+        return []
+
+    def factor(x: View, position: Position) -> Scalar:
+        return at(x, position).widen() if x.dtype.is_half else Scalar(to_tf32(at(x, position).value))
+
+    def term(position: Position, k: Position) -> list[Scalar]:
+        *batch, m, n = position
+        return [factor(a, (*batch, m, *k)) * factor(b, (*batch, *k, n))]
+
+    def element(position: Position) -> Scalar:
+        scaled = total(position) * alpha
+        return scaled + at(bias[0], position).widen() * beta if bias and beta != 0 else scaled  # beta=0 ignores NaN too
+
+    site = Site(origin, [result])
+    (total,) = site.reduce(result.shape, a.shape[-1:], folding("add", DType.F32), term)
+    site.map(element)
+    return site.funcs

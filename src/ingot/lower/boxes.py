@@ -1,0 +1,111 @@
+"""Turns the inner loops of a copy between global and shared memory into bulk copies of boxes.
+
+Nothing is taken on trust. The tensor map comes from the global address and the box from the loops, and the shared
+buffer's own layout must be the one that the hardware reads or writes.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ingot.index import ALWAYS, ONE, ZERO, Expr, Predicate, Var, as_expr, flatten, separate, stride_of, unflatten
+from ingot.ir.instructions import SWIZZLE_BYTES, BoxStore, Place, TensorMap
+from ingot.ir.loops import Block
+from ingot.ir.memory import ALIGNED, Buffer
+from ingot.ir.values import Read, read
+from ingot.lower.storage import Point, Storage
+from ingot.schedule import Stage
+from ingot.schedule.strided import is_mappable, tensor_view
+from ingot.schedule.transforms import unwind
+
+LONGEST_SIDE = 256
+BOX_LOOPS = 2
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """The last two of a stage's tensorized loops span a box, and those before them count boxes."""
+
+    tensor: TensorMap
+    counters: tuple[Var, ...]
+    corner: tuple[Expr, ...]
+    shared: Place
+    in_range: Predicate  # the guards that the tensor's own edges do not stand for
+
+    @property
+    def count(self) -> int:
+        return math.prod(int(counter.extent) for counter in self.counters)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.tensor.box) * self.shared.buffer.dtype.size
+
+    def at(self, number: Expr) -> tuple[tuple[Expr, ...], Place]:
+        """The corner and the place of one box."""
+        values = dict(zip(self.counters, unflatten(number, [c.extent for c in self.counters]), strict=True))
+        corner = tuple(coordinate.substitute(values) for coordinate in self.corner)
+        return corner, Place(self.shared.buffer, self.shared.index.substitute(values))
+
+
+def find_boxes(
+    stage: Stage, counters: dict[Var, Expr], buffer: Buffer, address: Expr, kept: Storage, rounds: bool = False
+) -> Boxes:
+    """`address` is in `buffer`, and `kept` holds the same elements in shared memory."""
+
+    def refuse(reason: str) -> NoReturn:
+        stage.refuse(
+            f"copy its loops from {stage.loops.index(inner[0])} on in bulk", reason, "Leave it to ordinary loads"
+        )
+
+    assert stage.tensorized is not None
+    inner = stage.tensorized[1]
+    own = {loop: Var(f"box{at}", loop.extent) for at, loop in enumerate(inner)}
+    sides, size = list(own.values())[-BOX_LOOPS:], buffer.dtype.size
+    if len(sides) < BOX_LOOPS or int(sides[-1].extent) * size != SWIZZLE_BYTES or int(sides[0].extent) > LONGEST_SIDE:
+        refuse(f"its last two loops must be at most {LONGEST_SIDE} rows of {SWIZZLE_BYTES} bytes")
+    point = Point(stage, unwind(stage.history, counters | {loop: var * 1 for loop, var in own.items()}))
+
+    start, within = separate(kept.linear_address(stage.axes, point), sides)
+    dense = within is flatten(sides, [side.extent for side in sides])
+    if not (dense and kept.has_hardware_swizzle and start.divisor * size % (8 * SWIZZLE_BYTES) == 0):
+        refuse(
+            f"`{kept.stage.name}` does not hold each box whole in shared memory, with the {SWIZZLE_BYTES}-byte swizzle"
+        )
+
+    offset, strides = tensor_view(stage.history, stage.roots, address) or refuse(
+        "the tensor is not strided along its axes"
+    )
+    spanned: list[Var] = []
+    for side in reversed(sides):
+        along = [axis for axis in strides if side in point.values[axis].leaves]
+        if len(along) != 1 or along[0] in spanned or stride_of(point.values[along[0]], side) is not ONE:
+            refuse("each side of a box must walk one axis of the tensor, element by element")
+        spanned += along
+    axes = spanned + [axis for axis in strides if axis not in spanned]
+    if strides[axes[0]] is not ONE or not is_mappable(buffer, offset, strides):
+        refuse(f"the tensor must be contiguous along the last loop, and aligned to {ALIGNED} bytes along the others")
+    in_range = ALWAYS
+    for transform in (transform for transform in stage.history if transform.sources[0] not in axes):
+        in_range &= transform.guard(point.values)
+        if not in_range.leaves.isdisjoint(own.values()):
+            refuse(f"loop {transform.sources[0]} is split raggedly, and only the tensor's own edge can end a box")
+
+    box = tuple(int(side.extent) for side in reversed(sides)) + (1,) * (len(axes) - BOX_LOOPS)
+    extents = tuple(axis.extent for axis in axes)
+    tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, tuple(strides[axis] for axis in axes), box, rounds)
+    corner = tuple(point.values[axis].substitute(dict.fromkeys(sides, ZERO)) for axis in axes)
+    return Boxes(tensor, tuple(own.values())[:-BOX_LOOPS], corner, Place(kept.buffers[0], start), in_range)
+
+
+def store_boxes(stage: Stage, counters: dict[Var, Expr], storage: dict[Stage, Storage], leader: Predicate) -> Block:
+    source = stage.bodies[0]
+    is_copy = isinstance(source, Read) and source is read(source.func, stage.axes) and source.func.axes == stage.axes
+    is_output = [output.buffer.dtype for output in stage.outputs] == [source.dtype] and stage not in storage
+    if not (is_copy and is_output):
+        reason = "it must be pipelined, or else copy a stage to one output and be read by none"
+        stage.refuse("be copied in bulk", reason, "Use pipeline, or cache_write")
+    assert isinstance(source, Read)
+    (output,) = stage.outputs
+    boxes = find_boxes(stage, counters, output.buffer, output.address, storage[stage.schedule.stage_of(source.func)])
+    mask = leader & boxes.in_range
+    return tuple(BoxStore(boxes.tensor, *boxes.at(as_expr(number)), mask) for number in range(boxes.count))

@@ -1,0 +1,75 @@
+"""What may share a kernel with matrix products: siblings over the same tile of results, and their epilogue."""
+
+from collections.abc import Iterator
+
+from ingot.index import Var
+from ingot.ir.funcs import Func, Reduce
+from ingot.ir.machine import Cpu, Machine
+from ingot.plan.group import Group
+from ingot.plan.roots import Definition, reads_in
+from ingot.plan.sizes import Sizes
+from ingot.schedule.roles import factors, sides
+
+MOST_PRODUCTS = 4
+MOST_WHOLE_TENSORS = 6  # that an epilogue reads or writes at every point
+
+
+def product_roles(group: Group, machine: Machine) -> dict[Func, frozenset[frozenset[Var]]]:
+    """For each product in a group, its M axes and its N axes, either way round."""
+    roles = {}
+    for member in () if isinstance(machine, Cpu) else group.members:
+        func, definition = member.func, member.definition
+        if isinstance(func, Reduce) and definition.reduces and (pair := factors(func.combiner, definition.bodies)):
+            left, right = (
+                {x for a in side.leaves if isinstance(a, Var) for x in member.placement[a].leaves} for side in pair
+            )
+            if all(own := sides(left, right, member.kept)):
+                roles[func] = frozenset(own)
+    return roles
+
+
+def product_objections(group: Group, machine: Machine) -> Iterator[str]:
+    roles = product_roles(group, machine)
+    products = [member for member in group.members if member.func in roles]
+    others = [member for member in group.members if member.func not in roles]
+    results, own = products[0].kept, {member.func for member in group.members}
+    if len(products) > MOST_PRODUCTS:
+        yield "their accumulators would not fit in registers"
+    for member in products:
+        if member.kept != results or roles[member.func] != roles[products[0].func]:
+            yield f"`{member.func}` and `{products[0].func}` give their axes conflicting roles"
+        if any(access.func in own for access in member.reads):
+            yield f"`{member.func}` needs whole rows of an operand, and the kernel would have one tile of it"
+    operands = {(access.size, member.axes - results) for member in products for access in member.reads[:1]}
+    if len({factors(m.func.combiner, m.definition.bodies)[0].dtype for m in products}) > 1:  # type: ignore[attr-defined, index]
+        yield "their operands differ in type"
+    if any(a != b and a & b for _, a in operands for _, b in operands):
+        yield "they share only some of their summed axes"
+    kept = {member.kept for member in others if member.kept != results}
+    late: set[Func] = set()
+    for member in others:
+        reduces, waits = member.definition.reduces, any(access.func in late for access in member.reads)
+        if (member.axes == results) == waits or (reduces and waits) or not member.axes <= results:
+            yield f"`{member.func}` ranges over other axes than a tile of the product"
+        if waits and any(access.func in own - late for access in member.reads):
+            yield f"`{member.func}` needs all of a result, which is complete only when the kernel ends"
+        if reduces and (member.definition.is_revisited or not member.kept or len(kept) > 1):
+            yield f"`{member.func}` is better off in a kernel that has whole rows"
+        if reduces and any(side & member.kept and side - member.kept for side in roles[products[0].func]):
+            yield f"`{member.func}` reduces over only part of M or N"
+        if reduces or waits:
+            late.add(member.func)
+    whole = [
+        func for func, (access, *_) in group.accesses.items() if func not in own and access.address.leaves >= results
+    ]
+    if len(whole) > MOST_WHOLE_TENSORS:
+        yield "the epilogue would move more than the tensor cores can hide"
+
+
+def mark_revisited(roots: dict[Func, Definition], sizes: Sizes) -> None:
+    """Notes the roots whose results are broadcast again, as a norm's statistics are."""
+    for func, definition in reversed(roots.items()):
+        points = sizes.count(func.axes + (func.reduced if isinstance(func, Reduce) and definition.reduces else ()))
+        for access in reads_in(definition.bodies):
+            if access.func in roots and (definition.is_revisited or points > sizes.count(access.func.axes)):
+                roots[access.func].is_revisited = True

@@ -1,0 +1,118 @@
+"""What the scheduler needs to know about a fusion with matmuls."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ingot.index import ALWAYS, ONE, Expr, Var, product, stride_of
+from ingot.ir.funcs import Reduce
+from ingot.ir.fusion import Fusion, Output, domain
+from ingot.ir.instructions import SWIZZLE_BYTES
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Load, Value
+from ingot.schedule.roles import Product, Role, before_tf32, products
+from ingot.schedule.strided import is_mappable, tensor_view
+from ingot.schedule.transforms import Merge
+from ingot.strategies.problem import Access, cost_of, count
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: Value
+    role: Role  # M or N
+    summed: tuple[Var, ...]
+    along_k: bool  # whether memory is contiguous along K
+    in_bulk: bool  # whether bulk copies can fetch it
+
+
+class Matmuls:
+    """The sides are turned so that N is the way the largest output lies in memory, unless `turned`."""
+
+    def __init__(self, fusion: Fusion, turned: bool = False) -> None:
+        self.fusion, self.products = fusion, products(fusion.funcs)
+        self.results = self.products[0].func.axes
+        self.outputs = [out for out in fusion.outputs if out.func.axes == self.results]
+        largest = max(self.outputs, key=lambda out: out.buffer.dtype.size, default=None)
+        if turned != (
+            largest is not None and any(stride_of(largest.address, axis) is ONE for axis in self._axes(Role.M))
+        ):
+            self.products = [each.swapped() for each in self.products]
+        self.batch, self.m, self.n = (self._axes(role) for role in (Role.BATCH, Role.M, Role.N))
+        self.dtype = self.products[0].left.dtype
+        self.line = SWIZZLE_BYTES // self.dtype.size  # also the length of K in one slot of the ring
+        own = {each.func for each in self.products}
+        self.epilogue = [func for func in fusion.funcs if func not in own and set(domain(func)) == set(self.results)]
+        self.reductions = [func for func in self.epilogue if isinstance(func, Reduce)]
+
+    def _axes(self, role: Role) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.results if self.products[0].roles[axis] is role)
+
+    def extent(self, axes: tuple[Var, ...]) -> Expr:
+        return product(axis.extent for axis in axes)
+
+    def operands_of(self, each: Product) -> tuple[Operand, Operand]:
+        return self._operand(each.left, Role.M, each.func.reduced), self._operand(each.right, Role.N, each.func.reduced)
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        return list(dict.fromkeys(operand for each in self.products for operand in self.operands_of(each)))
+
+    def _operand(self, value: Value, role: Role, summed: tuple[Var, ...]) -> Operand:
+        own = self.m if role is Role.M else self.n
+        loads = [part for part in walk([value]) if isinstance(part, Load)]
+        main = max(loads, key=lambda load: count(load.leaves), default=None)
+        along_k = main is None or stride_of(main.index, own[-1]) is not ONE or not self.dtype.is_half
+        is_copy = main is not None and main is (before_tf32(value) or value) and main.mask is ALWAYS
+        sides = (summed, own) if along_k else (own, summed)
+        return Operand(
+            value,
+            role,
+            summed,
+            along_k,
+            main is not None and is_copy and self.is_mappable(main.buffer, main.index, *sides),
+        )
+
+    def is_mappable(self, buffer: Buffer, address: Expr, contiguous: tuple[Var, ...], other: tuple[Var, ...]) -> bool:
+        """Whether boxes of a tensor can be copied in bulk, once the axes of each role are merged."""
+        merges = [Merge(axes) for axes in dict.fromkeys((self.batch, contiguous, other)) if len(axes) > 1]
+        view = tensor_view(merges, (*self.batch, *contiguous, *other), address)
+        inner, outer = (Merge(axes).results[0] if len(axes) > 1 else axes[0] for axes in (contiguous, other))
+        if view is None or view[1].get(inner) is not ONE or outer not in view[1] or buffer.memory is not Memory.GLOBAL:
+            return False
+        return is_mappable(buffer, *view)
+
+    def lanes(self, buffer: Buffer, address: Expr) -> int:
+        """The longest vector along N that is aligned in every row."""
+        return Access(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size) // buffer.dtype.size
+
+    def lies_along_n(self, address: Expr) -> bool:
+        return stride_of(address, self.n[-1]) is ONE
+
+    def is_staged(self, output: Output) -> bool:
+        """Whether an output leaves through shared memory. A thread's own pair of 4-byte results already fills sectors."""
+        is_alone = len(output.func.bodies) == 1 and self.lies_along_n(output.address)
+        return is_alone and output.buffer.dtype.size == 2
+
+    @cached_property
+    def epilogue_values(self) -> list[Value]:
+        return walk(body for func in self.epilogue for body in func.bodies)
+
+    @cached_property
+    def whole_inputs(self) -> list[Load]:
+        """What the epilogue loads afresh at every point."""
+        loads = [value for value in self.epilogue_values if isinstance(value, Load)]
+        return [load for load in loads if not load.leaves.isdisjoint(self.m) and not load.leaves.isdisjoint(self.n)]
+
+    @cached_property
+    def prefetchable(self) -> list[Load]:
+        """Those of them that can be fetched into shared memory while the tensor cores work."""
+        return [
+            load
+            for load in self.whole_inputs
+            if load.dtype.size == 2 and load.mask is ALWAYS and not load.loaded and self.lies_along_n(load.index)
+            if load.buffer not in self.fusion.updated
+        ]
+
+    @cached_property
+    def epilogue_cost(self) -> int:
+        return cost_of(self.epilogue_values)

@@ -1,0 +1,125 @@
+"""How PTX spells the special instructions."""
+
+from collections.abc import Iterator, Sequence
+
+from ingot.index import Expr
+from ingot.ir import instructions as gpu
+from ingot.ir.dtypes import DType
+from ingot.ir.instructions import STEP_BYTES, SWIZZLE_BYTES, Instruction, Matrix, Place
+from ingot.ir.loops import Kernel
+from ingot.ir.machine import Gpu
+from ingot.targets.cuda.indices import guarded, index
+from ingot.targets.cuda.registers import Registers
+
+PROXY_FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
+AWAIT_BOX_STORES = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
+_OPERAND_TYPES = {DType.BF16: "bf16", DType.F16: "f16", DType.F32: "tf32"}
+
+
+def ptx(text: str, inputs: Sequence[str] = (), outputs: Sequence[str] = (), memory: bool = True) -> str:
+    clobbers = ' : "memory"' * memory
+    return f'asm volatile("{text}" : {", ".join(outputs)} : {", ".join(inputs)}{clobbers});'
+
+
+def _shared(place: Place) -> str:
+    return f"shared_address({place.buffer}) + ({index(place.index * place.buffer.dtype.size)})"
+
+
+def _numbered(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + n}" for n in range(count)) + "}"
+
+
+def _ints(expressions: Sequence[Expr]) -> list[str]:
+    return [f'"r"((int)({index(e)}))' for e in expressions]
+
+
+class Instructions:
+    def __init__(self, kernel: Kernel, machine: Gpu) -> None:
+        self.kernel, self.machine = kernel, machine
+        self.helpers: dict[str, str] = {}  # one function for each form of wgmma, whose operand list is long
+
+    def lines(self, instruction: Instruction, registers: Registers) -> Iterator[str]:
+        match instruction:
+            case gpu.InitSignals(signals, arrivals):
+                start = ptx(f"mbarrier.init.shared.b64 [%0], {arrivals};", [f'"r"(shared_address({signals} + n))'])
+                yield f"if ({self.kernel.thread} == 0) for (int n = 0; n < {signals.size}; n++) {start}"
+                if self.machine.is_hopper:
+                    yield ptx("fence.mbarrier_init.release.cluster;")
+            case gpu.Wait(signal, parity):
+                yield f"{'await_phase' if self.machine.is_hopper else 'poll_phase'}({_shared(signal)}, {index(parity)});"
+            case gpu.Arrive():
+                yield guarded(instruction.mask, self._arrival(instruction))
+            case gpu.ProxyFence():
+                yield PROXY_FENCE
+            case gpu.BoxLoad(destination, tensor, corner, signal, mask, multicast):
+                rank = len(corner)
+                text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                text += ".multicast::cluster" * multicast + f" [%0], [%1, {_numbered(3, rank)}], [%2]"
+                text += f", %{3 + rank}" * multicast + ";"
+                inputs = [f'"r"({_shared(destination)})', f'"l"(&{tensor})', f'"r"({_shared(signal)})', *_ints(corner)]
+                inputs += [f'"h"((u16){2**self.kernel.cluster - 1})'] * multicast
+                yield guarded(mask, ptx(text, inputs))
+            case gpu.BoxStore(tensor, corner, source, mask):
+                text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [%0, {_numbered(2, len(corner))}], [%1];"
+                inputs = [f'"l"(&{tensor})', f'"r"({_shared(source)})', *_ints(corner)]
+                yield guarded(mask, ptx(f"{text} cp.async.bulk.commit_group;", inputs))
+            case gpu.RemoteLoad(destination, source, rank):
+                fetched = f"*in_block(&{source.buffer}[{index(source.index)}], {index(rank)})"
+                yield registers.assignment_from_memory(destination.buffer, destination.index, fetched)
+            case gpu.BeginProducts():
+                yield ptx("wgmma.fence.sync.aligned;")
+            case gpu.GroupProduct():
+                yield self._group_product(instruction)
+            case gpu.AwaitProducts(closes, pending, accumulators):
+                yield ptx("wgmma.commit_group.sync.aligned; " * closes + f"wgmma.wait_group.sync.aligned {pending};")
+                for buffer in accumulators:  # this keeps the compiler from using them any earlier
+                    yield "#pragma unroll"
+                    yield f"for (int n = 0; n < {buffer.size}; n++) " + ptx("", outputs=[f'"+f"({buffer}[n])'])
+            case gpu.LoadFragments(destination, source, transposed):
+                words = registers.words(destination.buffer, destination.index, 16 // source.buffer.dtype.size)
+                text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_numbered(0, 4)}, [%4];"
+                yield ptx(text, [f'"r"({_shared(source)})'], [f'"=r"({word})' for word in words])
+            case gpu.WarpProduct(accumulator, left, right):
+                dtype = left.buffer.dtype
+                kind, k = _OPERAND_TYPES[dtype], STEP_BYTES // dtype.size
+                words = registers.words(left.buffer, left.index, k // 2) + registers.words(
+                    right.buffer, right.index, k // 4
+                )
+                sums = [f'"+f"({registers.element(accumulator.buffer, accumulator.index + n)})' for n in range(4)]
+                operands = ", ".join(_numbered(first, count) for first, count in ((0, 4), (4, 4), (8, 2), (0, 4)))
+                text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {operands};"
+                yield ptx(text, [f'"r"({word})' for word in words], sums, memory=False)
+
+    def _arrival(self, arrive: gpu.Arrive) -> str:
+        address = [f'"r"({_shared(arrive.signal)})']
+        if arrive.rank is not None:
+            text = "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+            return ptx(text, address + _ints([arrive.rank]))
+        if arrive.expected:
+            return ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {arrive.expected};", address)
+        moves = "cp.async.mbarrier.arrive.shared.b64 [%0]; " * arrive.after_moves
+        return ptx(f"{{ .reg .b64 state; {moves}mbarrier.arrive.shared.b64 state, [%0]; }}", address)
+
+    def _group_product(self, product: gpu.GroupProduct) -> str:
+        dtype, count, parts = product.left.start.buffer.dtype, product.columns // 2, len(product.accumulators)
+        turned = [int(matrix.stride is not None) for matrix in (product.left, product.right)]
+        kind = _OPERAND_TYPES[dtype]
+        name = f"wgmma_{kind}_{parts}x{product.columns // parts}_{turned[0]}{turned[1]}"
+        text = f"wgmma.mma_async.sync.aligned.m64n{product.columns}k{STEP_BYTES // dtype.size}.f32.{kind}.{kind} "
+        text += (
+            f"{_numbered(0, count)}, %{count}, %{count + 1}, 1, 1, 1{f', {turned[0]}, {turned[1]}' * dtype.is_half};"
+        )
+        sums = [f'"+f"(d{part}[{n}])' for part in range(parts) for n in range(count // parts)]
+        parameters = "".join(f"float* d{part}, " for part in range(parts))
+        body = ptx(text, ['"l"(a)', '"l"(b)'], sums, memory=False)
+        self.helpers[name] = f"void {name}({parameters}u64 a, u64 b) {{ {body} }}"
+        accumulators = [f"&{place.buffer}[{index(place.index)}]" for place in product.accumulators]
+        return f"{name}({', '.join([*accumulators, _descriptor(product.left), _descriptor(product.right)])});"
+
+
+def _descriptor(matrix: Matrix) -> str:
+    """In units of 16 bytes: the start, the stride along M or N, and that between groups of 8 lines. Then the swizzle."""
+    buffer = matrix.start.buffer
+    across = (matrix.stride or 0) * buffer.dtype.size // 16 or 1
+    low = f"(shared_address({buffer}) & 0x3ffff) / 16 + ({index(matrix.start.index * buffer.dtype.size // 16 + (across << 16))})"
+    return f"descriptor({low}, {8 * SWIZZLE_BYTES // 16 | 1 << 30:#x})"

@@ -1,0 +1,57 @@
+"""Encodes the descriptors that bulk copies take, from a launch's arguments."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from ingot.index import Expr, evaluate
+from ingot.ir.instructions import TensorMap
+from ingot.ir.loops import Kernel
+
+BYTES, ALIGNMENT = 128, 64
+_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType by size: a copy only moves bits
+_TF32, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 11, 0, 3, 2, 0
+
+
+class Encoder:
+    """Keeps one descriptor up to date. Most launches repeat the last one's address, and then cost nothing."""
+
+    def __init__(self, tensor: TensorMap, kernel: Kernel, encode: Callable[..., int]) -> None:
+        self.tensor, self.symbols, self.encode = tensor, kernel.symbols, encode
+        self.position, self.first_symbol = kernel.parameters.index(tensor.buffer), len(kernel.parameters)
+        self._memory = ctypes.create_string_buffer(BYTES + ALIGNMENT)
+        self.address = -(-ctypes.addressof(self._memory) // ALIGNMENT) * ALIGNMENT
+        self._start: int | None = None
+        self._sizes: tuple[int, ...] | None = None
+        self._offset = 0
+        self._layout: tuple[Any, ...] = ()
+
+    def update(self, arguments: tuple[Any, ...]) -> int:
+        """Returns the driver's status."""
+        start, sizes = arguments[self.position], arguments[self.first_symbol :]
+        if sizes != self._sizes:
+            self._lay_out(sizes)
+        elif start == self._start:
+            return 0
+        tensor = self.tensor
+        kind = _TF32 if tensor.rounds else _UNSIGNED[tensor.buffer.dtype.size]
+        where, first = ctypes.c_void_p(self.address), ctypes.c_void_p(start + self._offset)
+        status = self.encode(where, kind, len(tensor.box), first, *self._layout)
+        self._start = None if status else start
+        return status
+
+    def _lay_out(self, sizes: tuple[int, ...]) -> None:
+        values, tensor = dict(zip(self.symbols, sizes, strict=True)), self.tensor
+
+        def array(expressions: tuple[Expr, ...], scale: int) -> Any:
+            return (ctypes.c_uint64 * len(expressions))(*(evaluate(e, values) * scale for e in expressions))
+
+        size, words = tensor.buffer.dtype.size, ctypes.c_uint32 * len(tensor.box)
+        shape = (
+            array(tensor.extents, 1),
+            array(tensor.strides[1:], size),
+            words(*tensor.box),
+            words(*[1] * len(tensor.box)),
+        )
+        self._layout = (*shape, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS)
+        self._offset, self._sizes = evaluate(tensor.offset, values) * size, sizes
