@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ingot.index import Expr
+from ingot.index import Expr, Var
 from ingot.ir import instructions as gpu
 from ingot.ir.dtypes import DType
 from ingot.ir.instructions import STEP_BYTES, SWIZZLE_BYTES, Instruction, Matrix, Place
@@ -36,6 +36,7 @@ def _ints(expressions: Sequence[Expr]) -> list[str]:
 class Instructions:
     def __init__(self, kernel: Kernel, machine: Gpu) -> None:
         self.kernel, self.machine = kernel, machine
+        self.by_group: dict[Var, Expr] = {}  # the thread in terms of its warp group, which the compiler knows is uniform
         self.helpers: dict[str, str] = {}  # one function for each form of wgmma, whose operand list is long
 
     def lines(self, instruction: Instruction, registers: Registers) -> Iterator[str]:
@@ -114,12 +115,12 @@ class Instructions:
         body = ptx(text, ['"l"(a)', '"l"(b)'], sums, memory=False)
         self.helpers[name] = f"void {name}({parameters}u64 a, u64 b) {{ {body} }}"
         accumulators = [f"&{place.buffer}[{index(place.index)}]" for place in product.accumulators]
-        return f"{name}({', '.join([*accumulators, _descriptor(product.left), _descriptor(product.right)])});"
+        return f"{name}({', '.join([*accumulators, *map(self._descriptor, (product.left, product.right))])});"
 
-
-def _descriptor(matrix: Matrix) -> str:
-    """In units of 16 bytes: the start, the stride along M or N, and that between groups of 8 lines. Then the swizzle."""
-    buffer = matrix.start.buffer
-    across = (matrix.stride or 0) * buffer.dtype.size // 16 or 1
-    low = f"(shared_address({buffer}) & 0x3ffff) / 16 + ({index(matrix.start.index * buffer.dtype.size // 16 + (across << 16))})"
-    return f"descriptor({low}, {8 * SWIZZLE_BYTES // 16 | 1 << 30:#x})"
+    def _descriptor(self, matrix: Matrix) -> str:
+        """In units of 16 bytes: the start, the stride along M or N, and that between groups of 8 lines. Then the swizzle."""
+        buffer = matrix.start.buffer
+        across = (matrix.stride or 0) * buffer.dtype.size // 16 or 1
+        offset = matrix.start.index.substitute(self.by_group) * buffer.dtype.size // 16 + (across << 16)
+        low = f"(shared_address({buffer}) & 0x3ffff) / 16 + ({index(offset)})"
+        return f"descriptor({low}, {8 * SWIZZLE_BYTES // 16 | 1 << 30:#x})"

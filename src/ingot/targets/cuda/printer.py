@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ingot.index import ALWAYS, Var
+from ingot.index import ALWAYS, Var, as_expr
 from ingot.ir.instructions import WARP_GROUP, BoxStore
 from ingot.ir.loops import (
     Barrier,
@@ -164,8 +164,10 @@ class _Printer:
             if role.registers is not None:
                 grows = role.registers * int(everyone.extent) > REGISTER_FILE
                 yield "  " + ptx(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {role.registers};")
-            own = f"(group - {first}) * {WARP_GROUP} | " * (groups > 1)
-            yield f"  const int {role.thread} = {own}{everyone} % {WARP_GROUP};"
+            group, member = Var("own_group", as_expr(groups)), Var("member", as_expr(WARP_GROUP))
+            self.instructions.by_group = {role.thread: group * WARP_GROUP + member}
+            yield f"  const int {group} = group - {first}, {member} = {everyone} % {WARP_GROUP};"
+            yield f"  const int {role.thread} = {index(group * WARP_GROUP + member)};"
             yield f"  __builtin_assume(0 <= {role.thread} && {role.thread} < {groups * WARP_GROUP});"
             yield f"  if ({role.thread} < {count}) {{"
             self._enter(role.thread, role.body)
