@@ -4,7 +4,7 @@ from textwrap import dedent
 
 from ingot.index import ALWAYS, ZERO, Symbol, Var, as_expr, less
 from ingot.ir.dtypes import DType
-from ingot.ir.loops import For, LoopKind, Store
+from ingot.ir.loops import Barrier, For, LoopKind, Store
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.printer import block_lines
 from ingot.ir.values import apply, const, load
@@ -141,6 +141,16 @@ def test_a_value_is_named_once_and_outside_loops_that_leave_it_alone():
           y[k] = t4
     """
     assert_prints((serial(Store(y, k, apply("add", apply("mul", scale, load(x, k + 1)), scale), ALWAYS)),), expected)
+
+
+def test_a_load_of_shared_memory_stays_behind_its_barrier():
+    expected = """
+        for k in range(4):
+          barrier
+          t0 = tile[0]
+          y[k*32 + t] = t0
+    """
+    assert_prints((serial(Barrier(), copy(y, k * 32 + t, tile, ZERO)),), expected)
 
 
 def test_a_load_is_repeated_after_a_store_to_its_buffer():

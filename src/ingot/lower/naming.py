@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import count
 
 from ingot.index import ALWAYS, Expr, Loaded, Var
-from ingot.ir.loops import Block, For, If, Let, Move, Statement, Store, statements
+from ingot.ir.instructions import Instruction
+from ingot.ir.loops import Barrier, Block, For, If, Let, Move, Statement, Store, statements
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import index_from, rebuilt, walk
 from ingot.ir.values import Const, Load, Shuffle, Temp, Value, load
-from ingot.lower.visit import declared, map_blocks, own_indexing, own_values, stored_buffers
+from ingot.lower.visit import declared, loaded_buffers, map_blocks, own_indexing, own_values, stored_buffers
 
 
 def name_values(block: Block) -> Block:
@@ -55,6 +56,8 @@ def _invariants(loop: For) -> list[Value]:
     inside = list(statements([loop]))
     counters: set[Var] = {statement.var for statement in inside if isinstance(statement, For)}
     changing = stored_buffers((loop,)).union(declared((loop,)))
+    if any(isinstance(statement, Barrier | Instruction) for statement in inside):  # other threads' writes show there
+        changing.update(buffer for buffer in loaded_buffers((loop,)) if buffer.memory is Memory.SHARED)
     varying: set[Value] = {statement.temp for statement in inside if isinstance(statement, Let)}
     values = walk(value for statement in _certain([loop]) for value in own_values(statement))
     for value in values:
