@@ -18,7 +18,7 @@ MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "b
 
 
 def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return str(torch.backends.cuda.matmul.fp32_precision) == "tf32"
 
 
 def define_matmul(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ingot.index.interning import Interned, node
 
@@ -66,9 +66,9 @@ class Expr(Interned):
     def fits_32_bits(self) -> bool:
         return self.magnitude < 2**31
 
-    def substitute(self, values: Mapping[Leaf, Expr] | Mapping[Var, Expr] | Mapping[Symbol, Expr]) -> Expr:
+    def substitute(self, values: Mapping[Any, Expr]) -> Expr:
         """Replaces leaves, all at once, and restores the normal form."""
-        return algebra.substitute(self, values)  # type: ignore[arg-type]
+        return algebra.substitute(self, values)
 
     def __int__(self) -> int:
         if self.constant is None:

@@ -94,8 +94,8 @@ class ProxyFence(Instruction):
 class TensorMap:
     """A strided tensor in global memory and the box that one copy moves. Dimensions are listed fastest first.
 
-    The first stride is 1, and the others and the offset are multiples of 16 bytes. In shared memory a box is dense, with
-    a first dimension of 128 bytes, swizzled, and starts at a multiple of 1024 bytes.
+    The first stride is 1, and the others and the offset are multiples of 16 bytes. In shared memory a box is dense,
+    with a first dimension of 128 bytes, swizzled, and starts at a multiple of 1024 bytes.
     """
 
     name: str
@@ -151,16 +151,16 @@ class RemoteLoad(Instruction):
 
 
 # Matrix products. Accumulators are float32. Of a tile of 16 rows and 8 columns, a warp's lane holds four in a row of
-# registers: register `r` is row `lane // 4 + r // 2 * 8`, column `lane % 4 * 2 + r % 2`. K is `STEP_BYTES` long, and float32
-# operands lose their low 13 bits.
+# registers: register `r` is row `lane // 4 + r // 2 * 8`, column `lane % 4 * 2 + r % 2`. K is `STEP_BYTES` long, and
+# float32 operands lose their low 13 bits.
 
 
 @dataclass(frozen=True)
 class Matrix:
     """An operand in swizzled shared memory, `line` being the elements in 128 bytes.
 
-    Element (`i` along M or N, `k`) lies at `start + i*line + k`. If `stride` is given, the operand is 16 bits wide and lies
-    the other way: at `start + i // line * stride + k*line + i % line`.
+    Element (`i` along M or N, `k`) lies at `start + i*line + k`. If `stride` is given, the operand is 16 bits wide and
+    lies the other way: at `start + i // line * stride + k*line + i % line`.
     """
 
     start: Place
@@ -191,7 +191,8 @@ class BeginProducts(Instruction):
 class AwaitProducts(Instruction):
     """Closes the batch, if `closes`. Then waits until at most `pending` batches are unfinished.
 
-    Until its batch has finished, a product may be reading its operands, and only other products may use its accumulators.
+    Until its batch has finished, a product may be reading its operands, and only other products may use its
+    accumulators.
     """
 
     closes: bool
@@ -202,10 +203,10 @@ class AwaitProducts(Instruction):
 
 @dataclass(frozen=True)
 class LoadFragments(Instruction):
-    """ldmatrix: a warp loads four matrices of 8 rows of 16 bytes. Lane `8*j + i` gives where row `i` of matrix `j` starts.
+    """ldmatrix: a warp loads four matrices of 8 rows of 16 bytes. Lane `8*j + i` points at row `i` of matrix `j`.
 
-    That index is final, swizzle and all. Word `j` of a lane's destination gets word `lane % 4` of row `lane // 4` of matrix
-    `j`, after the matrix is transposed as 16-bit elements if `transposed`.
+    That index is final, swizzle and all. Word `j` of a lane's destination gets word `lane % 4` of row `lane // 4` of
+    matrix `j`, after the matrix is transposed as 16-bit elements if `transposed`.
     """
 
     destination: Place
@@ -218,8 +219,8 @@ class LoadFragments(Instruction):
 class WarpProduct(Instruction):
     """mma.sync: a warp adds a product of 16 rows and 8 columns to four accumulators.
 
-    Word `j` of a lane's `left` is word `lane % 4 + j // 2 * 4` of row `lane // 4 + j % 2 * 8`. Word `j` of its `right` is word
-    `lane % 4 + j*4` of column `lane // 4`, counted along K.
+    Word `j` of a lane's `left` is word `lane % 4 + j // 2 * 4` of row `lane // 4 + j % 2 * 8`. Word `j` of its `right`
+    is word `lane % 4 + j*4` of column `lane // 4`, counted along K.
     """
 
     accumulator: Place

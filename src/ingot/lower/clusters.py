@@ -14,7 +14,7 @@ from ingot.schedule import THREAD_AXES, Stage
 
 
 def combine_blocks(stage: Stage, state: tuple[Buffer, ...], grid: Grid, counter: Callable[[Expr], Var]) -> Block:
-    """Every block gets the result. Whoever calls this must put a barrier of the cluster before a block goes on or exits."""
+    """Every block gets the result. A barrier of the cluster must follow before a block repeats this, or exits."""
     if grid.cluster == 1 or not any(stage.bindings.get(loop) == "cluster" for loop in stage.reducing):
         return ()
     assert stage.combiner is not None

@@ -78,9 +78,9 @@ def _renamed(statement: Statement, names: dict[Value, Value]) -> Statement:
     loaded = {leaf for part in own_indexing(statement) for leaf in part.leaves if isinstance(leaf, Loaded)}
     named: dict[Loaded, Expr] = {leaf: index_from(names[leaf.source], leaf.extent) for leaf in loaded}  # type: ignore[index]
     if isinstance(statement, Store):
-        index, mask = statement.index.substitute(named), statement.mask.substitute(named)  # type: ignore[arg-type]
+        index, mask = statement.index.substitute(named), statement.mask.substitute(named)
         return Store(statement.buffer, index, names[statement.value], mask)
     if isinstance(statement, Move):
-        to, start = statement.to.substitute(named), statement.start.substitute(named)  # type: ignore[arg-type]
+        to, start = statement.to.substitute(named), statement.start.substitute(named)
         return replace(statement, to=to, start=start, mask=statement.mask.substitute(named))
     return statement

@@ -124,5 +124,6 @@ def _check_capacity(kernel: Kernel, machine: Machine) -> None:
             largest = max(buffers, key=lambda buffer: buffer.bytes)
             raise ScheduleError(
                 f"`{largest.name}` cannot be held in {memory}: it takes {largest.bytes} of {needed} bytes, and "
-                f"{machine.name} offers {limit}. Compute it at an inner loop of its reader, or store it in global memory."
+                f"{machine.name} offers {limit}. "
+                "Compute it at an inner loop of its reader, or store it in global memory."
             )

@@ -1,8 +1,8 @@
 """Where a stage keeps its values. One object answers both "how large" and "where".
 
-A stage's loops are *owned* or *stored*. An owned loop is shared with every reader, or bound to hardware that has its own
-copy of the memory. The stored loops make the layout. A read is legal only if it asks, in each owned loop, for the very
-iteration that it is in.
+A stage's loops are *owned* or *stored*. An owned loop is shared with every reader, or bound to hardware that has its
+own copy of the memory. The stored loops make the layout. A read is legal only if it asks, in each owned loop, for the
+very iteration that it is in.
 """
 
 import math

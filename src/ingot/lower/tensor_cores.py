@@ -164,15 +164,13 @@ class Tile:
         within, place = address - start, Place(operand.storage.buffers[0], start)
         rows_apart = (within.substitute({own: as_expr(line), k: ZERO}).constant or 0) if own.hi >= line else 0
         into_rows = start % (8 * line)
-        if operand.storage.has_hardware_swizzle:
-            if within is own * line + k and into_rows.hi < line and into_rows.divisor % self.step == 0:
-                return Matrix(place)
-            turned = within is own // line * rows_apart + k * line + own % line
-            if turned and self.dtype.is_half and into_rows is ZERO and rows_apart % (8 * line) == 0:
-                return Matrix(place, rows_apart or 8 * line)
-        self._refuse(
-            f"`{operand.storage.stage.name}` is not in swizzled lines of {SWIZZLE_BYTES} bytes, as wgmma reads it"
-        )
+        straight = within is own * line + k and into_rows.hi < line and into_rows.divisor % self.step == 0
+        turned = within is own // line * rows_apart + k * line + own % line and into_rows is ZERO
+        turned = turned and self.dtype.is_half and rows_apart % (8 * line) == 0
+        if not operand.storage.has_hardware_swizzle or not (straight or turned):
+            name = operand.storage.stage.name
+            self._refuse(f"`{name}` is not in swizzled lines of {SWIZZLE_BYTES} bytes, as wgmma reads it")
+        return Matrix(place, None if straight else rows_apart or 8 * line)
 
     def warp_products(self) -> Block:
         if self.column_tiles % 2:

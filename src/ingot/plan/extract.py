@@ -1,6 +1,7 @@
 """Cuts a group loose from its graph, as a Fusion in canonical form.
 
-Maps are inlined, tensors become flat buffers, and the frame's axes are put in memory order and merged where they can be.
+Maps are inlined, tensors become flat buffers, and the frame's axes are put in memory order and merged where they can
+be.
 """
 
 import re
@@ -100,7 +101,8 @@ def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> 
 def _batches(writes: list[tuple[Member, int]], group: Group) -> list[list[tuple[Member, int]]]:
     """Each new tensor of full size alone, and then the rest together, by their axes.
 
-    An update in place may need what another overwrites, and a value for each row belongs to the launch that ends its row.
+    An update in place may need what another overwrites, and a value for each row belongs to the launch that ends its
+    row.
     """
     alone: list[list[tuple[Member, int]]] = []
     together: dict[frozenset[Var], list[tuple[Member, int]]] = {}

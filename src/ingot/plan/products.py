@@ -16,7 +16,7 @@ MOST_WHOLE_TENSORS = 6  # that an epilogue reads or writes at every point
 
 def product_roles(group: Group, machine: Machine) -> dict[Func, frozenset[frozenset[Var]]]:
     """For each product in a group, its M axes and its N axes, either way round."""
-    roles = {}
+    roles: dict[Func, frozenset[frozenset[Var]]] = {}
     for member in () if isinstance(machine, Cpu) else group.members:
         func, definition = member.func, member.definition
         if isinstance(func, Reduce) and definition.reduces and (pair := factors(func.combiner, definition.bodies)):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ def target_for(device: str, name: str) -> Target:
         return CudaTarget(GPUS[name])
     if place.type != "cuda" or torch.version.hip or name == "cpu":
         raise OptionError(f"The target {name!r} cannot run on tensors that are on {device}.")
-    card = torch.cuda.get_device_properties(place)
+    card: Any = torch.cuda.get_device_properties(place)
     if card.major < 8:
         raise ToolchainError(
             f"{card.name} has compute capability {card.major}.{card.minor}, and Ingot needs 8.0 or later."

@@ -89,7 +89,7 @@ def _narrowed(symbol: Symbol, size: SizeClass) -> Expr:
 
 
 def _size_classes(fusion: Fusion, symbol: Symbol) -> SizeClasses:
-    """Only what can change the kernel tells variants apart: the length of a reduction, and factors that align vectors."""
+    """Only what can change the kernel tells variants apart: a reduction's length, and factors that align vectors."""
     reduced = [axis.extent for func in fusion.funcs if isinstance(func, Reduce) for axis in func.reduced]
     addresses = [value.index for value in fusion.values if isinstance(value, Load)]
     addresses += [output.address for output in fusion.outputs]

@@ -114,7 +114,7 @@ class Stage:
         """Runs a loop's iterations on different blocks or threads. On the CPU, a block is a task for one core."""
         loop, action = self._free_loop(position, "parallelize"), f"bind loop {position} to {axis}"
         machine = self.schedule.machine
-        offered = BLOCK_AXES[1:]
+        offered: tuple[str, ...] = BLOCK_AXES[1:]
         if not isinstance(machine, Cpu):
             offered = BLOCK_AXES[not machine.is_hopper :] + THREAD_AXES + (PRODUCER,)
         if axis not in offered:

@@ -19,7 +19,7 @@ def absorbable(stage: Stage, addition: Value) -> tuple[Value, Value] | None:
     )
     if not is_plain_sum or not isinstance(addition, Apply) or addition.op != "add":
         return None
-    hidden = {addition: Temp("addition", addition.dtype)}
+    hidden: dict[Value, Value] = {addition: Temp("addition", addition.dtype)}
     others = [
         value for other in stage.schedule.stages for value in rewrite(other.bodies + other.initial, replace=hidden)
     ]

@@ -39,8 +39,8 @@ class Layer(nn.Module):
         query, key, value = self.query_key_value(self.norm(x)).unflatten(-1, (3, -1, HEAD)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        update: Tensor = self.feed_forward(x)
-        return x + update
+        updated: Tensor = x + self.feed_forward(x)
+        return updated
 
 
 class Gpt(nn.Module):

@@ -89,7 +89,7 @@ class Matmuls:
         return stride_of(address, self.n[-1]) is ONE
 
     def is_staged(self, output: Output) -> bool:
-        """Whether an output leaves through shared memory. A thread's own pair of 4-byte results already fills sectors."""
+        """Whether an output leaves through shared memory. Pairs of 4-byte results fill sectors as they are."""
         is_alone = len(output.func.bodies) == 1 and self.lies_along_n(output.address)
         return is_alone and output.buffer.dtype.size == 2
 

@@ -117,7 +117,7 @@ def chain_sums(s: Schedule, group: Matmuls) -> list[list[Stage]]:
 
 
 def cut_tiles(stage: Stage, group: Matmuls, form: Form) -> tuple[list[Var], list[Var], list[Var]]:
-    """Merges the axes of each role, and returns the loops of Batch, of M and of N. Each ends with that within a tile."""
+    """Merges the axes of each role. Returns the loop of Batch, and for M and N those over tiles and within one."""
     batch = [merged(stage, group.batch)] if group.batch else []
     m = split(stage, merged(stage, group.m), form.rows * form.cluster)
     return batch, m, split(stage, merged(stage, group.n), form.columns)
@@ -214,7 +214,7 @@ def multiply(s: Schedule, batch: list[Stage], group: Matmuls, form: Form, tiling
 
 
 def fetch_operand(stage: Stage, operand: Operand, group: Matmuls, form: Form) -> None:
-    """A tile lies in swizzled lines along whichever way memory is contiguous, so nothing is transposed on the way in."""
+    """A tile lies in swizzled lines the way that memory is contiguous, so nothing is transposed on the way in."""
     _, (_, m), (_, n) = cut_tiles(stage, group, form)
     own, other = (m, n) if operand.role is Role.M else (n, m)
     stage.drop(stage.loops.index(other))

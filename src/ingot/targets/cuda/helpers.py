@@ -16,7 +16,8 @@ TYPEDEFS = {
 
 def _asm(result: str, signature: str, instruction: str, *operands: str) -> str:
     constraint = {"float": "f", "u32": "r", "u16": "h"}[result]
-    return f'{result} {signature} {{ {result} r; asm("{instruction};" : "={constraint}"(r) : {", ".join(operands)}); return r; }}'
+    statement = f'asm("{instruction};" : "={constraint}"(r) : {", ".join(operands)});'
+    return f"{result} {signature} {{ {result} r; {statement} return r; }}"
 
 
 def _waiting(name: str, instruction: str) -> str:

@@ -36,7 +36,7 @@ def _ints(expressions: Sequence[Expr]) -> list[str]:
 class Instructions:
     def __init__(self, kernel: Kernel, machine: Gpu) -> None:
         self.kernel, self.machine = kernel, machine
-        self.by_group: dict[Var, Expr] = {}  # the thread in terms of its warp group, which the compiler knows is uniform
+        self.by_group: dict[Var, Expr] = {}  # the thread by its warp group, which is known to be uniform
         self.helpers: dict[str, str] = {}  # one function for each form of wgmma, whose operand list is long
 
     def lines(self, instruction: Instruction, registers: Registers) -> Iterator[str]:
@@ -47,7 +47,8 @@ class Instructions:
                 if self.machine.is_hopper:
                     yield ptx("fence.mbarrier_init.release.cluster;")
             case gpu.Wait(signal, parity):
-                yield f"{'await_phase' if self.machine.is_hopper else 'poll_phase'}({_shared(signal)}, {index(parity)});"
+                wait = "await_phase" if self.machine.is_hopper else "poll_phase"
+                yield f"{wait}({_shared(signal)}, {index(parity)});"
             case gpu.Arrive():
                 yield guarded(instruction.mask, self._arrival(instruction))
             case gpu.ProxyFence():
@@ -61,7 +62,8 @@ class Instructions:
                 inputs += [f'"h"((u16){2**self.kernel.cluster - 1})'] * multicast
                 yield guarded(mask, ptx(text, inputs))
             case gpu.BoxStore(tensor, corner, source, mask):
-                text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [%0, {_numbered(2, len(corner))}], [%1];"
+                text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+                text += f" [%0, {_numbered(2, len(corner))}], [%1];"
                 inputs = [f'"l"(&{tensor})', f'"r"({_shared(source)})', *_ints(corner)]
                 yield guarded(mask, ptx(f"{text} cp.async.bulk.commit_group;", inputs))
             case gpu.RemoteLoad(destination, source, rank):
@@ -118,7 +120,7 @@ class Instructions:
         return f"{name}({', '.join([*accumulators, *map(self._descriptor, (product.left, product.right))])});"
 
     def _descriptor(self, matrix: Matrix) -> str:
-        """In units of 16 bytes: the start, the stride along M or N, and that between groups of 8 lines. Then the swizzle."""
+        """In units of 16 bytes: the start, the stride along M or N, and that of 8 lines. Then the swizzle."""
         buffer = matrix.start.buffer
         across = (matrix.stride or 0) * buffer.dtype.size // 16 or 1
         offset = matrix.start.index.substitute(self.by_group) * buffer.dtype.size // 16 + (across << 16)

@@ -127,7 +127,8 @@ class _Printer:
                     failed = " && ".join(
                         [condition(value.mask)] * (value.mask is not ALWAYS) + [f"!{_operand(value.ok)}"]
                     )
-                    yield f'if ({failed}) __assertfail({json.dumps(value.fault.message)}, "ingot", 0, "{self.kernel.name}", 1);'
+                    message = json.dumps(value.fault.message)
+                    yield f'if ({failed}) __assertfail({message}, "ingot", 0, "{self.kernel.name}", 1);'
                 yield f"const {scalars.register_type(temp.dtype)} {temp} = {self._value(value)};"
             case Store(buffer, at, value, mask) if buffer.memory is Memory.REGISTERS:
                 yield guarded(mask, self.registers.assignment(buffer, at, value, _operand(value)))
