@@ -46,9 +46,9 @@ def _make(text, seed, device="cpu"):
     return eval(text, {"numbers": numbers, "torch": torch})
 
 
-def generate(seed, large=False):
+def generate(seed, large=False, mutates=True):
     """A `large` program has one long dim, so that its reductions are split and rewritten."""
-    return _Generator(random.Random(seed), large).program()
+    return _Generator(random.Random(seed), large).program(mutates)
 
 
 class _Generator:
@@ -61,11 +61,12 @@ class _Generator:
             at = rng.randrange(len(self.shape))
             self.shape[at] = rng.choice(LARGE) // max(1, math.prod(self.shape[:at] + self.shape[at + 1 :]))
 
-    def program(self):
+    def program(self, mutates):
         rng = self.rng
         program = Program([self.input() for _ in range(rng.randint(1, 3))], [], [])
         self.values = {f"x{at}": tensor for at, tensor in enumerate(program.arguments())}
-        kinds = [self.view] * 5 + [self.pointwise] * 5 + [self.reduction] * 3 + [self.movement] * 2 + [self.mutation]
+        kinds = [self.view] * 5 + [self.pointwise] * 5 + [self.reduction] * 3 + [self.movement] * 2
+        kinds += [self.mutation] if mutates else [self.layer] * 4
         for _ in range(rng.randint(3, 16)):
             kind = rng.choice(kinds)
             self.attempt(program, kind, "" if kind == self.mutation else f"v{len(program.lines)}")
@@ -159,7 +160,7 @@ class _Generator:
                 f"torch.where({other} > 0, {name}, {third})",
                 f"({name} * 2 + 1)",
                 f"{name}.abs()",
-                f"({name} // 2)",
+                f"({name}.detach() // 2)",
                 f"{name}.to(torch.{self.rng.choice([dtype for dtype in DTYPES if dtype != 'uint8'])})",
                 f"({name} + torch.arange({name}.shape[-1], device={name}.device))",
             ]
@@ -195,6 +196,15 @@ class _Generator:
                 f"{name}.tril()",
             ]
         )
+
+    def layer(self, name, x):
+        """A piece of a network, whose backward has a choice between saving and recomputing."""
+        mixing = f"torch.eye({name}.shape[-1], dtype=torch.float32, device={name}.device).flip(0)"
+        centered = f"({name} - {name}.float().sum({self.dim(x)}, True))"
+        inner = self.rng.choice([f"({centered} * {self.partner(x)})", f"({centered} * 2 + 1)", f"{name}.float()"])
+        if x.shape[-1] > 300:
+            raise ValueError("the matrix would be large")
+        return f"({name} + {inner}.relu().float() @ {mixing})"
 
     def mutation(self, name, x):
         if any(stride == 0 for tensor in self.values.values() for stride in tensor.stride()):

@@ -147,3 +147,9 @@ def test_a_copy_that_changes_nothing_is_skipped():
         return torch.linalg.matrix_exp(x.sort().values.t().contiguous().t().contiguous())
 
     assert ingot.explain(f, torch.ones(16, 16)).kernels == []
+
+
+def test_a_batch_norm_updates_its_running_statistics(place):
+    ours, theirs = (torch.nn.BatchNorm2d(32, device=place.device) for _ in range(2))
+    x = torch.randn(8, 32, 24, 24, device=place.device).to(memory_format=torch.channels_last) + 3
+    torch.testing.assert_close((place.compile(ours)(x), ours.state_dict()), (theirs(x), theirs.state_dict()))

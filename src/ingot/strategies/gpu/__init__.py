@@ -15,7 +15,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if not problem.columns:
         return pointwise.recipes(problem, gpu)
     if problem.along_rows or problem.crossing:
-        return rows.recipes(problem, gpu)
+        return list(dict.fromkeys(rows.recipes(problem, gpu)))
     return columns.recipes(problem, gpu)
 
 
