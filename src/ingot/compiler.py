@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
@@ -21,8 +22,11 @@ from ingot.targets.target import Target
 
 
 def compile_graph(graph: Graph, options: Options) -> Program:
-    target_of = partial(target_for, name=options.target)
-    program = Program(plan_graph(graph, options), target_of, partial(compile_fusion, options))
+    return compile_plan(plan_graph(graph, options), options, partial(compile_fusion, options))
+
+
+def compile_plan(plan: Plan, options: Options, compile: Callable[[Target, Fusion], Future[Compiled]]) -> Program:
+    program = Program(plan, partial(target_for, name=options.target), compile)
     if options.cuda_graphs:
         program.use_cuda_graphs()
     return program
@@ -32,9 +36,12 @@ def plan_graph(graph: Graph, options: Options) -> Plan:
     return make_plan(graph, lambda device: target_for(device, options.target).machine, options.matmul)
 
 
-def compile_fusion(options: Options, target: Target, fusion: Fusion) -> Future[Compiled]:
+def compile_fusion(
+    options: Options, target: Target, fusion: Fusion, tuned: saved.Saved | None = None
+) -> Future[Compiled]:
+    """The user's own schedule wins over the `tuned` one, and that over the rule's."""
     disk = DiskCache.for_options(options)
-    chosen = saved.find(options.schedules, fusion, target.machine)
+    chosen = saved.find(options.schedules, fusion, target.machine) or tuned
     steps = f"saved: {chosen.steps}" if chosen else "automatic"
     key = "\n".join((source_fingerprint(), target.toolchain, repr(target.machine), fusion.text, steps))
     if (entry := disk.get(key)) is not None:

@@ -12,8 +12,8 @@ TARGETS = ("auto", "cpu", "sm_80", "sm_86", "sm_89", "sm_90a")
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "reduce-overhead": {"cuda_graphs": True},
-    "max-autotune": {"cuda_graphs": True},
-    "max-autotune-no-cudagraphs": {},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
 }
 
 _CHOICES = {"matmul": ("auto", "ingot", "library"), "target": TARGETS}
@@ -28,6 +28,7 @@ class Options:
     matmul: str = "auto"  # our tensor-core kernels, or the library's; "auto" chooses by rule
     cache_dir: str = ""  # empty for the user's cache folder
     cache: bool = True
+    autotune: bool = False  # choose schedules and matmuls by timing them
     cuda_graphs: bool = False  # replay a call's launches as one CUDA graph
     eager_random: bool = False  # dropout draws the masks that eager would, in a kernel of its own
     schedules: str = ""  # a file that `Schedule.save` wrote, or a folder of them

@@ -17,4 +17,9 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     resolved = Options.resolve(mode, options)
-    return trace(gm, example_inputs, lambda traced: compile_graph(traced.graph, resolved), resolved.eager_random)
+    build = compile_graph
+    if resolved.autotune:
+        from ingot.tuning import tune_graph
+
+        build = tune_graph
+    return trace(gm, example_inputs, lambda traced: build(traced.graph, resolved), resolved.eager_random)

@@ -66,10 +66,13 @@ class Variants(dict[Key, Callable[..., None]]):
         """The key of the launch that was traced."""
         return (False, *(classes[hints.get(symbol, 1024)] for symbol, classes in self.classes.items()))
 
+    def specialised(self, key: Key) -> Fusion:
+        sizes = {symbol: _narrowed(symbol, size) for symbol, size in self._sizes(key).items()}
+        return specialise(self.fusion, sizes, self.foreign if key[0] else ())
+
     def start(self, key: Key) -> "Future[Compiled]":
         if key not in self._started:
-            sizes = {symbol: _narrowed(symbol, size) for symbol, size in self._sizes(key).items()}
-            self._started[key] = self.compile(specialise(self.fusion, sizes, self.foreign if key[0] else ()))
+            self._started[key] = self.compile(self.specialised(key))
         return self._started[key]
 
     def __missing__(self, key: Key) -> Callable[..., None]:
