@@ -1,0 +1,92 @@
+"""Tensors of our own to run a fusion on. The user's tensors and random generator are never touched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from ingot.index import Loaded
+from ingot.ir.dtypes import DType
+from ingot.ir.fusion import Fusion
+from ingot.ir.memory import Memory
+from ingot.ir.values import Checked
+from ingot.plan.sizes import Sizes
+from ingot.runtime import host
+from ingot.tuning.timing import Work
+
+CHUNK = 1 << 24  # elements compared at a time, which bounds the memory that comparing takes
+TOLERANCES = {DType.BF16: 2**-5, DType.F16: 2**-8, DType.F32: 2**-10, DType.F64: 2**-30}
+
+
+def can_sample(fusion: Fusion, sizes: Sizes) -> bool:
+    """Whether any contents are harmless, and all sizes known. A check that fails on a card ends the process's use of it."""
+    gathers = any(isinstance(value, Checked) or value.loaded for value in fusion.values)
+    scatters = any(isinstance(leaf, Loaded) for output in fusion.outputs for leaf in output.address.leaves)
+    return not gathers and not scatters and all(symbol in sizes.hints for symbol in fusion.symbols)
+
+
+@contextmanager
+def working_on(device: str) -> Iterator[None]:
+    kind = torch.device(device).type
+    current = torch.cuda.device(device) if kind == "cuda" else nullcontext()
+    with current, torch.no_grad(), torch.autocast(kind, enabled=False):
+        yield
+
+
+def noise(count: int, dtype: DType, device: str, seed: int) -> torch.Tensor:
+    """Zeros would hide a wrong kernel, and let a card run faster than real data does."""
+    generator, kind = torch.Generator(device).manual_seed(seed), host.torch_dtype(dtype)
+    if dtype.is_float:
+        return torch.randn(count, dtype=kind, device=device, generator=generator)
+    most = 2 if dtype is DType.BOOL else 128
+    return torch.randint(most, (count,), dtype=torch.uint8, device=device, generator=generator).to(kind)
+
+
+class Sample:
+    """The arguments of one launch. Buffers are flat, so the strides are those in the fusion's addresses."""
+
+    def __init__(self, fusion: Fusion, sizes: Sizes, device: str) -> None:
+        self.tensors = {
+            buffer: noise(sizes.of(buffer.size), buffer.dtype, device, seed)
+            for seed, buffer in enumerate(fusion.parameters)
+            if buffer.memory is not Memory.ARGUMENT
+        }
+        self.arguments: list[Any] = [self.tensors[b].data_ptr() if b in self.tensors else 1 for b in fusion.parameters]
+        self.arguments += map(sizes.of, fusion.symbols)
+        self.written = list(dict.fromkeys(output.buffer for output in fusion.outputs))
+        self.before = {buffer: self.tensors[buffer].clone() for buffer in fusion.updated}
+        self.tolerance = max((TOLERANCES.get(value.dtype, 0.0) for value in fusion.values), default=0.0)
+
+    def work(self, launch: Callable[..., None]) -> Work:
+        return partial(self._run, launch)
+
+    def agree(self, default: Callable[..., None], rival: Callable[..., None]) -> bool:
+        """Whether two launches give the same results, but for the order of their sums."""
+        if any(result.is_floating_point() and result.isnan().any() for result in self._results(default)):
+            for tensor in (*self.tensors.values(), *self.before.values()):
+                if tensor.is_floating_point():
+                    tensor.abs_()  # the root or logarithm of a negative number would leave nothing to compare
+        expected = [result.clone() for result in self._results(default)]
+        pairs = zip(expected, self._results(rival), strict=True)
+        return all(self._close(*parts) for a, b in pairs for parts in zip(a.split(CHUNK), b.split(CHUNK), strict=True))
+
+    def _run(self, launch: Callable[..., None]) -> None:
+        launch(*self.arguments)
+
+    def _results(self, launch: Callable[..., None]) -> list[torch.Tensor]:
+        for buffer in self.written:
+            if buffer in self.before:
+                self.tensors[buffer].copy_(self.before[buffer])
+            else:
+                self.tensors[buffer].view(torch.uint8).zero_()
+        self._run(launch)
+        return [self.tensors[buffer] for buffer in self.written]
+
+    def _close(self, expected: torch.Tensor, found: torch.Tensor) -> bool:
+        if not expected.is_floating_point():
+            return torch.equal(expected.view(torch.uint8), found.view(torch.uint8))
+        expected, found = expected.double(), found.double()
+        typical = float(expected.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0, 0, 0))
+        return torch.allclose(found, expected, rtol=self.tolerance, atol=self.tolerance * typical, equal_nan=True)
