@@ -44,5 +44,17 @@ class Coarse(Precision):
         return where(x < 0, below, 1 - below)
 
 
+class Coarser(Coarse):
+    """For a result that is rounded to bfloat16, whose half ulp is at least 2e-3 of its value."""
+
+    def normal_cdf(self, x: Scalar) -> Scalar:
+        """A fit to log2 of the mass under -|x|. It is off by 4e-5 of that mass up to 2.7, and by 2e-4 up to 4."""
+        exponent = fma(abs(x), -0.000386486024, 0.00645518732)
+        for coefficient in (-0.0503008481, -0.461370092, -1.15048184, -1):
+            exponent = fma(abs(x), exponent, coefficient)
+        below = call("fast_exp2", exponent)
+        return where(x < 0, below, 1 - below)
+
+
 def precision_for(result: DType) -> Precision:
-    return Coarse() if result.is_half else Precision()
+    return {DType.BF16: Coarser, DType.F16: Coarse}.get(result, Precision)()

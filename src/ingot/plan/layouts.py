@@ -1,10 +1,12 @@
-"""Pads the strides of intermediates that feed our matmuls, which is free since we also write them."""
+"""Aligns the operands of our matmuls: by padded strides where we write them anyway, and otherwise by a copy."""
 
-from ingot.index import ONE, Expr, Shape, ceildiv, dot, stride_of
-from ingot.ir.funcs import Func, Input, View
+from ingot.index import ONE, Expr, Shape, ceildiv, dot, row_major, stride_of
+from ingot.ir.funcs import Func, Input, Map, Origin, View
 from ingot.ir.graph import Call, Graph, operands_in
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.memory import ALIGNED
+
+COPY = Origin("aten.clone.default")
 
 
 def is_aligned(view: View) -> bool:
@@ -26,6 +28,20 @@ def padded_strides(graph: Graph, ours: set[Call]) -> dict[Func, Shape]:
         if func not in on_host and (not isinstance(func, Input) or func.handle in ours):
             strides[func] = _padded(func)
     return strides
+
+
+def aligned_copy(view: View, name: str) -> Map:
+    """A matrix again, in padded lines that run the way its own elements lie closest."""
+    address = dot(view.indices, view.func.layout)
+    rows, columns = (
+        abs(stride.lo) if (stride := stride_of(address, axis)) is not None else 0 for axis in view.axes[-2:]
+    )
+    copy = Map(name=name, axes=view.axes, body=view.at(view.axes), device=view.func.device, origin=COPY)
+    if 0 < rows < columns:
+        *batch, first, second = row_major((*view.shape[:-2], *view.shape[:-3:-1]))
+        copy.strides = (*batch, second, first)
+    copy.strides = _padded(copy)
+    return copy
 
 
 def _padded(func: Func) -> Shape:

@@ -12,7 +12,7 @@ from ingot.ir.plan import Launch, Plan
 from ingot.ir.rewrite import rewrite
 from ingot.ir.specialise import specialise
 from ingot.ir.values import Read, Value, read
-from ingot.plan.layouts import is_aligned, padded_strides
+from ingot.plan.layouts import aligned_copy, is_aligned, padded_strides
 from ingot.plan.roots import reads_in
 from ingot.plan.sizes import Sizes
 from ingot.strategies.matmul import beats_library
@@ -54,11 +54,14 @@ def unprofitable(plan: Plan, ours: set[Call], machine_of: Callable[[str], Machin
     return losers
 
 
+def _reuse(call: Call, position: int, sizes: Sizes) -> int:
+    """How many rows or columns of the other operand each element meets."""
+    return sizes.of(call.args[-1].shape[-1] if position == -2 else call.args[-2].shape[-2])
+
+
 def _is_prologue(call: Call, position: int, matmul: str, sizes: Sizes) -> bool:
     """Whether an operand is better computed inside the matmul's kernel, once for each tile that it meets."""
-    other = call.args[-1].shape[-1] if position == -2 else call.args[-2].shape[-2]
-    own = call.args[position].shape[position]
-    is_thin = sizes.of(other) <= THIN < sizes.of(own) // 16
+    is_thin = _reuse(call, position, sizes) <= THIN < sizes.of(call.args[position].shape[position]) // 16
     return isinstance(call.args[position].func, Map) and (matmul == "ingot" or is_thin)
 
 
@@ -94,8 +97,13 @@ def adopt(graph: Graph, ours: set[Call], matmul: str) -> tuple[Graph, set[Func]]
     for node in graph.nodes:
         if isinstance(node, Input) and (call := node.handle) in ours:
             assert isinstance(call, Call) and call.define is not None
-            funcs = call.define(*moved(call.args), **call.kwargs)
-            pinned.update(twins[call.args[at].func] for at in (-2, -1) if not _is_prologue(call, at, matmul, sizes))
+            args = list(moved(call.args))
+            for at in (at for at in (-2, -1) if not _is_prologue(call, at, matmul, sizes)):
+                if matmul == "auto" and not is_aligned(args[at]) and _reuse(call, at, sizes) > THIN:
+                    nodes.append(copy := aligned_copy(args[at], f"{node.name}_operand{at + 2}"))
+                    args[at] = View.of(copy)
+                pinned.add(args[at].func)
+            funcs = call.define(*args, **call.kwargs)
             if node in chunked and isinstance(funcs[0], Reduce):
                 definitions[node] = funcs
                 continue

@@ -27,7 +27,7 @@ LANE_RATE = 170e3  # scalar instructions of one processor's epilogue
 MEMORY_RATE = 2.8e6  # bytes, for the whole card
 LAUNCH = 2.0
 LIBRARY_SHARE = 0.93  # of the tensor cores' rate that the library reaches on aligned shapes
-UNALIGNED_SHARE = 0.25
+UNALIGNED_SHARE = 0.25  # of its own speed, on others
 LEAST_GAIN = 1.04
 SIGNAL_BYTES = 256
 MOST_SLOTS = 8
@@ -53,11 +53,12 @@ def beats_library(fusion: Fusion, gpu: Gpu, plain: bool, aligned: bool) -> bool:
     group, problem = Matmuls(fusion), Problem(fusion)
     traffic = sum(access.bytes for access in problem.accesses)
     aligned &= group.extent(group.n).divisor * group.dtype.size % 16 == 0
-    rate = TENSOR_RATE * gpu.processors * 2 / group.dtype.size * (LIBRARY_SHARE if aligned else UNALIGNED_SHARE)
+    rate = TENSOR_RATE * gpu.processors * 2 / group.dtype.size * LIBRARY_SHARE
     results, library = count(group.results), 0.0
     for each in group.products:
         moved = (results + count(each.left.leaves) + count(each.right.leaves)) * group.dtype.size
-        library += LAUNCH + max(2 * results * count(each.func.reduced) / rate, moved / MEMORY_RATE)
+        ideal = max(2 * results * count(each.func.reduced) / rate, moved / MEMORY_RATE)
+        library += LAUNCH + ideal / (1 if aligned else UNALIGNED_SHARE)
     if not plain:
         fetched = sum(count(operand.value.leaves) * group.dtype.size for operand in group.operands)
         library += LAUNCH + abs(traffic - fetched + len(group.products) * results * group.dtype.size) / MEMORY_RATE
