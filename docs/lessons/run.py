@@ -17,7 +17,7 @@ LESSONS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.py")
 
 def checked_kernels(name, device, target, small=False):
     """The arguments of a lesson, and a kernel that matches eager for each of its schedules and the automatic one."""
-    lesson = SimpleNamespace(**runpy.run_path(LESSONS[name]))
+    lesson = SimpleNamespace(**runpy.run_path(str(LESSONS[name])))
     torch.manual_seed(0)
     args = lesson.inputs(lesson.SMALL if small else lesson.SHAPE, device)
     schedules = {}
