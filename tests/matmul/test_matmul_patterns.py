@@ -64,7 +64,8 @@ def test_batch_and_sequence_are_one_m(steering):
     ingot.explain(f, *tensors(shapes), target="sm_90a")
     (stage,) = product_stages(steering.schedules[0])
     assert Role.BATCH not in stage.schedule.roles.values()
-    assert [int(loop.extent) for loop, axis in stage.bindings.items() if axis == "block.x"] == [1]
+    (blocks,) = (loop for loop, axis in stage.bindings.items() if axis == "block.x")
+    assert int(blocks.extent) == 2  # all 3 * 24 rows fit in one tile, and the 80 columns take two
 
 
 @pytest.mark.parametrize(("device", "target"), PLACES)
