@@ -21,7 +21,7 @@ TOLERANCES = {DType.BF16: 2**-5, DType.F16: 2**-8, DType.F32: 2**-10, DType.F64:
 
 
 def can_sample(fusion: Fusion, sizes: Sizes) -> bool:
-    """Whether any contents are harmless, and all sizes known. A check that fails on a card ends the process's use of it."""
+    """Whether all sizes are known and any contents are harmless. On a card, a check that fails is fatal."""
     gathers = any(isinstance(value, Checked) or value.loaded for value in fusion.values)
     scatters = any(isinstance(leaf, Loaded) for output in fusion.outputs for leaf in output.address.leaves)
     return not gathers and not scatters and all(symbol in sizes.hints for symbol in fusion.symbols)
@@ -57,7 +57,8 @@ class Sample:
         self.arguments += map(sizes.of, fusion.symbols)
         self.written = list(dict.fromkeys(output.buffer for output in fusion.outputs))
         self.before = {buffer: self.tensors[buffer].clone() for buffer in fusion.updated}
-        self.tolerance = max((TOLERANCES.get(value.dtype, 0.0) for value in fusion.values), default=0.0)
+        dtypes = {value.dtype for value in fusion.values} | {buffer.dtype for buffer in self.written}
+        self.tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
 
     def work(self, launch: Callable[..., None]) -> Work:
         return partial(self._run, launch)
