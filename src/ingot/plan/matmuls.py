@@ -38,9 +38,11 @@ def candidates(graph: Graph, machine_of: Callable[[str], Machine], matmul: str) 
     return found
 
 
-def unprofitable(plan: Plan, ours: set[Call], machine_of: Callable[[str], Machine]) -> set[Call]:
+def unprofitable(
+    plan: Plan, ours: set[Call], machine_of: Callable[[str], Machine], verdicts: dict[str, bool]
+) -> set[Call]:
+    """`verdicts` remembers each fusion's, since layers repeat and so do plans."""
     calls, losers = {call.origin: call for call in ours}, set()
-    verdicts: dict[str, bool] = {}
     for launch in (step for step in plan.steps if isinstance(step, Launch)):
         inside = {calls[origin] for origin in launch.origins if origin in calls}
         machine = machine_of(launch.device)
@@ -48,7 +50,8 @@ def unprofitable(plan: Plan, ours: set[Call], machine_of: Callable[[str], Machin
             if (key := launch.fusion.text) not in verdicts:
                 traced = {symbol: ZERO + Sizes(plan.hints).of(symbol) for symbol in launch.fusion.symbols}
                 aligned = all(is_aligned(view) for call in inside for view in call.args[-2:])
-                plain = len(launch.origins) == 1
+                computed = any(_is_prologue(call, at, "auto", Sizes(plan.hints)) for call in inside for at in (-2, -1))
+                plain = len(inside) == 1 and launch.origins[-1] in calls and not computed
                 verdicts[key] = beats_library(specialise(launch.fusion, traced, ()), machine, plain, aligned)
             losers |= set() if verdicts[key] else inside
     return losers

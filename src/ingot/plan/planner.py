@@ -16,7 +16,7 @@ from ingot.plan.fuse import Fuser, Node
 from ingot.plan.group import Group, single
 from ingot.plan.matmuls import adopt, candidates, unprofitable
 from ingot.plan.order import Order
-from ingot.plan.products import mark_revisited
+from ingot.plan.products import mark_row_work
 from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.roots import Definition, Inliner, reads_in
 from ingot.plan.sizes import Sizes
@@ -30,10 +30,11 @@ def make_plan(graph: Graph, machine_of: Callable[[str], Machine], matmul: str = 
     """
     rewrite_graph(graph, machine_of)
     ours = candidates(graph, machine_of, matmul)
+    verdicts: dict[str, bool] = {}
     while True:
         adopted, pinned = adopt(graph, ours, matmul)
         plan = _Planner(adopted, machine_of).plan(pinned)
-        if matmul != "auto" or not (losers := unprofitable(plan, ours, machine_of)):
+        if matmul != "auto" or not (losers := unprofitable(plan, ours, machine_of, verdicts)):
             return plan
         ours -= losers
 
@@ -62,7 +63,7 @@ class _Planner:
         required = {exposed.func for exposed in self.exposed.values()}
         funcs = [node for node in self.nodes if isinstance(node, Func)]
         roots = Inliner([*funcs, *self.updates], required | pinned | set(self.updates), self.sizes).roots
-        mark_revisited(roots, self.sizes)
+        mark_row_work(roots, self.sizes)
         order = self._order(roots)
         refusals = Fuser(order, self.aliases, self.sizes, self.machine_of).run()
         nodes = order.sorted()

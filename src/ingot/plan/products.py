@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ingot.index import Var
 from ingot.ir.funcs import Func, Reduce
+from ingot.ir.fusion import domain
 from ingot.ir.machine import Cpu, Machine
 from ingot.plan.group import Group
 from ingot.plan.roots import Definition, reads_in
@@ -53,7 +54,7 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
             yield f"`{member.func}` ranges over other axes than a tile of the product"
         if waits and any(access.func in own - late for access in member.reads):
             yield f"`{member.func}` needs all of a result, which is complete only when the kernel ends"
-        if reduces and (member.definition.is_revisited or not member.kept or len(kept) > 1):
+        if reduces and (member.definition.wants_rows or not member.kept or len(kept) > 1):
             yield f"`{member.func}` is better off in a kernel that has whole rows"
         if reduces and any(side & member.kept and side - member.kept for side in roles[products[0].func]):
             yield f"`{member.func}` reduces over only part of M or N"
@@ -66,10 +67,20 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
         yield "the epilogue would move more than the tensor cores can hide"
 
 
-def mark_revisited(roots: dict[Func, Definition], sizes: Sizes) -> None:
-    """Notes the roots whose results are broadcast again, as a norm's statistics are."""
+def mark_row_work(roots: dict[Func, Definition], sizes: Sizes) -> None:
+    """Notes the roots whose results are broadcast again, as a norm's statistics are.
+
+    A reduction of the same tensor goes with them, since it rides along in their kernel at no cost.
+    """
+    reads = {func: {access.func for access in reads_in(definition.bodies)} for func, definition in roots.items()}
+    points = {func: sizes.count(domain(func) if each.reduces else func.axes) for func, each in roots.items()}
     for func, definition in reversed(roots.items()):
-        points = sizes.count(func.axes + (func.reduced if isinstance(func, Reduce) and definition.reduces else ()))
-        for access in reads_in(definition.bodies):
-            if access.func in roots and (definition.is_revisited or points > sizes.count(access.func.axes)):
-                roots[access.func].is_revisited = True
+        for source in reads[func] & roots.keys():
+            size = sizes.count(source.axes)
+            roots[source].wants_rows |= points[func] > size or (definition.wants_rows and not definition.reduces)
+    reductions = [func for func, definition in roots.items() if definition.reduces]
+    held = {
+        s for func in reductions if roots[func].wants_rows for s in reads[func] if sizes.count(s.axes) == points[func]
+    }
+    for func in reductions:
+        roots[func].wants_rows |= not held.isdisjoint(reads[func])

@@ -31,7 +31,7 @@ class Definition:
     bodies: tuple[Value, ...]
     origins: dict[Origin, None]
     reduces: bool
-    is_revisited: bool = False  # some root with more points waits for it
+    wants_rows: bool = False  # it is best computed in a kernel that holds whole rows
 
 
 def reads_in(bodies: tuple[Value, ...]) -> list[Read]:

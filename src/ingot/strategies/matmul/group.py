@@ -40,6 +40,7 @@ class Matmuls:
         self.batch, self.m, self.n = (self._axes(role) for role in (Role.BATCH, Role.M, Role.N))
         self.dtype = self.products[0].left.dtype
         self.line = SWIZZLE_BYTES // self.dtype.size  # also the length of K in one slot of the ring
+        self._operands: dict[Product, tuple[Operand, Operand]] = {}
         own = {each.func for each in self.products}
         self.epilogue = [func for func in fusion.funcs if func not in own and set(domain(func)) == set(self.results)]
         self.reductions = [func for func in self.epilogue if isinstance(func, Reduce)]
@@ -51,7 +52,10 @@ class Matmuls:
         return product(axis.extent for axis in axes)
 
     def operands_of(self, each: Product) -> tuple[Operand, Operand]:
-        return self._operand(each.left, Role.M, each.func.reduced), self._operand(each.right, Role.N, each.func.reduced)
+        if each not in self._operands:
+            summed = each.func.reduced
+            self._operands[each] = self._operand(each.left, Role.M, summed), self._operand(each.right, Role.N, summed)
+        return self._operands[each]
 
     @cached_property
     def operands(self) -> list[Operand]:

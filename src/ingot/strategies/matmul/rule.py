@@ -37,13 +37,15 @@ TINY = 32  # results: so few are an ordinary reduction
 
 def recipes(fusion: Fusion, gpu: Gpu) -> list[Recipe]:
     """The most promising first. There are none if the fusion is no job for tensor cores."""
-    found = products(fusion.funcs)
-    if not found:
-        return []
-    others = [func for func in fusion.funcs if isinstance(func, Reduce) and func is not found[0].func]
-    if count(found[0].func.axes) <= TINY and not others:
+    if not _is_tiled(fusion):
         return []
     return [Recipe(tensor_cores, **asdict(form)) for _, form in _ranked(fusion, gpu)[:MOST_RECIPES]]
+
+
+def _is_tiled(fusion: Fusion) -> bool:
+    found = products(fusion.funcs)
+    reductions = sum(isinstance(func, Reduce) for func in fusion.funcs)
+    return bool(found) and (count(found[0].func.axes) > TINY or reductions > 1)
 
 
 def beats_library(fusion: Fusion, gpu: Gpu, plain: bool, aligned: bool) -> bool:
@@ -62,8 +64,10 @@ def beats_library(fusion: Fusion, gpu: Gpu, plain: bool, aligned: bool) -> bool:
     if not plain:
         fetched = sum(count(operand.value.leaves) * group.dtype.size for operand in group.operands)
         library += LAUNCH + abs(traffic - fetched + len(group.products) * results * group.dtype.size) / MEMORY_RATE
-    ours = _ranked(fusion, gpu)[0][0] if recipes(fusion, gpu) else LAUNCH + 1.5 * traffic / MEMORY_RATE
-    return (not plain or not aligned) and ours * LEAST_GAIN < library
+    if plain and aligned:
+        return False
+    ours = _ranked(fusion, gpu)[0][0] if _is_tiled(fusion) else LAUNCH + 1.5 * traffic / MEMORY_RATE
+    return ours * LEAST_GAIN < library
 
 
 def _ranked(fusion: Fusion, gpu: Gpu) -> list[tuple[float, Form]]:
