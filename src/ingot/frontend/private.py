@@ -35,7 +35,7 @@ def trace_autograd(
     forward: Compiler,
     backward: Compiler,
 ) -> Callable[..., Any]:
-    """`edit_joint` takes the graph of the forward and the backward, and the forward's outputs, before they are split."""
+    """`edit_joint` takes the joint graph and the forward's outputs, before the backward is split off."""
 
     def partition(joint: torch.fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any) -> Any:
         joint.graph.eliminate_dead_code()

@@ -82,7 +82,9 @@ def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> 
         reads |= {result: read(funcs[-1], kept, at) for at, result in enumerate(results[member.func])}
 
     outputs: list[Output] = []
-    for batch in _batches(writes, group):
+    products = product_roles(group, machine)
+    whole = next((member.kept for member in group.members if member.func in products), frozenset(group.axes))
+    for batch in _batches(writes, whole):
         axes = axes_among(batch[0][0].kept)
         bodies = rewrite([results[member.func][part] for member, part in batch], indices=renaming, replace=reads)
         name = f"result{len(funcs)}"
@@ -98,7 +100,7 @@ def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> 
     return Extracted(fusion, tuple(buffers), origins)
 
 
-def _batches(writes: list[tuple[Member, int]], group: Group) -> list[list[tuple[Member, int]]]:
+def _batches(writes: list[tuple[Member, int]], whole: frozenset[Var]) -> list[list[tuple[Member, int]]]:
     """Each new tensor of full size alone, and then the rest together, by their axes.
 
     An update in place may need what another overwrites, and a value for each row belongs to the launch that ends its
@@ -107,7 +109,7 @@ def _batches(writes: list[tuple[Member, int]], group: Group) -> list[list[tuple[
     alone: list[list[tuple[Member, int]]] = []
     together: dict[frozenset[Var], list[tuple[Member, int]]] = {}
     for member, part in writes:
-        if member.destination is None and len(member.kept) == len(group.axes):
+        if member.destination is None and member.kept == whole:
             alone.append([(member, part)])
         else:
             together.setdefault(member.kept, []).append((member, part))

@@ -19,14 +19,15 @@ from ingot.strategies.matmul.scheduler import Form, chain_sums, tensor_cores
 from ingot.strategies.problem import Problem, count
 from ingot.strategies.recipe import Recipe
 
-TENSOR_RATE = 5.9e6  # 16-bit FLOPs of one processor
-CACHE_RATE = 66e3  # bytes from L2 to one processor, while all are busy
+TENSOR_RATE = 6.3e6  # 16-bit FLOPs of one processor
+CACHE_RATE = 80e3  # bytes from L2 to one processor, while all are busy
 LONE_CACHE_RATE = 90e3
 COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
-LANE_RATE = 170e3  # scalar instructions of one processor's epilogue
+LANE_RATE = 220e3  # scalar instructions of one processor's epilogue
 MEMORY_RATE = 2.8e6  # bytes, for the whole card
+EXPOSED = 0.6  # of a ping-pong epilogue, since the other warp group's products slow down under it
 LAUNCH = 2.0
-LIBRARY_SHARE = 0.93  # of the tensor cores' rate that the library reaches on aligned shapes
+LIBRARY_SHARE = 0.95  # of the tensor cores' rate that the library reaches on aligned shapes
 UNALIGNED_SHARE = 0.25  # of its own speed, on others
 LEAST_GAIN = 1.04
 SIGNAL_BYTES = 256
@@ -130,7 +131,9 @@ def _busy_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
     # An instruction also reads its 64 rows from shared memory, which holds up a narrow one.
     width = form.columns * (len(group.products) if len(group.operands) < 2 * len(group.products) else 1)
     flops = sum(2 * form.rows * form.columns * length(each.func.reduced) for each in group.products)
-    tensor = flops * size / 2 / TENSOR_RATE * max(1 + 8 / width, (64 + width) / (1.4 * width))
+    tensor = flops * size / 2 / TENSOR_RATE * max(0.97 + 8 / width, (64 + width) / (1.4 * width))
+    # Filling the ring competes with those reads, and a small tile fills more for the same work.
+    tensor *= 0.7 + 0.3 * max(1, (1 / form.rows + 1 / width) / (1 / 128 + 1 / 256))
     rate = min(LONE_CACHE_RATE, CACHE_RATE * gpu.processors / min(tiles, gpu.processors))
     fetch = sum(
         (form.rows if o.role is Role.M else form.columns / form.cluster)
@@ -139,10 +142,10 @@ def _busy_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
         / (rate if o.in_bulk and gpu.is_hopper else COMPUTED_RATE)
         for o in group.operands
     )
-    main = (max(tensor, fetch) + 0.05 * min(tensor, fetch)) * (1 + 0.1 * max(0, 4 - form.slots))
+    main = max(tensor, fetch) * (1 + 0.1 * max(0, 4 - form.slots) + 0.01 * (form.cluster - 1))
     unfetched = len(group.whole_inputs) - len(group.prefetchable) * form.prefetch
     cost = group.epilogue_cost / 2 + 3 * len(group.outputs) + 12 * unfetched + 2 * (form.passes - 1)
     epilogue = 0.3 + form.rows * form.columns * cost / LANE_RATE * (2 if form.groups == 1 else 1)
     if not form.ping_pong:
         return turns * (main + epilogue)
-    return turns * max(main, epilogue, (main + 1.6 * epilogue) / 2) + min(main, 1.6 * epilogue)
+    return turns * (max(main, epilogue) + EXPOSED * min(main, epilogue)) + epilogue
