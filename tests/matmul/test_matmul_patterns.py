@@ -16,6 +16,10 @@ def swiglu_of_one_weight(x, w):
     return F.silu(gate) * up
 
 
+def project(x, q, k, v, bias):
+    return F.linear(x, q, bias), F.linear(x, k), F.linear(x, v).relu()
+
+
 def with_bias_gradient(a, b):
     y = (a @ b).relu()
     return y, y.sum(0)
@@ -33,6 +37,8 @@ PATTERNS = {
     "baddbmm": (torch.baddbmm, 1, (2, M, N), (2, M, K), (2, K, N)),
     "permuted_einsum": (lambda x, w: torch.einsum("bsk,nk->sbn", x, w).contiguous(), 1, (3, 24, K), (N, K)),
     "chunked_weight": (swiglu_of_one_weight, 2, (M, K), (2 * N, K)),
+    "unequal_qkv": (project, 6, (M, K), (4 * N, K), (N, K), (N, K), (4 * N,)),
+    "widths_with_a_common_part": (project, 7, (M, K), (72, K), (48, K), (48, K), (72,)),
     "cast_weight": (lambda x, w: F.linear(x, w.to(torch.int8).to(x.dtype)), 1, (M, K), (N, K)),
 }
 PLACES = [("cpu", "sm_90a"), *(pytest.param("cuda", target, marks=pytest.mark.gpu) for target in ("auto", "sm_80"))]

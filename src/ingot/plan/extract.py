@@ -17,7 +17,7 @@ from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Read, Temp, Value, load, read
 from ingot.plan.group import Access, Group, Member
 from ingot.plan.legality import Frame, frame_of
-from ingot.plan.products import product_roles
+from ingot.plan.products import product_roles, with_equal_products
 from ingot.plan.sizes import Sizes
 
 Part = tuple[Func, int]
@@ -32,6 +32,7 @@ class Extracted:
 
 
 def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> Extracted:
+    group = with_equal_products(group, machine)
     buffers: dict[Part, Buffer] = {}
 
     def buffer_of(func: Func, part: int, role: str) -> Buffer:
@@ -62,7 +63,9 @@ def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> 
             bodies = twins[key]
         results[func] = bodies
 
-    writes = [(m, part) for m in group.members for part in range(len(m.func.dtypes)) if (m.func, part) in stored]
+    writes = [
+        (m, part) for m in group.members for part in range(len(m.func.dtypes)) if (m.whole or m.func, part) in stored
+    ]
     roots = [body for bodies in elements.values() for body in bodies] + [results[m.func][part] for m, part in writes]
     indexing = [part for value in walk(roots) for part in value.indexing] + [m.write.address for m, _ in writes]
     renaming, final = _canonical_axes(group, indexing, [member for member, _ in writes], sizes, machine)
@@ -92,7 +95,7 @@ def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> 
             Bundle(name=name, axes=axes, parts=bodies) if batch[1:] else Map(name=name, axes=axes, body=bodies[0])
         )
         for at, (member, part) in enumerate(batch):
-            buffer = buffer_of(member.destination or member.func, part, "out")
+            buffer = buffer_of(member.destination or member.whole or member.func, part, "out")
             outputs.append(Output(funcs[-1], at, buffer, member.write.address.substitute(renaming)))
 
     origins = tuple(dict.fromkeys(origin for member in group.members for origin in member.definition.origins))

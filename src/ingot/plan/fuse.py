@@ -8,6 +8,7 @@ from ingot.ir.machine import Cpu, Machine
 from ingot.plan.group import Group, align
 from ingot.plan.legality import objections
 from ingot.plan.order import Order
+from ingot.plan.products import product_roles
 from ingot.plan.sizes import Sizes
 
 Node = Group | Call | Bind
@@ -80,7 +81,9 @@ class Fuser:
             for at, first in enumerate(users):
                 for second in users[at + 1 : at + 1 + NEAREST_SIBLINGS]:
                     shared = min(self._bytes(first, func), self._bytes(second, func))
-                    if shared >= LEAST_SHARED * min(self.sizes.count(first.axes), self.sizes.count(second.axes)):
+                    least = LEAST_SHARED * min(self.sizes.count(first.axes), self.sizes.count(second.axes))
+                    machine = self.machine_of(first.device)
+                    if shared >= least or (product_roles(first, machine) and product_roles(second, machine)):
                         yield shared, first.members[0].func, second.members[0].func
 
     def _bytes(self, group: Group, func: Func) -> int:

@@ -11,11 +11,12 @@ Equal strides into `mean` and `x` pair the axes off, which splits `r` into (c % 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ingot.index import ONE, ZERO, Binary, Expr, FloorDiv, Mod, Symbol, Var, dot, exact_quotient, stride_of
+from ingot.index import ONE, ZERO, Binary, Expr, FloorDiv, Mod, Symbol, Var, as_expr, dot, exact_quotient, stride_of
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import domain
 from ingot.plan.roots import Definition, reads_in
@@ -38,6 +39,7 @@ class Member:
     reads: tuple[Access, ...]
     write: Access
     destination: Func | None  # the input that it overwrites
+    whole: Func | None = None  # the root that it is a piece of
 
     @cached_property
     def axes(self) -> frozenset[Var]:
@@ -140,7 +142,25 @@ def align(first: Group, second: Group, shared: list[Func]) -> tuple[Group, Group
         if axis not in first.axes and (twin := next((a for a in spare if a.extent is axis.extent), None)) is not None:
             pairs[axis] = twin
             spare.remove(twin)
-    return first, second.moved(pairs)
+    second = second.moved(pairs)
+    if all(any(m.definition.reduces for m in g.members) for g in (first, second)) and (
+        cuts := _common_width(first, second)
+    ):
+        return first.moved(cuts), second.moved(cuts)
+    return first, second
+
+
+def _common_width(first: Group, second: Group) -> Placement:
+    """Cuts the one axis that each group's results have to themselves into pieces of one width."""
+    own = [
+        [axis for axis in a.axes if axis not in b.axes and all(axis in member.kept for member in a.members)]
+        for a, b in ((first, second), (second, first))
+    ]
+    if [len(axes) for axes in own] != [1, 1] or None in (extents := [axes[0].extent.constant for axes in own]):
+        return {}
+    width = as_expr(math.gcd(*(extent or 1 for extent in extents)))
+    inner = Var(f"{own[0][0].name}_1", width)
+    return {axis: Var(f"{axis.name}_0", axis.extent // width) * width + inner for (axis,) in own}
 
 
 def _next_match(first: Group, second: Group, here: Expr, there: Expr) -> Placement:

@@ -51,8 +51,7 @@ def unprofitable(
                 traced = {symbol: ZERO + Sizes(plan.hints).of(symbol) for symbol in launch.fusion.symbols}
                 aligned = all(is_aligned(view) for call in inside for view in call.args[-2:])
                 computed = any(_is_prologue(call, at, "auto", Sizes(plan.hints)) for call in inside for at in (-2, -1))
-                plain = len(inside) == 1 and launch.origins[-1] in calls and not computed
-                verdicts[key] = beats_library(specialise(launch.fusion, traced, ()), machine, plain, aligned)
+                verdicts[key] = beats_library(specialise(launch.fusion, traced, ()), machine, computed, aligned)
             losers |= set() if verdicts[key] else inside
     return losers
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from ingot.index import Var
+from ingot.index import ONE, Var, stride_of
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.machine import Cpu, Machine
 from ingot.plan.group import Group
+from ingot.plan.pieces import MOST_PIECES, in_pieces
 from ingot.plan.roots import Definition, reads_in
 from ingot.plan.sizes import Sizes
 from ingot.schedule.roles import factors, sides
@@ -29,12 +30,24 @@ def product_roles(group: Group, machine: Machine) -> dict[Func, frozenset[frozen
     return roles
 
 
+def with_equal_products(group: Group, machine: Machine) -> Group:
+    roles = product_roles(group, machine)
+    return in_pieces(group, [member for member in group.members if member.func in roles]) if roles else group
+
+
 def product_objections(group: Group, machine: Machine) -> Iterator[str]:
+    count = len(product_roles(group, machine))
+    group = with_equal_products(group, machine)
     roles = product_roles(group, machine)
     products = [member for member in group.members if member.func in roles]
     others = [member for member in group.members if member.func not in roles]
     results, own = products[0].kept, {member.func for member in group.members}
-    if len(products) > MOST_PRODUCTS:
+    if len(products) < count:
+        yield "their widths have no common part"
+        return
+    # Narrow tiles need operands that are contiguous along K.
+    narrow = all(any(stride_of(a.address, k) is ONE for k in m.axes - m.kept) for m in products for a in m.reads)
+    if len(products) > (MOST_PIECES if narrow else MOST_PRODUCTS):
         yield "their accumulators would not fit in registers"
     for member in products:
         if member.kept != results or roles[member.func] != roles[products[0].func]:

@@ -9,7 +9,7 @@ from ingot.ir.fusion import Fusion, Output, domain
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import walk
-from ingot.ir.values import Load, Value
+from ingot.ir.values import Apply, Load, Value
 from ingot.schedule.roles import Product, Role, before_tf32, products
 from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
@@ -116,6 +116,16 @@ class Matmuls:
             if load.dtype.size == 2 and load.mask is ALWAYS and not load.loaded and self.lies_along_n(load.index)
             if load.buffer not in self.fusion.updated
         ]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each product is only rounded and stored, perhaps with a bias, as the library can do too."""
+        ops = [value.op for value in self.epilogue_values if isinstance(value, Apply)]
+        apart = len(self.outputs) == len(self.epilogue) == len(self.products)
+        rounded = all(out.buffer.dtype is self.dtype and self.lies_along_n(out.address) for out in self.outputs)
+        return (
+            apart and rounded and not self.whole_inputs and ops == ["add"] * len(ops) and len(ops) <= len(self.products)
+        )
 
     @cached_property
     def epilogue_cost(self) -> int:

@@ -20,7 +20,7 @@ from ingot.strategies.problem import Problem, count
 from ingot.strategies.recipe import Recipe
 
 TENSOR_RATE = 6.3e6  # 16-bit FLOPs of one processor
-CACHE_RATE = 80e3  # bytes from L2 to one processor, while all are busy
+CACHE_RATE = 88e3  # bytes from L2 to one processor, while all are busy
 LONE_CACHE_RATE = 90e3
 COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
 LANE_RATE = 220e3  # scalar instructions of one processor's epilogue
@@ -49,12 +49,12 @@ def _is_tiled(fusion: Fusion) -> bool:
     return bool(found) and (count(found[0].func.axes) > TINY or reductions > 1)
 
 
-def beats_library(fusion: Fusion, gpu: Gpu, plain: bool, aligned: bool) -> bool:
-    """`plain` says that the library would need no other kernel, and `aligned` that its operands would be aligned."""
+def beats_library(fusion: Fusion, gpu: Gpu, computed: bool, aligned: bool) -> bool:
+    """`computed` says that the library would need an operand stored first, and `aligned` that they are aligned."""
     if not products(fusion.funcs):
         return False
     group, problem = Matmuls(fusion), Problem(fusion)
-    traffic = sum(access.bytes for access in problem.accesses)
+    plain, traffic = group.is_plain and not computed, sum(access.bytes for access in problem.accesses)
     aligned &= group.extent(group.n).divisor * group.dtype.size % 16 == 0
     rate = TENSOR_RATE * gpu.processors * 2 / group.dtype.size * LIBRARY_SHARE
     results, library = count(group.results), 0.0
@@ -144,7 +144,7 @@ def _busy_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
     )
     main = max(tensor, fetch) * (1 + 0.1 * max(0, 4 - form.slots) + 0.01 * (form.cluster - 1))
     unfetched = len(group.whole_inputs) - len(group.prefetchable) * form.prefetch
-    cost = group.epilogue_cost / 2 + 3 * len(group.outputs) + 12 * unfetched + 2 * (form.passes - 1)
+    cost = group.epilogue_cost / 2 + 3 * len(group.outputs) + 21 * unfetched + 2 * (form.passes - 1)
     epilogue = 0.3 + form.rows * form.columns * cost / LANE_RATE * (2 if form.groups == 1 else 1)
     if not form.ping_pong:
         return turns * (main + epilogue)
