@@ -31,7 +31,7 @@ def pairs(values, dtype):
 
 def test_every_rule_names_an_op():
     for name in RULES:
-        op = torch.ops if name.startswith("prims.") else torch.ops.aten
+        op = torch.ops if name.startswith(("prims.", "ingot.")) else torch.ops.aten
         for part in name.split("."):
             op = getattr(op, part)
 
