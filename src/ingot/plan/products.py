@@ -1,12 +1,15 @@
 """What may share a kernel with matrix products: siblings over the same tile of results, and their epilogue."""
 
 from collections.abc import Iterator
+from itertools import permutations
 
-from ingot.index import ONE, Var, stride_of
+from ingot.index import ONE, Var, dot, stride_of
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.machine import Cpu, Machine
-from ingot.plan.group import Group
+from ingot.ir.rewrite import rewrite, walk
+from ingot.ir.values import Read, Temp, Value
+from ingot.plan.group import Group, Member
 from ingot.plan.pieces import MOST_PIECES, in_pieces
 from ingot.plan.roots import Definition, reads_in
 from ingot.plan.sizes import Sizes
@@ -59,6 +62,8 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
         yield "their operands differ in type"
     if any(a != b and a & b for _, a in operands for _, b in operands):
         yield "they share only some of their summed axes"
+    if len(products) > 1 and _operands_nest(products):
+        yield "an operand of one is computed from an operand of another, which only the tensor cores could read"
     kept = {member.kept for member in others if member.kept != results}
     late: set[Func] = set()
     for member in others:
@@ -78,6 +83,24 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
     ]
     if len(whole) > MOST_WHOLE_TENSORS:
         yield "the epilogue would move more than the tensor cores can hide"
+
+
+def _operands_nest(products: list[Member]) -> bool:
+    """Whether one operand is part of another, as `x` is of `2 * x`. Reads are the same if their addresses are."""
+    loads: dict[object, Value] = {}
+
+    def by_address(_: Value, value: Value) -> Value:
+        if not isinstance(value, Read):
+            return value
+        key = value.func, value.part, dot(value.indices, value.func.layout), value.mask
+        return loads.setdefault(key, Temp(f"load{len(loads)}", value.dtype))
+
+    operands: set[tuple[Value, frozenset[Var]]] = set()
+    for member in products:
+        assert isinstance(member.func, Reduce)
+        pair = factors(member.func.combiner, member.definition.bodies) or ()
+        operands |= {(side, member.axes - member.kept) for side in rewrite(pair, by_address, member.placement)}
+    return any(inner in walk([outer]) for (inner, _), (outer, _) in permutations(operands, 2))
 
 
 def mark_row_work(roots: dict[Func, Definition], sizes: Sizes) -> None:

@@ -7,7 +7,7 @@ from ingot.index import Var
 from ingot.ir.machine import WARP, Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
-from ingot.strategies.common import bind, finish_in_second_launch, merged, split, whole_stages
+from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
@@ -99,5 +99,6 @@ def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], p
     deep = clamp(power_of_two_above(count(pieces) / 4), 1, 64)
     block, x = split(total, merged(total, results), min(max(8, 256 // deep), power_of_two_above(count(results))))
     step, y = split(total, merged(total, pieces), deep)
-    bind(total, {block: "block.x", x: "thread.x", step: "unroll" if count([step]) <= 32 else "serial", y: "thread.y"})
+    steps = {fixed(total, step): "unroll"} if count([step]) <= 32 else {step: "serial"}
+    bind(total, {block: "block.x", x: "thread.x"} | steps | {y: "thread.y"})
     s.transform_like(total, stages)

@@ -99,7 +99,8 @@ def _forms(group: Matmuls, gpu: Gpu, live: int, turned: bool) -> Iterator[Form]:
         held = rows // (1 if ping_pong else groups) * columns * live // 128
         whole_lines = columns % 64 == 0 or along_k
         shares = cluster == 1 or (in_bulk and (along_k or columns % (64 * cluster) == 0))
-        if held <= registers and whole_lines and shares:
+        in_step = not (ping_pong and group.fusion.updated)  # an update in place has a barrier for all warp groups
+        if held <= registers and whole_lines and shares and in_step:
             yield Form(rows, columns, groups, ping_pong, cluster, turned=turned)
 
 

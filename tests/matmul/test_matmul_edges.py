@@ -1,0 +1,83 @@
+"""Programs at the edges of what may share a kernel with a matmul."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from matmul_cases import assert_right, precision
+from torch.utils._pytree import tree_leaves
+
+from ingot import strategies
+from ingot.lower import lower
+
+M, N, K = 40, 48, 24
+
+
+def tensors(*shapes, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    return [(torch.randn(shape) * shape[-1] ** -0.25).to(dtype) for shape in shapes]
+
+
+def compiled(f, dynamic=False, matmul="ingot"):
+    torch.compiler.reset()
+    return torch.compile(f, backend="ingot", dynamic=dynamic, options={"target": "sm_90a", "matmul": matmul})
+
+
+PROGRAMS = {
+    "operand_within_operand": (lambda a, b, c: (a @ b) * ((a * 2) @ c), (M, K), (K, N), (K, N)),
+    "weight_within_weight": (lambda a, b, c: a @ b + c @ (b * 2), (M, K), (K, N), (M, K)),
+    "one_column_for_two_depths": (
+        lambda a, b, c: a.expand(M, K) @ b + a.expand(M, 16) @ c,
+        *((M, 1), (K, N), (16, N)),
+    ),
+    "same_operand_both_sides": (lambda a, b: a @ b.T + b @ a.T, (M, K), (M, K)),
+    "result_returned_and_multiplied": (lambda a, b, c: ((y := a @ b), y @ c), (M, K), (K, 35), (35, 19)),
+    "padded_operand_returned": (lambda a, b: ((y := a * 2) @ b, y.view(-1)[3:]), (70, 35), (35, 67)),
+    "three_chunks": (lambda v, a, b: torch.addcmul(*torch.addmm(v, a, b).chunk(3, 1)), (N,), (M, K), (K, N)),
+    "no_depth": (lambda v, a, b: torch.addmm(v, a[:, :0], b[:0]).relu(), (N,), (M, K), (K, N)),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_agrees_with_eager(name):
+    f, *shapes = PROGRAMS[name]
+    args = tensors(*shapes)
+    assert_right(compiled(f)(*args), f, args)
+
+
+@pytest.mark.parametrize("matmul", ["auto", "ingot"])
+def test_an_epilogue_can_reduce_a_symbolic_axis(matmul):
+    def f(a, b):
+        return (a @ b).relu().sum(1)
+
+    run = compiled(f, dynamic=True, matmul=matmul)
+    for batch, rows in ((3, M), (2, 137)):
+        args = tensors((batch, rows, K), (batch, K, N))
+        assert_right(run(*args), f, args)
+
+
+def test_training_with_odd_sizes_gives_eagers_gradients():
+    def gradients(f, x, w, b, v):
+        return torch.autograd.grad(f(x, w, b, v).sum(), (x, w, b, v))
+
+    def mlp(x, w, b, v):
+        return F.linear(F.gelu(F.linear(x, w, b)), v)
+
+    args = [each.requires_grad_() for each in tensors((23, 19), (77, 19), (77,), (67, 77))]
+    assert_right(gradients(compiled(mlp), *args), lambda *args: gradients(mlp, *args), args)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_form_on_offer_can_update_in_place(steering, dtype):
+    def f(a, b, r):
+        y = (a @ b).tanh() * r
+        return y, r.add_(y)
+
+    a, b, r = tensors((M, 35), (35, N), (M, N), dtype=dtype)
+    with precision("high"):
+        got = compiled(f)(a, b, updated := r.clone())
+    assert tree_leaves(got)[1] is updated
+    assert_right(got, lambda a, b, r: f(a, b, r.clone()), (a, b, r))
+    (schedule,) = steering.schedules
+    assert schedule.fusion.updated
+    for recipe in strategies.recipes(schedule.fusion, schedule.machine):
+        assert lower(recipe.schedule(schedule.fusion, schedule.machine)).kernels
