@@ -63,7 +63,8 @@ def mul(site: Site, a: Operand, b: Operand) -> View:
 @lowers("div", "true_divide")
 def div(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None) -> View:
     def body(position: Position) -> Scalar:
-        x, y = _operand(site, a, position), _operand(site, b, position, scales=True)
+        # A dividend is rounded to the result's type wherever it comes from.
+        x, y = element(a, position, site.dtype).widen(), _operand(site, b, position, scales=True)
         if rounding_mode == "floor":
             return _floor_divide(x, _divisor(site, y))
         if not x.dtype.is_float:
