@@ -29,6 +29,15 @@ PROGRAMS = {
         lambda a, b, c: a.expand(M, K) @ b + a.expand(M, 16) @ c,
         *((M, 1), (K, N), (16, N)),
     ),
+    "narrow_sibling": (
+        lambda a, b, c: ((a @ b.T).relu(), (a @ c.T).unflatten(1, (3, 4)).mT * 2),
+        (4, K),
+        (4, K),
+        (12, K),
+    ),
+    "siblings_without_a_common_width": (lambda a, b, c: (a @ b.T, a @ c.T), (M, K), (3, K), (4, K)),
+    "piece_of_padding": (lambda a, b, c: (a @ b.T, a @ F.pad(c, (0, 0, 0, 16)).T), (M, K), (16, K), (16, K)),
+    "terms_returned_too": (lambda a, b: ((terms := a[:, None] * b), terms.sum(-1)), (12, K), (16, K)),
     "same_operand_both_sides": (lambda a, b: a @ b.T + b @ a.T, (M, K), (M, K)),
     "result_returned_and_multiplied": (lambda a, b, c: ((y := a @ b), y @ c), (M, K), (K, 35), (35, 19)),
     "padded_operand_returned": (lambda a, b: ((y := a * 2) @ b, y.view(-1)[3:]), (70, 35), (35, 67)),
@@ -41,6 +50,16 @@ PROGRAMS = {
 def test_a_program_agrees_with_eager(name):
     f, *shapes = PROGRAMS[name]
     args = tensors(*shapes)
+    assert_right(compiled(f)(*args), f, args)
+
+
+def test_an_argument_can_repeat_one_row():
+    def f(a, b, c):
+        y = (a @ c) * (b @ c)
+        return y, (a @ c).relu().sum(0)
+
+    row, b, c = tensors((1, K), (M, K), (K, N))
+    args = row.expand(M, K), b, c
     assert_right(compiled(f)(*args), f, args)
 
 

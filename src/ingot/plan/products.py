@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from itertools import permutations
 
-from ingot.index import ONE, Var, dot, stride_of
+from ingot.index import ONE, Var, dot, span, stride_of
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.machine import Cpu, Machine
+from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
-from ingot.ir.values import Read, Temp, Value
+from ingot.ir.values import Read, Value, load
 from ingot.plan.group import Group, Member
 from ingot.plan.pieces import MOST_PIECES, in_pieces
 from ingot.plan.roots import Definition, reads_in
@@ -23,14 +24,29 @@ def product_roles(group: Group, machine: Machine) -> dict[Func, frozenset[frozen
     """For each product in a group, its M axes and its N axes, either way round."""
     roles: dict[Func, frozenset[frozenset[Var]]] = {}
     for member in () if isinstance(machine, Cpu) else group.members:
-        func, definition = member.func, member.definition
-        if isinstance(func, Reduce) and definition.reduces and (pair := factors(func.combiner, definition.bodies)):
-            left, right = (
-                {x for a in side.leaves if isinstance(a, Var) for x in member.placement[a].leaves} for side in pair
-            )
-            if all(own := sides(left, right, member.kept)):
-                roles[func] = frozenset(own)
+        if (pair := _operands(member)) and all(own := sides(pair[0].leaves, pair[1].leaves, member.kept)):
+            roles[member.func] = frozenset(own)
     return roles
+
+
+def _operands(member: Member) -> tuple[Value, ...]:
+    """The two factors of a sum as its kernel will see them: over the frame's axes, and with reads as addresses.
+
+    An axis can vanish on the way, under a stride of zero or in a piece that is all padding.
+    """
+    func, bodies = member.func, member.definition.bodies
+    if not (isinstance(func, Reduce) and member.definition.reduces and factors(func.combiner, bodies)):
+        return ()
+
+    def by_address(_: Value, value: Value) -> Value:
+        if not isinstance(value, Read):
+            return value
+        source = value.func
+        size = span(source.shape, source.layout)
+        buffer = Buffer(f"{id(source)}.{value.part}", value.dtype, size, Memory.GLOBAL, ALIGNED)
+        return load(buffer, dot(value.indices, source.layout), value.mask)
+
+    return factors(func.combiner, rewrite(bodies, by_address, member.placement)) or ()
 
 
 def with_equal_products(group: Group, machine: Machine) -> Group:
@@ -44,10 +60,10 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
     roles = product_roles(group, machine)
     products = [member for member in group.members if member.func in roles]
     others = [member for member in group.members if member.func not in roles]
-    results, own = products[0].kept, {member.func for member in group.members}
     if len(products) < count:
         yield "their widths have no common part"
         return
+    results, own = products[0].kept, {member.func for member in group.members}
     # Narrow tiles need operands that are contiguous along K.
     narrow = all(any(stride_of(a.address, k) is ONE for k in m.axes - m.kept) for m in products for a in m.reads)
     if len(products) > (MOST_PIECES if narrow else MOST_PRODUCTS):
@@ -58,7 +74,7 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
         if any(access.func in own for access in member.reads):
             yield f"`{member.func}` needs whole rows of an operand, and the kernel would have one tile of it"
     operands = {(access.size, member.axes - results) for member in products for access in member.reads[:1]}
-    if len({factors(m.func.combiner, m.definition.bodies)[0].dtype for m in products}) > 1:  # type: ignore[attr-defined, index]
+    if len({_operands(member)[0].dtype for member in products}) > 1:
         yield "their operands differ in type"
     if any(a != b and a & b for _, a in operands for _, b in operands):
         yield "they share only some of their summed axes"
@@ -86,20 +102,8 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
 
 
 def _operands_nest(products: list[Member]) -> bool:
-    """Whether one operand is part of another, as `x` is of `2 * x`. Reads are the same if their addresses are."""
-    loads: dict[object, Value] = {}
-
-    def by_address(_: Value, value: Value) -> Value:
-        if not isinstance(value, Read):
-            return value
-        key = value.func, value.part, dot(value.indices, value.func.layout), value.mask
-        return loads.setdefault(key, Temp(f"load{len(loads)}", value.dtype))
-
-    operands: set[tuple[Value, frozenset[Var]]] = set()
-    for member in products:
-        assert isinstance(member.func, Reduce)
-        pair = factors(member.func.combiner, member.definition.bodies) or ()
-        operands |= {(side, member.axes - member.kept) for side in rewrite(pair, by_address, member.placement)}
+    """Whether one operand is part of another, as `x` is of `2 * x`."""
+    operands = {(side, member.axes - member.kept) for member in products for side in _operands(member)}
     return any(inner in walk([outer]) for (inner, _), (outer, _) in permutations(operands, 2))
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import product
 
 from ingot.ir.funcs import Reduce
-from ingot.ir.fusion import Fusion
+from ingot.ir.fusion import Fusion, domain
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.machine import Gpu
 from ingot.schedule import Schedule
@@ -44,9 +44,11 @@ def recipes(fusion: Fusion, gpu: Gpu) -> list[Recipe]:
 
 
 def _is_tiled(fusion: Fusion) -> bool:
-    found = products(fusion.funcs)
-    reductions = sum(isinstance(func, Reduce) for func in fusion.funcs)
-    return bool(found) and (count(found[0].func.axes) > TINY or reductions > 1)
+    """Tensor cores show only the sums, so nothing else may range over K, as a Func that keeps the terms does."""
+    found = [each.func for each in products(fusion.funcs)]
+    if not found or any(not set(domain(func)) <= set(found[0].axes) for func in fusion.funcs if func not in found):
+        return False
+    return count(found[0].axes) > TINY or sum(isinstance(func, Reduce) for func in fusion.funcs) > 1
 
 
 def beats_library(fusion: Fusion, gpu: Gpu, computed: bool, aligned: bool) -> bool:
