@@ -7,7 +7,7 @@ PyTorch's core table changes from one release to the next.
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ _OTHERS = """
     trace upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
+_VIEW_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
 
 @cache
@@ -49,7 +50,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten._log_softmax_backward_data.default: log_softmax_backward,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.nll_loss2d_backward.default: nll_loss_backward,
+        **{op: partial(scatter_into_expanded, op) for op in _VIEW_SCATTERS},
     }
+
+
+def scatter_into_expanded(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The result has memory of its own, but torch 2.11 traces it with the base's strides of 0."""
+    if not any(isinstance(stride, int) and stride == 0 for stride in base.stride()):
+        return NotImplemented
+    return op(base.clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
 
 def _widened(x: Tensor) -> Tensor:
