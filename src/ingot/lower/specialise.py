@@ -103,7 +103,8 @@ def _boxes(stage: Stage, plain: Emitter) -> Boxes:
 
 class _Role(Emitter):
     def __init__(self, plain: Emitter, roles: Roles) -> None:
-        vars(self).update(vars(plain))
+        super().__init__(plain.schedule, plain.grid, plain.nest, plain.storage)
+        self.guards = plain.guards
         self.roles, self.ring = roles, roles.ring
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ingot.index import Var
-from ingot.ir.machine import WARP, Gpu
+from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
@@ -14,7 +14,6 @@ from ingot.strategies.recipe import Recipe
 THREADS = 256
 LEAST_TRIPS = 8  # that a thread of a split reduction makes
 BLOCKS_PER_PROCESSOR = 4
-REGISTERS = 1 << 16  # of one processor
 SPARE_REGISTERS = 24  # that a thread needs for addresses and for the values in flight
 
 
@@ -51,7 +50,7 @@ def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
     streamed = sum(access.buffer.dtype.size for access in loads if access in problem.heavy)
     for resident, unroll in ((4, 4), (3, 4), (3, 2)):
         registers = lanes * (state + kept + unroll * streamed) / 4 + SPARE_REGISTERS
-        if registers * THREADS * resident <= REGISTERS:
+        if registers * THREADS * resident <= REGISTER_FILE:
             return resident, unroll
     return 2, 4 if streamed <= 4 else 2
 

@@ -3,13 +3,13 @@
 import math
 
 from ingot.index import Var
-from ingot.ir.machine import WARP, Gpu
+from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
-from ingot.strategies.gpu.columns import REGISTERS, SPARE_REGISTERS, combine_partials
+from ingot.strategies.gpu.columns import SPARE_REGISTERS, combine_partials
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
@@ -69,7 +69,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
                 found.append(Recipe(rows_in_cluster, lanes=lanes, threads=threads, blocks=blocks))
     if revisits or vectors <= 4 * per_row:
         held = sum(_held_size(value) for value in _held(problem))
-        fit = [n for n in choices if held * vectors * lanes / n <= min(HELD_BYTES, 4 * REGISTERS * 0.6 / n)]
+        fit = [n for n in choices if held * vectors * lanes / n <= min(HELD_BYTES, 4 * REGISTER_FILE * 0.6 / n)]
         found += [shaped(Recipe(rows_in_registers, lanes=lanes), n) for n in fit if vectors * lanes <= 128 * n]
     # Rows that are read again should still be in the cache, so few of them are under way at once.
     threads = min(per_row, gpu.max_threads if revisits or rows < gpu.processors * 2 else 256)
@@ -83,7 +83,7 @@ def _crossing_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int) -> l
     loaded = sum(access.buffer.dtype.size for access in problem.heavy if access.value is not None)
     state = sum(dtype.size for func in problem.crossing for dtype in func.dtypes)
     registers = count(problem.columns) / per_row * (loaded + state) / 4 + SPARE_REGISTERS
-    resident = 4 if 4 * registers * per_row * per_block <= REGISTERS else 2
+    resident = 4 if 4 * registers * per_row * per_block <= REGISTER_FILE else 2
     groups = -(-count(problem.rows) // per_block)
     both = Recipe(rows_and_columns, lanes=lanes, per_row=per_row, per_block=per_block)
     return [both.but(blocks=n) for n in dict.fromkeys(min(gpu.processors * n, groups) for n in (resident, 2, 3, 4))]
