@@ -47,15 +47,18 @@ class Boxes:
         return corner, Place(self.shared.buffer, self.shared.index.substitute(values))
 
 
+def refuse_boxes(stage: Stage, reason: str, advice: str) -> NoReturn:
+    assert stage.tensorized is not None
+    stage.refuse(f"copy its loops from {stage.loops.index(stage.tensorized[1][0])} on in bulk", reason, advice)
+
+
 def find_boxes(
     stage: Stage, counters: dict[Var, Expr], buffer: Buffer, address: Expr, kept: Storage, rounds: bool = False
 ) -> Boxes:
     """`address` is in `buffer`, and `kept` holds the same elements in shared memory."""
 
     def refuse(reason: str) -> NoReturn:
-        stage.refuse(
-            f"copy its loops from {stage.loops.index(inner[0])} on in bulk", reason, "Leave it to ordinary loads"
-        )
+        refuse_boxes(stage, reason, "Change that, or leave out tensorize")
 
     assert stage.tensorized is not None
     inner = stage.tensorized[1]
@@ -103,7 +106,7 @@ def store_boxes(stage: Stage, counters: dict[Var, Expr], storage: dict[Stage, St
     is_output = [output.buffer.dtype for output in stage.outputs] == [source.dtype] and stage not in storage
     if not (is_copy and is_output):
         reason = "it must be pipelined, or else copy a stage to one output and be read by none"
-        stage.refuse("be copied in bulk", reason, "Use pipeline, or cache_write")
+        refuse_boxes(stage, reason, "Use pipeline, or cache_write")
     assert isinstance(source, Read)
     (output,) = stage.outputs
     boxes = find_boxes(stage, counters, output.buffer, output.address, storage[stage.schedule.stage_of(source.func)])

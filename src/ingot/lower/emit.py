@@ -11,11 +11,12 @@ from itertools import count
 from ingot.index import ALWAYS, ZERO, Expr, Predicate, Var, flatten, product, provably_within
 from ingot.ir.instructions import Place
 from ingot.ir.loops import Barrier, Block, Declare, LoopKind, Statement, Store
+from ingot.ir.machine import WARP
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Apply, Checked, Load, Read, Value, apply, cast, const, load, select, truth
 from ingot.lower import build
-from ingot.lower.boxes import store_boxes
+from ingot.lower.boxes import refuse_boxes, store_boxes
 from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
@@ -69,7 +70,8 @@ class Emitter:
                 path = self.nest.paths[Work(stage, Phase.COMPUTE)]
                 if len(works) > 1 or tuple(level.loop for level in path[path.index(item) :]) != stage.tensorized[1]:
                     reason = "those loops have been reordered since, or hold other work"
-                    stage.refuse(f"run loop {item.loop} as one instruction", reason, "Take tensorize last")
+                    advice = "Take tensorize last" + ", from a reduction loop on" * (stage.combiner is not None)
+                    stage.refuse(f"run loop {item.loop} as one instruction", reason, advice)
                 return stage
         return None
 
@@ -77,6 +79,9 @@ class Emitter:
         assert stage.tensorized is not None
         (name, inner), counters = stage.tensorized, self.nest.counters[stage]
         if name == "tma":
+            if int(self.grid.thread.extent) % WARP:
+                reason = f"whole warps wait for the copies, and a block would have {self.grid.thread.extent} threads"
+                refuse_boxes(stage, reason, f"Bind a multiple of {WARP} iterations to threads")
             return store_boxes(stage, counters, self.storage, self.grid.elect(stage, BLOCK_AXES + THREAD_AXES))
         first = Place(self._accumulators(stage)[0], self._slot(stage, counters | dict.fromkeys(inner, ZERO)))
         tile = Tile(stage, counters, first, self.grid, self.storage)
@@ -99,8 +104,8 @@ class Emitter:
 
     def _start(self, stage: Stage) -> Block:
         buffers = self._accumulators(stage)
-        if stage.initial and any(stage.is_parallel(loop) for loop in stage.reducing):
-            reason = "each thread that shares the reduction would count it"
+        if stage.initial and (bound := [n for n in stage.loops if n in stage.reducing and stage.is_parallel(n)]):
+            reason = f"each thread that shares reduction loop {bound[0]} would count it"
             stage.refuse("start from the value that it absorbed", reason, "Take the bound loops out with rfactor first")
 
         def fill(counters: dict[Var, Expr], at: Expr) -> Block:

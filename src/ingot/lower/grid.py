@@ -37,9 +37,8 @@ class Grid:
         for stage in (stage for stage in stages if PRODUCER in stage.bindings.values()):
             if not stage.slots or stage.tensorized or self.extents[PRODUCER] is not self.producer.extent:
                 reason = f"that takes a loop of {WARP_GROUP} in a pipelined stage that is not copied in bulk"
-                stage.refuse(
-                    f"bind a loop to {PRODUCER}", reason, "Use thread.x, or split the loop and pipeline the stage"
-                )
+                action = f"bind loop {[stage.bindings.get(loop) for loop in stage.loops].index(PRODUCER)} to {PRODUCER}"
+                stage.refuse(action, reason, "Use thread.x, or split the loop and pipeline the stage")
         if isinstance(machine, Gpu) and not 0 < self.thread.extent.hi <= machine.max_threads:
             axis = next(axis for axis in THREAD_AXES if axis in first)
             reason = f"a block would have {self.thread.extent} threads, and must have 1 to {machine.max_threads}"

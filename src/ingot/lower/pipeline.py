@@ -68,7 +68,8 @@ def _specialised(emitter: Emitter, ring: Ring) -> tuple[Block, Var]:
         ring.turns > 1 and threads > WARP_GROUP
     ):
         reason = "other stages exchange data among more threads than run in step"
-        next(iter(ring.stages.values()))[0].refuse("be pipelined", reason, "Keep each exchange within a warp group")
+        level, (stage, *_) = next(iter(ring.stages.items()))
+        stage.refuse(f"be pipelined along {level.loop}", reason, "Keep each exchange within a warp group")
     producer = _polished(emitter, roles.producer.emit(), roles.producer_thread)
     return roles.kernel_body(_polished(emitter, consumer, grid.thread), producer)
 

@@ -89,7 +89,8 @@ def _path(stage: Stage, nest: Nest, storage: dict[Stage, Storage]) -> tuple[Leve
         level.kind is not LoopKind.SERIAL or level.loop not in stage.loops for level in path[1:]
     ):
         reason = "it must share one or two plain loops of its own with all its readers"
-        stage.refuse("be pipelined", reason, "Compute it at the outer reduction loop of its reader")
+        place = f"at loop {len(stage.host[1]) - 1} of `{stage.host[0].name}`" if stage.host else "outside all loops"
+        stage.refuse(f"be pipelined {place}", reason, "Compute it at the outer reduction loop of its reader")
     return path
 
 
@@ -97,7 +98,8 @@ def _turn_loop(stage: Stage, grid: Grid) -> Var | None:
     bound = {axis: loop for loop, axis in stage.bindings.items() if axis in THREAD_AXES}
     if set(bound) - {"thread.w"} or (bound and grid.stride("thread.w") != WARP_GROUP):
         reason = "the producer's threads compute it, so of the consumers' axes it can only take turns by warp group"
-        stage.refuse("be pipelined", reason, 'Bind its threads to "producer"')
+        axis = min(set(bound) - {"thread.w"}, default="thread.w")
+        stage.refuse(f"be pipelined with loop {bound[axis]} on {axis}", reason, 'Bind its threads to "producer"')
     if int(grid.thread.extent) % WARP_GROUP:
         reason = f"its readers have {grid.thread.extent} threads, and not whole warp groups"
         stage.refuse("be pipelined", reason, f"Give them a multiple of {WARP_GROUP}")

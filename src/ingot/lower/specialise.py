@@ -13,9 +13,9 @@ from ingot.ir.loops import Barrier, Block, LoopKind, Move, Role, Specialise, sta
 from ingot.ir.machine import WARP, Gpu
 from ingot.ir.values import Load
 from ingot.lower import build
-from ingot.lower.boxes import Boxes, find_boxes
+from ingot.lower.boxes import Boxes, find_boxes, refuse_boxes
 from ingot.lower.emit import Emitter
-from ingot.lower.nest import Level, Work, works_in
+from ingot.lower.nest import Level, Phase, Work, works_in
 from ingot.lower.ring import Ring
 from ingot.lower.tensor_cores import stack
 from ingot.schedule import Stage
@@ -93,9 +93,14 @@ def _boxes(stage: Stage, plain: Emitter) -> Boxes:
     (value,) = stage.bodies
     source = before_tf32(value) or value
     if not isinstance(source, Load) or source.mask is not ALWAYS:
-        stage.refuse(
-            "be copied in bulk", "it computes or masks what it loads", 'Bind its threads to "producer" instead'
-        )
+        refuse_boxes(stage, "it computes or masks what it loads", 'Bind its threads to "producer" instead')
+    assert stage.tensorized is not None
+    path = plain.nest.paths[Work(stage, Phase.COMPUTE)]
+    in_slot = [level.loop for level in path[path.index(plain.storage[stage].level) + 1 :]]
+    for loop in stage.loops:
+        if loop.extent.constant != 1 and (loop in in_slot) != (loop in stage.tensorized[1]):
+            reason = f"they must be the loops of one slot, and {loop} is {'one too' if loop in in_slot else 'not'}"
+            refuse_boxes(stage, reason, "Tensorize from the first loop that it does not share with its readers")
     return find_boxes(
         stage, plain.nest.counters[stage], source.buffer, source.index, plain.storage[stage], source is not value
     )

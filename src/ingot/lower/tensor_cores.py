@@ -72,6 +72,7 @@ class Tile:
         ]:
             self._refuse("its loops over rows must lie outside those over columns")
         self._require_zero_tails(operands)
+        self._require_room(operands)
         self.row_tiles, self.column_tiles = (
             int(product(n.extent for n in loops)) for loops in (self.rows, self.columns)
         )
@@ -79,7 +80,8 @@ class Tile:
 
     def _refuse(self, reason: str) -> NoReturn:
         at = self.stage.loops.index(self.inner[0])
-        self.stage.refuse(f"run its loops from {at} on on tensor cores", reason, "See the lesson on matmuls")
+        advice = "Shape them as the lesson on matmuls does, or leave out tensorize"
+        self.stage.refuse(f"give tensor cores its loops from {at} on", reason, advice)
 
     def _reads(self) -> tuple[Read, ...]:
         stage, term = self.stage, unrounded(self.stage.bodies[0])
@@ -107,6 +109,16 @@ class Tile:
                         self._refuse(
                             f"loop {loop} is split raggedly, and `{kept.stage.name}` holds no zeros past its end"
                         )
+
+    def _require_room(self, operands: list[_Operand]) -> None:
+        """A ragged split of rows or columns must not lead the instruction past the end of an operand's tile."""
+        point = Point(self.stage, unwind(self.stage.history, self.counters))
+        ragged = [transform for transform in self.stage.history if transform.guard(point.values) is not ALWAYS]
+        for kept, indices in ((operand.storage, operand.access.indices) for operand in operands):
+            reached = {loop: kept.coordinate(loop, indices, point) for loop in kept.stored}
+            for loop in (loop for loop, at in reached.items() if at is not None and at.hi >= loop.extent.hi):
+                if any(transform not in kept.stage.history for transform in ragged):
+                    self._refuse(f"a ragged split runs past the end of loop {loop} of `{kept.stage.name}`")
 
     def _depends(self, operand: _Operand, loop: Var) -> bool:
         probe = Var("probe", loop.extent)

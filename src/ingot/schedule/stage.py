@@ -121,6 +121,8 @@ class Stage:
             self.refuse(action, f"{self.schedule.machine.name} has no such axis", f"Choose from {', '.join(offered)}")
         if axis in self.bindings.values():
             self.refuse(action, "another of its loops has that axis", "Merge the two loops, or choose another axis")
+        if axis == PRODUCER and loop in self.reducing:
+            self.refuse(action, "it is a reduction loop, and no reduction is pipelined", "Use thread.x")
         if not self.can_take(loop, axis):
             advice = 'Take the other reduction loops out with rfactor, and give that stage store_in("global")'
             self.refuse(action, "it is a reduction loop, and blocks cannot combine their results", advice)
@@ -184,7 +186,7 @@ class Stage:
         current = self.schedule.resolve(addition)
         if (found := absorbable(self, current)) is None:
             reason = "that is not the only use of this sum, adding to it a value over the same axes"
-            self.refuse(f"absorb {self.schedule.spell(addition)}", reason, "See `s.definition`")
+            self.refuse(f"absorb {self.schedule.spell(addition)}", reason, "Choose such an `add` from `s.definition`")
         self.initial = found[:1]
         self.schedule.replace(current, found[1], after=self)
 
@@ -299,6 +301,8 @@ class Stage:
         if memory not in offered:
             reason = f"{self.schedule.machine.name} has no such memory"
             self.refuse(f"use {memory!r} memory", reason, f"Choose from {', '.join(offered)}")
+        if self.slots and memory != "shared":
+            self.refuse(f"use {memory!r} memory", "it is pipelined, into shared memory", "Leave out one of the steps")
         self.memory = Memory(memory)
 
     @step
