@@ -129,3 +129,14 @@ def test_a_fusion_moves_nothing_else_earlier():
     order = []
     torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build))(*(torch.ones(n) for n in (10, 20, 30)))
     assert order == [True, False] * 3  # each kernel just before its reader
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
+    def chain(x):
+        for _ in range(150):
+            x = (x * 1.0001 + 0.01).sin()
+        return x
+
+    report = ingot.explain(chain, torch.randn(8, 8), target="sm_90a")
+    assert len(report.kernels) > 1
+    assert max(kernel.source.count("sinf(") for kernel in report.kernels) < 64

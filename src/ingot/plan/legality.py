@@ -16,6 +16,7 @@ from ingot.plan.sizes import Sizes
 from ingot.strategies import can_cross, can_revisit
 
 MOST_MEMBERS = 48
+MOST_COST = 1000  # of the ops at one point: such a kernel is bound by arithmetic, and a longer one is slow to compile
 MOST_TENSORS = 96  # well within a launch's 4 KB of arguments
 
 
@@ -51,7 +52,8 @@ def objections(
 ) -> Iterator[str]:
     """The reasons not to join two groups that are in one frame. `aliases` holds the inputs that may overlap each."""
     group = Group(first.members + second.members)
-    if len(group.members) > MOST_MEMBERS or len(group.accesses) > MOST_TENSORS:
+    cost = sum(member.definition.cost for member in group.members)
+    if len(group.members) > MOST_MEMBERS or len(group.accesses) > MOST_TENSORS or cost > MOST_COST:
         yield "the kernel would be too large"
     written = {member.func: member.write.address for member in group.members}
     for member in group.members:

@@ -7,6 +7,7 @@ recomputed wherever it is read, which is right for what is cheap and reads no mo
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from ingot.index import ALWAYS, as_expr
@@ -32,6 +33,10 @@ class Definition:
     origins: dict[Origin, None]
     reduces: bool
     wants_rows: bool = False  # it is best computed in a kernel that holds whole rows
+
+    @cached_property
+    def cost(self) -> int:
+        return sum(OPS[value.op].cost for value in walk(self.bodies) if isinstance(value, Apply))
 
 
 def reads_in(bodies: tuple[Value, ...]) -> list[Read]:
@@ -126,7 +131,7 @@ class Inliner:
             return True
         points = self.sizes.count(func.axes)
         reads = [value for value in values if isinstance(value, Read)]
-        cost = sum(OPS[value.op].cost for value in values if isinstance(value, Apply))
+        cost = definition.cost
         widest = self._widest.get(func, 0)
         if widest > points:
             follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)

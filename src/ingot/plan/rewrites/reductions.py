@@ -36,9 +36,11 @@ def fold_one_hot_sum(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine)
     (axis,), element, dtype = varying, func.elements[0], func.dtypes[0]
     if any(axis in access.leaves for access in sources(element)):
         return {}
-    for _ in range(MOST_OPENED):
-        if not (closed := [value for value in walk([element]) if is_openable(value) and axis in value.leaves]):
-            break
+    budget = MOST_OPENED
+    while closed := [value for value in walk([element]) if isinstance(value, Read) and axis in value.leaves]:
+        budget -= len(closed)
+        if budget < 0 or not all(map(is_openable, closed)):
+            return {}
         (element,) = rewrite([element], replace={value: opened(value) for value in closed})
     test, target = next(((v, t) for v in walk([element]) if (t := _compared_with(axis, v)) is not None), (FALSE, None))
     hit, miss = (rewrite([element], replace={test: known})[0] for known in (TRUE, FALSE))
