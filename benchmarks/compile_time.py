@@ -2,8 +2,8 @@
 
 Each figure comes from a fresh process that has compiled one throwaway function. Cold starts from empty
 caches; warm reuses them. What is subtracted is the time of a backend that only traces, decomposes and
-partitions, so a warm figure can be negative where a cache skips some of that. `--jobs` measures
-several names side by side; they then compete for cores, so keep it well under their number.
+partitions, so a warm figure can be negative where a cache skips some of that. `--jobs` runs
+several processes side by side; they then compete for cores, so keep it well under their number.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "INGOT_CACHE_DIR")
 LINE = "{name:22}{contender:12} tracing {tracing:5.2f} s, then cold {cold:+6.2f} s, warm {warm:+6.2f} s"
@@ -55,6 +56,7 @@ def first_call(name, contender):
             model, inputs = models.MODELS[name]()
         eager, step = (models.stepper(model, inputs, c) for c in ("eager", contender))
     eager()
+    torch.cuda.empty_cache()  # for the processes beside this one
     start = time.perf_counter()
     step()
     first = time.perf_counter() - start
@@ -68,15 +70,10 @@ def in_fresh_process(name, contender, folder):
     return float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
 
 
-def measure(name, contenders):
+def first_calls(name, contender, count):
+    """In `count` processes, one after another, that share their caches."""
     with tempfile.TemporaryDirectory() as folder:
-        tracing = in_fresh_process(name, "tracing", folder)
-    rows = []
-    for contender in contenders:
-        with tempfile.TemporaryDirectory() as folder:
-            cold, warm = (in_fresh_process(name, contender, folder) - tracing for _ in range(2))
-        rows.append({"name": name, "contender": contender, "tracing": tracing, "cold": cold, "warm": warm})
-    return rows
+        return [in_fresh_process(name, contender, folder) for _ in range(count)]
 
 
 def expand(names):
@@ -93,7 +90,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", nargs="+", default=["inductor"])
     parser.add_argument("--only", nargs="+", help="workload, group or model names (default: every workload)")
-    parser.add_argument("--jobs", type=int, default=1, help="how many names to measure side by side")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes run side by side")
     parser.add_argument("--json", help="append a line per name and contender to this file")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -102,18 +99,24 @@ def main():
         return 0
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
+    names, failed = expand(options.only), False
+    counts = {"tracing": 1} | dict.fromkeys(options.against, 2)
     with ThreadPoolExecutor(options.jobs) as pool:
-        pending = {name: pool.submit(measure, name, options.against) for name in expand(options.only)}
-        for name, rows in pending.items():
-            if rows.exception():  # one broken name must not cost the rest of the run
-                print(f"{name:22}FAILED {rows.exception()}", flush=True)
+        pending = {(name, c): pool.submit(first_calls, name, c, count) for name in names for c, count in counts.items()}
+        for name, contender in product(names, options.against):
+            try:
+                (tracing,), (cold, warm) = pending[name, "tracing"].result(), pending[name, contender].result()
+            except subprocess.CalledProcessError as failure:  # one broken name must not cost the rest of the run
+                print(f"{name:22}FAILED {failure}", flush=True)
+                failed = True
                 continue
-            for row in rows.result():
-                print(LINE.format(**row), flush=True)
-                if options.json:
-                    with open(options.json, "a") as file:
-                        print(json.dumps(row), file=file)
-    return any(rows.exception() for rows in pending.values())
+            row = {"name": name, "contender": contender, "tracing": tracing}
+            row |= {"cold": cold - tracing, "warm": warm - tracing}
+            print(LINE.format(**row), flush=True)
+            if options.json:
+                with open(options.json, "a") as file:
+                    print(json.dumps(row), file=file)
+    return failed
 
 
 if __name__ == "__main__":

@@ -3,16 +3,26 @@
 The models come from `transformers`, with random weights. `first` is the first step's time (for a fair
 compile time, use compile_time.py). `off` is the
 distance from the first contender's results (outputs, or all gradients), relative to their norm.
+
+Processes that are given the same `--lock` file compile side by side, and then measure one at a time. None measures
+while another compiles, since a first step also uses the card and the cores. Each holds only its weights while it waits.
 """
 
 import argparse
+import fcntl
 import importlib
 import json
+import math
+import os
+import sys
 import time
+import traceback
+from contextlib import contextmanager
+from urllib.parse import quote
 
 import torch
 import transformers as hf
-from scoreboard import compiled, race
+from scoreboard import ROUNDS, compiled, race
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -106,42 +116,80 @@ def timed(step, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def measure(build, contenders):
+@contextmanager
+def holding(lock, kind):
+    """Whatever memory the work inside has freed goes back to the card before the lock does."""
+    with open(lock or os.devnull, "a") as file:
+        if lock:
+            fcntl.flock(file, kind)
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()
+
+
+def first_steps(build, contenders):
+    """Each contender's step, and how long its first call took. Eager has nothing to compile, and the most memory."""
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.device(DEVICE):
         model, inputs = build()
     steps = {contender: stepper(model, inputs, contender) for contender in contenders}
+    seconds = {}
+    for contender in contenders:
+        if contender != "eager":
+            seconds[contender] = timed(steps[contender], 1)
+            torch.cuda.empty_cache()
+    return steps, seconds
+
+
+def distance(results, expected):
+    def norm(parts):
+        return torch.stack([part.norm() for part in parts]).norm()
+
+    differences = (r.float() - e.float() for r, e in zip(results, expected, strict=True))
+    return (norm(differences) / norm(e.float() for e in expected)).item()
+
+
+def extra_gb(step):
+    """Blind to the pools of CUDA graphs."""
+    if DEVICE != "cuda":
+        return math.nan
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 1e9
+
+
+def measure(steps, first_seconds, rounds):
     rows, expected = {}, None
     for contender, step in steps.items():
-        rows[contender] = {"first_s": timed(step, 1), "extra_gb": float("nan")}
+        rows[contender] = row = {"first_s": first_seconds.get(contender) or timed(step, 1)}
         timed(step, 2)
-        results = torch.cat([r.float().flatten() for r in step()])
-        expected = results if expected is None else expected
-        rows[contender]["off"] = ((results - expected).norm() / expected.norm()).item()
-        if DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            step()
-            rows[contender]["extra_gb"] = (
-                torch.cuda.max_memory_allocated() - before
-            ) / 1e9  # blind to CUDA graph pools
-    for contender, seconds in race({c: lambda s=s: timed(s, 3) for c, s in steps.items()}).items():
+        expected = expected or [result.clone() for result in step()]
+        row |= {"off": distance(step(), expected), "extra_gb": extra_gb(step)}
+    for contender, seconds in race({c: lambda s=s: timed(s, 3) for c, s in steps.items()}, rounds).items():
         rows[contender]["ms"] = seconds * 1e3
     return rows
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", nargs="+", default=["eager", "inductor"])
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--import", dest="modules", nargs="+", default=[], help="modules to import first")
-    parser.add_argument("--json", help="append a line per model to this file")
-    options = parser.parse_args()
-    for module in options.modules:
-        importlib.import_module(module)
-    for name in options.only:
-        rows = measure(MODELS[name], options.against)
+def write_profile(step, path):
+    """One step's time on the device: in all, and for each kernel."""
+    with torch.profiler.profile() as profile:
+        timed(step, 1)
+    on_card = [event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = sorted(((e.device_time_total, e.count, e.key) for e in on_card), reverse=True)
+    total = sum(us for us, _, _ in kernels), sum(count for _, count, _ in kernels), "in all"
+    with open(path, "w") as file:
+        for us, count, name in (total, *kernels):
+            print(f"{us:10.1f} us {count:5} x  {name:.200}", file=file)
+
+
+def run_model(name, options):
+    with holding(options.lock, fcntl.LOCK_SH):
+        steps, first_seconds = first_steps(MODELS[name], options.against)
+    with holding(options.lock, fcntl.LOCK_EX):
+        rows = measure(steps, first_seconds, options.rounds)
         for contender, r in rows.items():
             print(
                 f"{name:15}{contender:26}{r['ms']:8.2f} ms  first {r['first_s']:5.1f} s  {r['extra_gb']:5.1f} GB  off {r['off']:.0e}",
@@ -150,7 +198,35 @@ def main():
         if options.json:
             with open(options.json, "a") as file:
                 print(json.dumps({"name": name} | rows), file=file)
+        if options.profile:
+            os.makedirs(options.profile, exist_ok=True)
+            for contender, step in steps.items():
+                write_profile(step, os.path.join(options.profile, f"{name}.{quote(contender, safe='')}.txt"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", nargs="+", default=["eager", "inductor"])
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--import", dest="modules", nargs="+", default=[], help="modules to import first")
+    parser.add_argument("--json", help="append a line per model to this file")
+    parser.add_argument("--lock", help="a file by which several processes take turns")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="how many times each contender's 3 steps are timed")
+    parser.add_argument("--profile", help="a folder for each contender's time by kernel")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    for module in options.modules:
+        importlib.import_module(module)
+    failed = False
+    for name in options.only:
+        try:
+            run_model(name, options)
+        except Exception:  # one broken model must not cost the rest of the run
+            print(f"{name:15}FAILED\n{traceback.format_exc()}", flush=True)
+            failed = True
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -88,8 +88,8 @@ def sampler(calls, device):
     return sample
 
 
-def race(samplers):
-    rounds = [{name: sample() for name, sample in samplers.items()} for _ in range(ROUNDS)]
+def race(samplers, count=ROUNDS):
+    rounds = [{name: sample() for name, sample in samplers.items()} for _ in range(count)]
     return {name: statistics.median(r[name] for r in rounds) for name in samplers}
 
 
