@@ -67,7 +67,8 @@ def test_compile_times_are_measured_side_by_side_and_reported_in_order(monkeypat
     def in_fresh_process(name, contender, folder):
         if name == "broken":
             raise subprocess.CalledProcessError(1, name)
-        together.wait()
+        if contender == "tracing":
+            together.wait()
         return 1.0 if contender == "tracing" else 1.0 + len(name)
 
     monkeypatch.setattr(compile_time, "in_fresh_process", in_fresh_process)
