@@ -9,12 +9,16 @@ from typing import Any
 
 from ingot.index import bounds, division, reciprocal
 from ingot.index.expr import Atom, Binary, Expr, FloorDiv, Leaf, Max, Min, Mod, Monomial, Polynomial, Term, Xor
+from ingot.index.interning import remembered
 
 
 def as_expr(value: Expr | int) -> Expr:
-    if isinstance(value, Expr):
-        return value
-    return Polynomial((((), int(value)),) if value else ())
+    return value if isinstance(value, Expr) else _number(int(value))
+
+
+@remembered
+def _number(value: int) -> Expr:
+    return Polynomial((((), value),) if value else ())
 
 
 ZERO, ONE = as_expr(0), as_expr(1)
@@ -47,9 +51,15 @@ def polynomial(terms: Iterable[Term]) -> Expr:
 
 
 def total(summands: Iterable[Expr | int]) -> Expr:
+    return _total(*summands)
+
+
+@remembered
+def _total(*summands: Expr | int) -> Expr:
     return division.rejoin(polynomial(term for summand in summands for term in as_expr(summand).terms))
 
 
+@remembered
 def multiply(a: Expr, b: Expr | int) -> Expr:
     if isinstance(b, int):
         return polynomial((monomial, coefficient * b) for monomial, coefficient in a.terms)
@@ -64,11 +74,13 @@ def ceildiv(a: Expr | int, b: Expr | int) -> Expr:
     return (as_expr(a) + b - 1) // b
 
 
+@remembered
 def minimum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = sorted((as_expr(a), as_expr(b)), key=str, reverse=True)
     return a if bounds.provably_at_most(a, b) else b if bounds.provably_at_most(b, a) else Min(a, b)
 
 
+@remembered
 def maximum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = sorted((as_expr(a), as_expr(b)), key=str, reverse=True)
     return b if bounds.provably_at_most(a, b) else a if bounds.provably_at_most(b, a) else Max(a, b)
@@ -91,10 +103,16 @@ _REBUILD: dict[type, Callable[[Expr, Expr], Expr]] = {
 
 
 def substitute(e: Expr, values: Mapping[Leaf, Expr]) -> Expr:
-    if not any(leaf in values for leaf in e.leaves):
+    if values.keys().isdisjoint(e.leaves):
         return e
     if isinstance(e, Leaf):
         return values[e]
+    return _substituted(e, *map(values.get, e.leaves))
+
+
+@remembered
+def _substituted(e: Expr, *replacements: Expr | None) -> Expr:
+    values = {leaf: value for leaf, value in zip(e.leaves, replacements, strict=True) if value is not None}
     if isinstance(e, reciprocal.Scaled):
         plain = _REBUILD[FloorDiv if isinstance(e, FloorDiv) else Mod](
             substitute(e.left, values), substitute(e.right, values)
@@ -112,6 +130,7 @@ def separate(e: Expr, leaves: Iterable[Leaf]) -> tuple[Expr, Expr]:
     return polynomial(term for term in e.terms if term not in varying), polynomial(varying)
 
 
+@remembered
 def stride_of(e: Expr, leaf: Leaf) -> Expr | None:
     """The `k` for which `e` is `k*leaf` plus something free of `leaf`, if there is one."""
     stride = division.exact_quotient(separate(e, (leaf,))[1], leaf) if leaf.constant is None else ZERO

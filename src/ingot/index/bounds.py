@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ingot.index import algebra
 from ingot.index.expr import Atom, Binary, Counted, Expr, FloorDiv, Leaf, Max, Min, Mod, Symbol
+from ingot.index.interning import remembered
 
 
 def extreme(e: Expr, varies: Callable[[Leaf], bool], upper: bool) -> Expr | None:
@@ -47,6 +48,7 @@ def _atom_extreme(atom: Atom, varies: Callable[[Leaf], bool], upper: bool) -> Ex
     return None if math.isinf(end) else algebra.as_expr(int(end))
 
 
+@remembered
 def provably_nonnegative(e: Expr) -> bool:
     if e.lo >= 0 or e.hi < 0:
         return e.lo >= 0
@@ -68,6 +70,7 @@ def provably_at_most(a: Expr | int, b: Expr | int) -> bool:
     return provably_nonnegative(algebra.as_expr(b) - a)
 
 
+@remembered
 def provably_within(e: Expr, extent: Expr | int) -> bool:
     """Whether `0 <= e < extent`."""
     return provably_nonnegative(e) and provably_at_most(e + 1, extent)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 
 from ingot.index import algebra, bounds
 from ingot.index.expr import Expr, FloorDiv, Mod, Monomial, Term
+from ingot.index.interning import remembered
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def floordiv(x: Expr, d: Expr) -> Expr:
     if d.constant == 0:
         return algebra.ZERO  # only an empty tensor is indexed this way, so the value is never used
@@ -44,7 +44,7 @@ def _floordiv_rest(x: Expr, d: Expr) -> Expr:
     return plain
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def mod(x: Expr, d: Expr) -> Expr:
     if d.constant == 0:
         return algebra.ZERO
@@ -105,6 +105,7 @@ def exact_quotient(x: Expr, d: Expr) -> Expr | None:
     return quotient if rest is algebra.ZERO else None
 
 
+@remembered
 def _divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     """A `q` and an `r` with `x == q*d + r`, where `r` has shed the terms that are multiples of `d`."""
     leading = d.terms[0] if d.constant is None else ((), d.constant)

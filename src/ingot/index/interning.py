@@ -1,6 +1,7 @@
 """Hash-consing: equal immutable nodes are one object, so comparing and hashing them is free."""
 
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from threading import RLock
 from typing import Any, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
@@ -9,6 +10,9 @@ T = TypeVar("T")
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _lock = RLock()
+
+# For a pure function of nodes. A model's layers ask the same few thousand questions again and again.
+remembered = lru_cache(maxsize=1 << 14)
 
 
 class _Interning(type):

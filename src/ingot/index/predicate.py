@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from ingot.index.algebra import as_expr
 from ingot.index.bounds import provably_nonnegative
 from ingot.index.division import split_digits
 from ingot.index.expr import Counted, Expr, FloorDiv, Leaf
-from ingot.index.interning import Interned, node
+from ingot.index.interning import Interned, node, remembered
 
 
 @node
@@ -24,7 +24,7 @@ class Predicate(Interned):
         return frozenset().union(*(margin.leaves for margin in self.margins))
 
     def substitute(self, values: Mapping[Any, Expr]) -> Predicate:
-        if not any(leaf in values for leaf in self.leaves):
+        if values.keys().isdisjoint(self.leaves):
             return self
         return nonnegative(margin.substitute(values) for margin in self.margins)
 
@@ -62,7 +62,7 @@ def within(e: Expr, extent: Expr | int) -> Predicate:
     return at_most(0, e) & less(e, extent)
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def _simplest(margin: Expr) -> Expr:
     """An equivalent margin with fewer divisions and variables, so that a vector's lanes share one test."""
     for monomial, sign in margin.terms:

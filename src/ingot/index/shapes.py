@@ -1,9 +1,11 @@
 """Between coordinates and flat positions."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
-from ingot.index.algebra import ONE, ZERO, as_expr, total
+from ingot.index.algebra import ONE, ZERO, as_expr, multiply, total
 from ingot.index.expr import Expr, Var
+from ingot.index.interning import remembered
 
 Shape = tuple[Expr, ...]
 
@@ -13,6 +15,11 @@ def as_shape(sizes: Sequence[Expr | int]) -> Shape:
 
 
 def axes_of(shape: Sequence[Expr], prefix: str = "i") -> tuple[Var, ...]:
+    return _axes_of(prefix, *shape)
+
+
+@remembered
+def _axes_of(prefix: str, *shape: Expr) -> tuple[Var, ...]:
     return tuple(Var(f"{prefix}{at}", extent) for at, extent in enumerate(shape))
 
 
@@ -25,7 +32,7 @@ def row_major(shape: Sequence[Expr]) -> Shape:
 
 
 def dot(coordinates: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
-    return total(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=True))
+    return total(starmap(multiply, zip(coordinates, strides, strict=True)))
 
 
 def flatten(coordinates: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
