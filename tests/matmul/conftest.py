@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -5,6 +6,7 @@ from matmul_cases import precision
 
 from ingot import compiler, strategies
 from ingot.schedule.roles import products
+from ingot.strategies.matmul.scheduler import tensor_cores
 
 
 @dataclass
@@ -12,6 +14,7 @@ class Steering:
     """Overrides knobs of the rule's recipe for matmuls, and keeps the schedules that come of it."""
 
     knobs: dict = field(default_factory=dict)
+    strategy: Callable | None = tensor_cores  # None leaves that to the rule too
     processors: int = 0  # with few, each block has several tiles even of a small product
     schedules: list = field(default_factory=list)
     recipes: list = field(default_factory=list)
@@ -20,7 +23,8 @@ class Steering:
         if not products(fusion.funcs):
             return strategies.automatic(fusion, machine)
         machine = replace(machine, processors=self.processors or machine.processors)
-        self.recipes.append(strategies.recipes(fusion, machine)[0].but(**self.knobs))
+        offered = strategies.recipes(fusion, machine)
+        self.recipes.append(next(each for each in offered if self.strategy in (None, each.strategy)).but(**self.knobs))
         self.schedules.append(self.recipes[-1].schedule(fusion, machine))
         return self.schedules[-1]
 

@@ -119,13 +119,13 @@ def assert_right(results, f, args):
         assert error.norm() <= epsilon * want.norm()
 
 
-def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, turned=False):
+def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, turned=False, pieces=1):
     return dict(locals())
 
 
 # Each has room for three accumulators and their operands.
 FORMS = {
-    "rule": {},
+    "rule": {"pieces": 1},
     "one_group": form(64, 64, 1, slots=2),
     "cooperative": form(128, 64, 2),
     "ping_pong": form(64, 64, 2, ping_pong=True, slots=4),

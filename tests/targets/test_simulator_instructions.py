@@ -154,7 +154,9 @@ class Matmul:
             right = self.swizzle(along + lane % 16, j * 16 + lane // 16 * 8)
         inner = (
             LoadFragments(place(b), place(self.ring, self.right + right), self.transposed),
-            loop(half, WarpProduct(place(ACC, j * 8 + half * 4), place(a), place(b, half * piece // 2))),
+            loop(
+                half, WarpProduct(place(ACC, j * 8 + half * 4), place(a).words(4), place(b, half * piece // 2).words(2))
+            ),
         )
         load_left = LoadFragments(place(a), place(self.ring, self.left + left), False)
         return Declare(a), Declare(b), loop(kk, load_left, loop(j, *inner))

@@ -15,6 +15,7 @@ from ingot.ir.memory import Buffer
 SWIZZLE_BYTES = 128
 WARP_GROUP = 128
 STEP_BYTES = 32  # of K, in one matrix instruction
+WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ def _flat(item: Any, kind: Any) -> list[Any]:
 class Place:
     buffer: Buffer
     index: Expr
+
+    def words(self, count: int) -> tuple[Place, ...]:
+        """So many consecutive words from here on."""
+        return tuple(Place(self.buffer, self.index + n * WORD_BYTES // self.buffer.dtype.size) for n in range(count))
 
     def __repr__(self) -> str:
         return f"{self.buffer}[{self.index}]"
@@ -219,11 +224,11 @@ class LoadFragments(Instruction):
 class WarpProduct(Instruction):
     """mma.sync: a warp adds a product of 16 rows and 8 columns to four accumulators.
 
-    Word `j` of a lane's `left` is word `lane % 4 + j // 2 * 4` of row `lane // 4 + j % 2 * 8`. Word `j` of its `right`
-    is word `lane % 4 + j*4` of column `lane // 4`, counted along K.
+    Each place of an operand is one word. Word `j` of a lane's `left` is word `lane % 4 + j // 2 * 4` of row
+    `lane // 4 + j % 2 * 8`. Word `j` of its `right` is word `lane % 4 + j*4` of column `lane // 4`, counted along K.
     """
 
     accumulator: Place
-    left: Place
-    right: Place
+    left: tuple[Place, ...]
+    right: tuple[Place, ...]
     loads, stores = ("accumulator", "left", "right"), ("accumulator",)

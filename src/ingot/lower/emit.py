@@ -11,16 +11,17 @@ from itertools import count
 from ingot.index import ALWAYS, ZERO, Expr, Predicate, Var, flatten, product, provably_within
 from ingot.ir.instructions import Place
 from ingot.ir.loops import Barrier, Block, Declare, LoopKind, Statement, Store
-from ingot.ir.machine import WARP
+from ingot.ir.machine import WARP, Gpu
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Apply, Checked, Load, Read, Value, apply, cast, const, load, select, truth
+from ingot.ir.values import Apply, Cast, Checked, Load, Read, Value, apply, cast, const, load, select, truth
 from ingot.lower import build
 from ingot.lower.boxes import refuse_boxes, store_boxes
 from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
 from ingot.lower.nest import Level, Nest, Phase, Work, works_in
+from ingot.lower.small_integers import convert_cheaply
 from ingot.lower.storage import Point, Storage, fixed_room, make_buffers
 from ingot.lower.tensor_cores import Tile
 from ingot.schedule import BLOCK_AXES, PRODUCER, THREAD_AXES, Schedule, Stage
@@ -39,6 +40,8 @@ class Emitter:
         self.schedule, self.grid, self.nest, self.storage = schedule, grid, nest, storage
         self.guards: set[Expr] = set()  # the margins that ragged splits have given rise to
         self._serials = count()
+        products = [stage for stage in schedule.stages if stage.tensorized and stage.combiner]
+        self._operands = {operand for stage in products for operand in schedule.producers(stage)}
 
     def emit(self, level: Level | None = None) -> Block:
         level = level or self.nest.root
@@ -202,6 +205,8 @@ class Emitter:
             return resolve_read(old, new)
 
         axes = {axis: point.values[axis] for axis in point.stage.roots}
+        if isinstance(self.schedule.machine, Gpu):
+            bodies = convert_cheaply(bodies)
         return rewrite(rewrite(bodies, add_guards), indices=axes)
 
     def _store(self, point: Point, guards: list[Guard], values: tuple[Value, ...]) -> Block:
@@ -211,10 +216,11 @@ class Emitter:
         if stage.slots:
             kept, (value,) = self.storage[stage], values
             mask = self.grid.elect(stage, (PRODUCER,)) & (ALWAYS if kept.is_padded else in_range)
-            padded = select(truth(in_range), value, const(0, value.dtype))
-            return (Store(kept.buffers[0], kept.address(stage.axes, point), padded, mask),)
+            return (Store(kept.buffers[0], kept.address(stage.axes, point), _zero_unless(in_range, value), mask),)
         if stage in self.storage:
             kept = self.storage[stage]
+            if stage in self._operands:
+                values = tuple(_zero_unless(in_range, value) for value in values)
             mask = {
                 Memory.REGISTERS: ALWAYS if kept.is_padded else in_range,
                 Memory.SHARED: in_range & self.grid.elect(stage, THREAD_AXES),
@@ -233,6 +239,15 @@ def _all(guards: list[Guard]) -> Predicate:
     for guard in guards:
         holds &= guard.holds
     return holds
+
+
+def _zero_unless(holds: Predicate, value: Value) -> Value:
+    """Tensor cores have no guards. A rounding stays last, where the printer can do two at once."""
+    if isinstance(value, Load) and set(holds.margins) <= set(value.mask.margins):
+        return value
+    if isinstance(value, Cast):
+        return cast(_zero_unless(holds, value.source), value.dtype)
+    return select(truth(holds), value, const(0, value.dtype))
 
 
 def _is_float_product(value: Apply) -> bool:

@@ -7,7 +7,8 @@ the same with ordinary splits and bindings:
     loops: ...K..., ...further tiles of rows..., ...tiles of 8 columns..., row // 8 % 2, column % 2
 
 The proof is by substitution. With the loops' counters spelt in the instruction's own row, column and k, each operand's
-address must be the one that the instruction reads, and must not depend on the other side's coordinate.
+address must be the one that the instruction reads, and must not depend on the other side's coordinate. An operand in
+registers must have each element in the lane that the instruction takes it from.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import NoReturn
 
 from ingot.index import ALWAYS, ZERO, Expr, Var, as_expr, product, separate, unflatten
 from ingot.ir import instructions as gpu
-from ingot.ir.instructions import STEP_BYTES, SWIZZLE_BYTES, Matrix, Place
+from ingot.ir.instructions import STEP_BYTES, SWIZZLE_BYTES, WORD_BYTES, Matrix, Place
 from ingot.ir.loops import Block, Declare, LoopKind, Statement
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.values import Apply, Read, Value
@@ -34,6 +35,11 @@ class _Operand:
     storage: Storage
     access: Read
 
+    @property
+    def in_registers(self) -> bool:
+        stage = self.storage.stage
+        return stage.memory is Memory.REGISTERS and stage.combiner is None and len(stage.bodies) == 1
+
 
 class Tile:
     """The tensorized loops of one product."""
@@ -46,8 +52,9 @@ class Tile:
         self.stage, self.counters, self.accumulator, self.grid = stage, counters, accumulator, grid
         self.inner = inner = stage.tensorized[1]
         operands = [_Operand(storage[stage.schedule.stage_of(access.func)], access) for access in self._reads()]
-        if any(not operand.storage.stage.slots for operand in operands):
-            self._refuse("its operands must be pipelined, which also fills their edges with zeros")
+        takes_registers = stage.tensorized[0] == "mma"
+        if not all(operand.storage.stage.slots or (takes_registers and operand.in_registers) for operand in operands):
+            self._refuse("its operands must be pipelined" + ", or cached in registers" * takes_registers)
         self.dtype = operands[0].access.dtype
         self.step = STEP_BYTES // self.dtype.size
         self.depth = [loop for loop in inner if loop in stage.reducing]
@@ -121,8 +128,10 @@ class Tile:
                     self._refuse(f"a ragged split runs past the end of loop {loop} of `{kept.stage.name}`")
 
     def _depends(self, operand: _Operand, loop: Var) -> bool:
-        probe = Var("probe", loop.extent)
-        return probe in self._address(operand, {loop: probe * 1}).leaves
+        probe, kept = Var("probe", loop.extent), operand.storage
+        point = Point(self.stage, unwind(self.stage.history, self.counters | {loop: probe * 1}))
+        found = (kept.coordinate(own, operand.access.indices, point) for own in kept.stage.loops)
+        return any(at is not None and probe in at.leaves for at in found)
 
     def _address(self, operand: _Operand, counters: dict[Var, Expr], swizzled: bool = False) -> Expr:
         point = Point(self.stage, unwind(self.stage.history, self.counters | counters))
@@ -185,34 +194,59 @@ class Tile:
         return Matrix(place, None if straight else rows_apart or 8 * line)
 
     def warp_products(self) -> Block:
-        if self.column_tiles % 2:
+        together = 1 if self.right.in_registers else 2  # tiles of columns, which one ldmatrix fetches
+        if self.column_tiles % together:
             self._refuse("mma needs a multiple of 16 columns")
-        name, words = self.stage.name, ALIGNED // self.dtype.size  # each lane gets this many elements of a load
-        step, tile, again, pair = (
+        name, lanes = self.stage.name, ALIGNED // self.dtype.size  # each lane gets this many elements of a load
+        step, tile, again, column_tile = (
             Var(f"{name}_{word}", as_expr(n))
             for word, n in (
                 ("step", self.steps),
                 ("rows", self.row_tiles),
                 ("again", self.row_tiles),
-                ("columns", self.column_tiles // 2),
+                ("columns", self.column_tiles // together),
             )
-        )
-        left = Buffer(f"{name}_left", self.dtype, as_expr(words * self.row_tiles), Memory.REGISTERS, ALIGNED)
-        right = Buffer(f"{name}_right", self.dtype, as_expr(words), Memory.REGISTERS, ALIGNED)
-        load_left = self._fragments(self.left, Place(left, tile * words), tile * 1, ZERO, step)
-        load_right = self._fragments(self.right, Place(right, ZERO), ZERO, pair * 16, step)
-        multiply = tuple(
-            gpu.WarpProduct(
-                self._registers(again, pair * 2 + half),
-                Place(left, again * words),
-                Place(right, as_expr(half * words // 2)),
-            )
-            for half in range(2)
         )
         unrolled = LoopKind.UNROLLED
-        columns = build.loop(pair, unrolled, (load_right, *build.loop(again, unrolled, multiply)))
-        body = (*build.loop(tile, unrolled, (load_left,)), *columns)
-        return (Declare(left), Declare(right), *build.loop(step, unrolled, body))
+        declared: Block = ()
+        load_left: Block = ()
+        load_right: Block = ()
+        if self.left.in_registers:
+            left = self._held(self.left, again * 1, ZERO, step)
+        else:
+            held = Buffer(f"{name}_left", self.dtype, as_expr(lanes * self.row_tiles), Memory.REGISTERS, ALIGNED)
+            declared, left = (Declare(held),), Place(held, again * lanes).words(4)
+            fetch = self._fragments(self.left, Place(held, tile * lanes), tile * 1, ZERO, step)
+            load_left = build.loop(tile, unrolled, (fetch,))
+        if self.right.in_registers:
+            right = self._held(self.right, ZERO, column_tile * 8, step)
+        else:
+            held = Buffer(f"{name}_right", self.dtype, as_expr(lanes), Memory.REGISTERS, ALIGNED)
+            declared, right = (*declared, Declare(held)), Place(held, ZERO).words(4)
+            load_right = (self._fragments(self.right, Place(held, ZERO), ZERO, column_tile * 16, step),)
+        multiply = tuple(
+            gpu.WarpProduct(self._registers(again, column_tile * together + n), left, right[2 * n : 2 * n + 2])
+            for n in range(together)
+        )
+        columns = build.loop(column_tile, unrolled, (*load_right, *build.loop(again, unrolled, multiply)))
+        return (*declared, *build.loop(step, unrolled, (*load_left, *columns)))
+
+    def _held(self, operand: _Operand, tile: Expr, first_column: Expr, step: Var) -> tuple[Place, ...]:
+        """The words of its own registers that a lane gives the instruction. Storage refuses those of other lanes."""
+        x, y = (self.counters[self.threads[axis]] for axis in ("thread.x", "thread.y"))
+        packed, is_left = WORD_BYTES // self.dtype.size, operand is self.left
+        part, other = Var("part", as_expr(packed)), Var("other", as_expr(16 if not is_left else 8))
+        places = []
+        for k_half, own in ((k_half, y + 8 * half) for k_half in range(2) for half in range(1 + is_left)):
+            k = step * self.step + (x + 4 * k_half) * packed + part
+            row, column = (own, other * 1) if is_left else (other * 1, first_column + own)
+            start = self._address(operand, self._counters(tile, row, column, k), swizzled=True) - part
+            if start.divisor % packed or not start.leaves.isdisjoint({part, other, self.grid.thread}):
+                self._refuse(
+                    f"`{operand.storage.stage.name}` is not in whole words of fixed registers, as mma reads it"
+                )
+            places.append(Place(operand.storage.buffers[0], start))
+        return tuple(places)
 
     def _fragments(self, operand: _Operand, to: Place, tile: Expr, first_column: Expr, step: Var) -> gpu.LoadFragments:
         """Loads 16 rows or columns by one step of K, as four matrices."""

@@ -135,9 +135,13 @@ def _canonical_axes(
         rows = next(member.kept for member in group.members if member.func in products)
         frame, guides = Frame(rows, frozenset(group.axes) - rows), largest_first(writes) + largest_first(reads)
 
-    def outermost_first(axis: Var) -> float:
-        stride = next((stride_of(guide.address, axis) for guide in guides if axis in guide.address.leaves), None)
-        return -abs(sizes.of(stride)) if stride is not None else -float("inf")
+    def outermost_first(axis: Var) -> tuple[float, int]:
+        """A summed axis that the largest tensor lacks, as the nibbles of a byte are, lies as the others have it."""
+        for rank, guide in enumerate(guides + largest_first(reads) * (axis in frame.columns)):
+            if axis in guide.address.leaves:
+                stride = stride_of(guide.address, axis)
+                return -abs(sizes.of(stride)) if stride is not None else -float("inf"), rank
+        return -float("inf"), 0
 
     renaming: dict[Var, Expr] = {}
     final: list[Var] = []

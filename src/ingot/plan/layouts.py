@@ -15,7 +15,7 @@ def is_aligned(view: View) -> bool:
     strides = [stride_of(address, axis) for axis in view.axes if axis.extent is not ONE]
     outer = [stride for stride in strides if stride is not ONE]
     whole = all(stride is not None and stride.divisor * view.dtype.size % ALIGNED == 0 for stride in outer)
-    return whole and len(outer) < max(1, len(strides))
+    return whole and (not strides or any(stride_of(address, axis) is ONE for axis in view.axes[-2:]))
 
 
 def padded_strides(graph: Graph, ours: set[Call]) -> dict[Func, Shape]:

@@ -15,9 +15,11 @@ from ingot.plan.pieces import MOST_PIECES, in_pieces
 from ingot.plan.roots import Definition, reads_in
 from ingot.plan.sizes import Sizes
 from ingot.schedule.roles import factors, sides
+from ingot.strategies.problem import count
 
 MOST_PRODUCTS = 4
 MOST_WHOLE_TENSORS = 6  # that an epilogue reads or writes at every point
+MOST_NORMED_ROWS, MOST_NORMED = 8, 1 << 15  # of a norm that shares a product's kernel: its rows, and its elements
 
 
 def product_roles(group: Group, machine: Machine) -> dict[Func, frozenset[frozenset[Var]]]:
@@ -55,15 +57,20 @@ def with_equal_products(group: Group, machine: Machine) -> Group:
 
 
 def product_objections(group: Group, machine: Machine) -> Iterator[str]:
-    count = len(product_roles(group, machine))
+    found = len(product_roles(group, machine))
     group = with_equal_products(group, machine)
     roles = product_roles(group, machine)
     products = [member for member in group.members if member.func in roles]
     others = [member for member in group.members if member.func not in roles]
-    if len(products) < count:
+    if len(products) < found:
         yield "their widths have no common part"
         return
-    results, own = products[0].kept, {member.func for member in group.members}
+    results = products[0].kept
+    prelude = _prelude(others, products)
+    others = [member for member in others if member not in prelude]
+    own = {member.func for member in (*products, *others)}
+    if prelude and not _is_thin_norm(prelude, products, others, roles[products[0].func]):
+        yield f"`{prelude[0].func}` is better off in a kernel of its own than repeated for each tile of the product"
     # Narrow tiles need operands that are contiguous along K.
     narrow = all(any(stride_of(a.address, k) is ONE for k in m.axes - m.kept) for m in products for a in m.reads)
     if len(products) > (MOST_PIECES if narrow else MOST_PRODUCTS):
@@ -99,6 +106,40 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
     ]
     if len(whole) > MOST_WHOLE_TENSORS:
         yield "the epilogue would move more than the tensor cores can hide"
+
+
+def _prelude(others: list[Member], products: list[Member]) -> list[Member]:
+    """The members that need no product, and range over other axes than a tile of results."""
+    later = {member.func for member in products}
+    while grown := {m.func for m in others if m.func not in later and any(a.func in later for a in m.reads)}:
+        later |= grown
+    return [member for member in others if member.func not in later and member.axes != products[0].kept]
+
+
+def _is_thin_norm(
+    prelude: list[Member], products: list[Member], epilogue: list[Member], own: frozenset[frozenset[Var]]
+) -> bool:
+    """Whether it normalises an operand of so few rows that each block can repeat that in less time than a launch."""
+    funcs, results, summed = {member.func for member in prelude}, products[0].kept, products[0].axes - products[0].kept
+    wide = max(own, key=count)
+    rows = results - wide
+    streams = all(
+        member.axes - results == summed and any(stride_of(access.address, k) is ONE for k in summed)
+        for member in products
+        for access in member.reads
+        if summed | wide <= access.address.leaves
+    )
+    return (
+        streams
+        and all(axis.extent.constant is not None for axis in rows | summed)
+        and count(rows) <= MOST_NORMED_ROWS
+        and count(rows | summed) <= MOST_NORMED
+        and any(member.definition.reduces for member in prelude)
+        and any(access.func in funcs for member in products for access in member.reads)
+        and all(member.axes in (rows, rows | summed) and member.destination is None for member in prelude)
+        and all(member.kept == rows for member in prelude if member.definition.reduces)
+        and not any(m.definition.reduces or any(access.func in funcs for access in m.reads) for m in epilogue)
+    )
 
 
 def _operands_nest(products: list[Member]) -> bool:

@@ -12,8 +12,7 @@ from ingot.index import Var
 from ingot.ir.combiners import Combiner
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Reduce
-from ingot.ir.rewrite import walk
-from ingot.ir.values import Apply, Bitcast, Cast, Read, Value, apply, bitcast, const, select
+from ingot.ir.values import Apply, Bitcast, Cast, Value, apply, bitcast, const, select
 
 
 class Role(Enum):
@@ -88,13 +87,9 @@ def products(funcs: Iterable[Func]) -> list[Product]:
     for func in funcs:
         if isinstance(func, Reduce) and (pair := factors(func.combiner, func.elements)):
             product = Product(func, *pair)
-            if all(sides(pair[0].leaves, pair[1].leaves, func.axes)) and not _reads_funcs(pair):
+            if all(sides(pair[0].leaves, pair[1].leaves, func.axes)):
                 agrees = not found or all(
                     product.roles.get(axis) is found[0].roles[axis] for axis in found[0].func.axes
                 )
                 found.append(product if agrees else product.swapped())
     return found
-
-
-def _reads_funcs(values: Iterable[Value]) -> bool:
-    return any(isinstance(value, Read) for value in walk(values))

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ingot.index import ALWAYS, ONE, Expr, Var, product, stride_of
-from ingot.ir.funcs import Reduce
+from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import Fusion, Output, domain
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import walk
-from ingot.ir.values import Apply, Load, Value
+from ingot.ir.values import Apply, Load, Read, Value
 from ingot.schedule.roles import Product, Role, before_tf32, products
 from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
@@ -24,12 +24,36 @@ class Operand:
     along_k: bool  # whether memory is contiguous along K
     in_bulk: bool  # whether bulk copies can fetch it
 
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [part for part in walk([self.value]) if isinstance(part, Load)]
+
+    @property
+    def bytes(self) -> int:
+        """Of what it is computed from."""
+        return sum(load.dtype.size * count(load.leaves) for load in self.loads)
+
+    @property
+    def is_computed(self) -> bool:
+        return not isinstance(before_tf32(self.value) or self.value, Load)
+
+
+def prelude_of(fusion: Fusion) -> list[Func]:
+    """The Funcs of one operand's own rows, as those of a norm before a thin product are."""
+    sums = [each.func for each in products(fusion.funcs)]
+    later: set[Func] = set(sums)
+    for func in fusion.funcs:
+        if any(isinstance(value, Read) and value.func in later for value in walk(func.bodies)):
+            later.add(func)
+    earlier = [func for func in fusion.funcs if func not in later and not set(sums[0].axes) <= set(domain(func))]
+    return earlier if any(not set(domain(func)) <= set(sums[0].axes) for func in earlier) else []
+
 
 class Matmuls:
     """The sides are turned so that N is the way the largest output lies in memory, unless `turned`."""
 
     def __init__(self, fusion: Fusion, turned: bool = False) -> None:
-        self.fusion, self.products = fusion, products(fusion.funcs)
+        self.fusion, self.products, self.turned = fusion, products(fusion.funcs), turned
         self.results = self.products[0].func.axes
         self.outputs = [out for out in fusion.outputs if out.func.axes == self.results]
         largest = max(self.outputs, key=lambda out: out.buffer.dtype.size, default=None)
@@ -43,6 +67,7 @@ class Matmuls:
         self._operands: dict[Product, tuple[Operand, Operand]] = {}
         own = {each.func for each in self.products}
         self.epilogue = [func for func in fusion.funcs if func not in own and set(domain(func)) == set(self.results)]
+        self.prelude = prelude_of(fusion)
         self.reductions = [func for func in self.epilogue if isinstance(func, Reduce)]
 
     def _axes(self, role: Role) -> tuple[Var, ...]:

@@ -7,25 +7,28 @@ A block works through tiles of the result, and for each through K, a line at a t
         for pass:        epilogue, in the accumulators' layout, into shared memory;  each warp copies its rows out
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ingot.index import Var, as_expr
+from ingot.index import Var
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
 from ingot.ir.machine import Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Read
 from ingot.schedule import PRODUCER, Schedule, Stage
-from ingot.schedule.roles import Role
+from ingot.schedule.roles import Product, Role
 from ingot.schedule.sums import absorbable
-from ingot.schedule.transforms import Split
 from ingot.strategies.common import arrange, bind, merged, split
 from ingot.strategies.gpu.columns import combine_partials
 from ingot.strategies.matmul.group import Matmuls, Operand
+from ingot.strategies.matmul.tiling import Tiling, finish, nest, spread_over_lanes
 from ingot.strategies.problem import Problem, most
 
 BAND = 2048  # elements: the width of the strip of results that is under way at one time
+MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -41,36 +44,16 @@ class Form:
     passes: int = 1  # of the epilogue, each over so many of the tile's columns as are staged at once
     prefetch: bool = True  # whole inputs of the epilogue
     turned: bool = False
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """The loops that the products and the epilogue have in common."""
-
-    outer: dict[Var, str]  # over tiles, with their bindings; the last is a block's own loop
-    warps: dict[Var, str]  # which rows of a tile a warp has
-    row_tiles: Var  # of 16 rows, in one warp
-    rows: Var  # those 16
-    passes: Var
-    columns: Var  # of one pass
-
-    @property
-    def trip(self) -> Var:
-        return list(self.outer)[-1]
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """Where an accumulator lies in a warp, as the matrix instructions have it."""
-
-    threads: dict[Var, str]
-    registers: tuple[Var, Var, Var]  # the tile of 8 columns, the half of the rows, and the column of a pair
+    pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
 
 
 def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
     form, machine = Form(**knobs), s.machine
     assert isinstance(machine, Gpu)
     group = Matmuls(s.fusion, form.turned)
+    if form.pieces > 1:
+        split_sums(s, group, form, machine)
+        return
     batches = chain_sums(s, group)
     lead = batches[0][0]
     wanted = group.prefetchable if form.prefetch and len(batches) == 1 else []
@@ -82,20 +65,53 @@ def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
     second_launch = split_reductions(s, group, tiling, lead)
     bind(lead, tiling.outer | tiling.warps)
     s.transform_like(lead, [stage for stage in s.stages if stage not in second_launch])
-    moves, products = fetches + copies, [stage for batch in batches for stage in batch]
-    finishers = [stage for stage in s.stages if stage not in (*moves, *products, *second_launch)]
+    others = [*fetches, *copies, *second_launch, *(stage for batch in batches for stage in batch)]
+    finishers = [stage for stage in s.stages if stage not in others]
     last = finish(finishers, tiling)
     for batch in batches:
-        multiply(s, batch, group, form, tiling)
-        _nest(batch[-1], last, tiling.trip)
+        products = [each for each in group.products if s.stage_of(each.func) in batch]
+        multiply(batch, products, group, form, tiling)
+        nest(batch[-1], last, tiling.trip)
     for copy, held in zip(copies, staged, strict=True):
         (output,) = copy.outputs
         in_bulk = machine.is_hopper and group.is_mappable(output.buffer, output.address, group.n, group.m)
         move_by_warp(copy, held, tiling, group.lanes(output.buffer, output.address), in_bulk)
-        _nest(copy, last, tiling.passes)
+        nest(copy, last, tiling.passes)
     for fetch, load in zip(fetches, wanted, strict=True):
         move_by_warp(fetch, fetch, tiling, group.lanes(load.buffer, load.index), in_bulk=False)
-        _nest(fetch, last, tiling.trip)
+        nest(fetch, last, tiling.trip)
+
+
+def split_sums(s: Schedule, group: Matmuls, form: Form, machine: Gpu) -> None:
+    """Too few tiles to fill the machine: a piece of K counts as a batch, whose sums go to global memory."""
+    totals = [s.stage_of(each.func) for each in group.products]
+    second_launch, partials = list(s.stages), []
+    for total in totals:
+        piece, k = cut_sum(total, group.products[0].func.reduced, group, form)
+        partials.append(total.rfactor([total.loops.index(k)]))
+        partials[-1].store_in("global")
+    batch = [partial.cache_write() for partial in partials]
+    tiling = tile_results(batch[0], group, form, machine, [piece])
+    bind(batch[0], tiling.outer | tiling.warps)
+    s.transform_like(batch[0], batch + partials)
+    last = finish(partials, tiling)
+    multiply(batch, group.products, group, form, tiling)
+    nest(batch[-1], last, tiling.trip)
+    combine_partials(s, second_launch, (*group.batch, *group.m, *group.n), [piece])
+    for total, partial in zip(totals, partials, strict=True):
+        loops = list(total.loops)
+        arrange(total, sorted(loops, key=lambda loop: loop not in total.reducing))  # each piece is one dense matrix
+        partial.order_storage(total)
+        arrange(total, loops)
+    s.inline_most(second_launch)
+
+
+def cut_sum(stage: Stage, summed: tuple[Var, ...], group: Matmuls, form: Form) -> list[Var]:
+    """The loop over pieces, if K is split, and the one over what a block sums."""
+    k = merged(stage, summed)
+    if form.pieces == 1:
+        return [k]
+    return split(stage, k, math.ceil(int(k.extent) / (form.pieces * group.line)) * group.line)
 
 
 def chain_sums(s: Schedule, group: Matmuls) -> list[list[Stage]]:
@@ -135,7 +151,7 @@ def order_tiles(stage: Stage, m_tiles: Var, n_tiles: Var, form: Form) -> list[Va
     return [band, other, within]
 
 
-def tile_results(stage: Stage, group: Matmuls, form: Form, machine: Gpu) -> Tiling:
+def tile_results(stage: Stage, group: Matmuls, form: Form, machine: Gpu, pieces: Sequence[Var] = ()) -> Tiling:
     """Shares the tiles among a persistent grid, and a tile among warps."""
     batch, (m_tiles, m), (n_tiles, n) = cut_tiles(stage, group, form)
     outer, warps = {}, {}
@@ -147,7 +163,7 @@ def tile_results(stage: Stage, group: Matmuls, form: Form, machine: Gpu) -> Tili
         warps[share] = "thread.w"
     row_tiles, warp, rows = split(stage, m, 4, 16)
     passes, columns = split(stage, n, form.columns // form.passes)
-    tiles = merged(stage, [*batch, *order_tiles(stage, m_tiles, n_tiles, form)])
+    tiles = merged(stage, [*pieces, *batch, *order_tiles(stage, m_tiles, n_tiles, form)])
     blocks = min(machine.processors // form.cluster, most(tiles.extent))
     trip, block = split(stage, tiles, blocks)
     if form.ping_pong:
@@ -156,21 +172,6 @@ def tile_results(stage: Stage, group: Matmuls, form: Form, machine: Gpu) -> Tili
     return Tiling(
         {block: "block.x"} | outer | {trip: "serial"}, warps | {warp: "thread.z"}, row_tiles, rows, passes, columns
     )
-
-
-def spread_over_lanes(stage: Stage, tiling: Tiling) -> Lanes:
-    split(stage, tiling.rows, 8)
-    split(stage, tiling.columns, 4, 2)
-    return lanes_of(tiling)
-
-
-def lanes_of(tiling: Tiling) -> Lanes:
-    def halves(loop: Var, factor: int) -> tuple[Var, ...]:
-        return Split(loop, loop.extent // factor, as_expr(factor)).results
-
-    (half, y), (pairs, pair) = halves(tiling.rows, 8), halves(tiling.columns, 2)
-    eights, x = halves(pairs, 4)
-    return Lanes({x: "thread.x", y: "thread.y"}, (eights, half, pair))
 
 
 def split_reductions(s: Schedule, group: Matmuls, tiling: Tiling, lead: Stage) -> list[Stage]:
@@ -192,25 +193,25 @@ def split_reductions(s: Schedule, group: Matmuls, tiling: Tiling, lead: Stage) -
     return stages
 
 
-def multiply(s: Schedule, batch: list[Stage], group: Matmuls, form: Form, tiling: Tiling) -> None:
+def multiply(batch: list[Stage], products: list[Product], group: Matmuls, form: Form, tiling: Tiling) -> None:
     """One loop over K, in which the producer fetches a line of every operand and the tensor cores use it."""
-    products = [each for each in group.products if s.stage_of(each.func) in batch]
     operands = list(dict.fromkeys(operand for each in products for operand in group.operands_of(each)))
     held = [next(stage for stage in batch if stage.uses(operand.value)).cache(operand.value) for operand in operands]
     for stage in batch:
-        step, k = split(stage, merged(stage, operands[0].summed), group.line)
+        summed = operands[0].summed if form.pieces == 1 else tuple(stage.reducing)  # a piece is cut off already
+        step, k = split(stage, merged(stage, summed), group.line)
         lanes = spread_over_lanes(stage, tiling)
         bind(stage, lanes.threads)
         arrange(
             stage,
             [*tiling.outer, step, *tiling.warps, *lanes.threads, k, tiling.row_tiles, tiling.passes, *lanes.registers],
         )
-        stage.tensorize(stage.loops.index(k), "wgmma" if s.machine.name == "sm_90a" else "mma")
+        stage.tensorize(stage.loops.index(k), "wgmma" if stage.schedule.machine.name == "sm_90a" else "mma")
     for stage in batch[:-1]:
-        _nest(stage, batch[-1], step)
+        nest(stage, batch[-1], step)
     for stage, operand in zip(held, operands, strict=True):
         fetch_operand(stage, operand, group, form)
-        _nest(stage, batch[-1], step)
+        nest(stage, batch[-1], step)
 
 
 def fetch_operand(stage: Stage, operand: Operand, group: Matmuls, form: Form) -> None:
@@ -220,7 +221,7 @@ def fetch_operand(stage: Stage, operand: Operand, group: Matmuls, form: Form) ->
     stage.drop(stage.loops.index(other))
     if operand.role is Role.M and form.cluster > 1:
         _, own = split(stage, own, form.rows)
-    _, k = split(stage, merged(stage, operand.summed), group.line)
+    _, k = split(stage, cut_sum(stage, operand.summed, group, form)[-1], group.line)
     shares = form.cluster if operand.role is Role.N else 1
     box, within = split(stage, own, int(own.extent) // shares if operand.along_k else group.line)
     inner = [box, within, k] if operand.along_k else [box, k, within]
@@ -235,22 +236,6 @@ def fetch_operand(stage: Stage, operand: Operand, group: Matmuls, form: Form) ->
     stage.pipeline(form.slots)
 
 
-def finish(stages: list[Stage], tiling: Tiling) -> Stage:
-    """The epilogue works on the accumulators where they lie. Returns the stage that the others are nested in."""
-    for stage in stages:
-        if tiling.rows in stage.loops:  # partial results are spread already
-            spread_over_lanes(stage, tiling)
-    lanes = lanes_of(tiling)
-    eights, half, pair = lanes.registers
-    inner = {tiling.passes: "unroll", tiling.row_tiles: "unroll", eights: "unroll", half: "unroll", pair: "vector"}
-    for stage in stages:
-        arrange(stage, [*tiling.outer, *tiling.warps, *lanes.threads, *inner])
-        bind(stage, lanes.threads | inner)
-    for stage in stages[:-1]:
-        _nest(stage, stages[-1], pair)
-    return stages[-1]
-
-
 def move_by_warp(copy: Stage, held: Stage, tiling: Tiling, lanes: int, in_bulk: bool) -> None:
     """Each warp moves its own rows between global memory and `held`, so it waits for no other warp."""
     line = SWIZZLE_BYTES // held.bodies[0].dtype.size
@@ -262,11 +247,10 @@ def move_by_warp(copy: Stage, held: Stage, tiling: Tiling, lanes: int, in_bulk: 
         copy.tensorize(copy.loops.index(tiling.row_tiles), "tma")
     else:
         step, y, x, lane = split(copy, merged(copy, [tiling.rows, within]), 8, 4, lanes)
-        bind(copy, boxes | {step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
+        rest, step = split(copy, step, min(MOST_UNROLLED, int(step.extent)))
+        if rest.extent.hi > 1:  # narrow accesses are many, and would take long to compile
+            boxes |= {tiling.row_tiles: "serial", box: "serial"}
+        bind(copy, boxes | {rest: "serial", step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
     held.store_in("shared")
     held.order_storage(copy)
     held.swizzle(line // 8, 8, line)
-
-
-def _nest(stage: Stage, host: Stage, loop: Var) -> None:
-    stage.compute_with(host, host.loops.index(loop))

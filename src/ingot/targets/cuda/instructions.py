@@ -83,11 +83,9 @@ class Instructions:
                 text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_numbered(0, 4)}, [%4];"
                 yield ptx(text, [f'"r"({_shared(source)})'], [f'"=r"({word})' for word in words])
             case gpu.WarpProduct(accumulator, left, right):
-                dtype = left.buffer.dtype
+                dtype = left[0].buffer.dtype
                 kind, k = _OPERAND_TYPES[dtype], STEP_BYTES // dtype.size
-                words = registers.words(left.buffer, left.index, k // 2) + registers.words(
-                    right.buffer, right.index, k // 4
-                )
+                words = [registers.words(word.buffer, word.index, k // 8)[0] for word in (*left, *right)]
                 sums = [f'"+f"({registers.element(accumulator.buffer, accumulator.index + n)})' for n in range(4)]
                 operands = ", ".join(_numbered(first, count) for first, count in ((0, 4), (4, 4), (8, 2), (0, 4)))
                 text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {operands};"

@@ -14,6 +14,7 @@ from ingot.ir.instructions import (
     WARP_GROUP,
     AwaitProducts,
     GroupProduct,
+    WORD_BYTES,
     LoadFragments,
     Matrix,
     Place,
@@ -27,8 +28,6 @@ from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.scope import Scope
 from ingot.targets.simulator.storage import Bits
 from ingot.targets.simulator.wave import MOST_THREADS, Access, Agent, Integers
-
-WORD = 4  # bytes
 
 
 def load_fragments(load: LoadFragments, scope: Scope) -> None:
@@ -47,19 +46,17 @@ def load_fragments(load: LoadFragments, scope: Scope) -> None:
 
 
 def warp_product(product: WarpProduct, scope: Scope) -> None:
-    dtype = _operand_type(product.left.buffer, product.right.buffer, (product.accumulator,), scope)
-    packed = WORD // dtype.size
+    dtype = _operand_type(product.left[0].buffer, product.right[0].buffer, (product.accumulator,), scope)
+    packed = WORD_BYTES // dtype.size
     scope.require_whole_warps()
 
-    def words(place: Place, count: int) -> Any:
-        registers, start = _registers(place, scope)
-        return _numbers(registers.read_rows(scope.span, start, count * packed), dtype)
+    def words(places: tuple[Place, ...]) -> Any:
+        held = [_registers(place, scope) for place in places]
+        return _numbers(np.concatenate([each.read_rows(scope.span, start, packed) for each, start in held]), dtype)
 
     # A lane is [warp, lane // 4, lane % 4]. K is in the same order on both sides: [word, lane % 4, part of the word].
-    left = (
-        words(product.left, 4).reshape(2, 2, packed, -1, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(-1, 16, 8 * packed)
-    )
-    right = words(product.right, 2).reshape(2, packed, -1, 8, 4).transpose(2, 0, 4, 1, 3).reshape(-1, 8 * packed, 8)
+    left = words(product.left).reshape(2, 2, packed, -1, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(-1, 16, 8 * packed)
+    right = words(product.right).reshape(2, packed, -1, 8, 4).transpose(2, 0, 4, 1, 3).reshape(-1, 8 * packed, 8)
     registers, start = _registers(product.accumulator, scope)
     sums = registers.read_rows(scope.span, start, 4).view(np.float32) + _fragments(left @ right)
     registers.write_rows(scope.span, start, sums.view(np.uint32))
@@ -159,6 +156,6 @@ def _operand_type(left: Buffer, right: Buffer, accumulators: tuple[Place, ...], 
 
 def _registers(place: Place, scope: Scope) -> tuple[Registers, int]:
     start = scope.uniform(place.index)
-    if start * place.buffer.dtype.size % WORD:
+    if start * place.buffer.dtype.size % WORD_BYTES:
         raise scope.misbehaviour(f"uses {place.buffer}[{start}], which is misaligned for a register")
     return scope.registers(place.buffer), start

@@ -1,0 +1,67 @@
+"""Where a tile of results lies in a warp, and an epilogue that works on it there."""
+
+from dataclasses import dataclass
+
+from ingot.index import Var, as_expr
+from ingot.schedule import Stage
+from ingot.schedule.transforms import Split
+from ingot.strategies.common import arrange, bind, split
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The loops that the products and the epilogue have in common."""
+
+    outer: dict[Var, str]  # over tiles, with their bindings; the last is a block's own loop
+    warps: dict[Var, str]  # which rows of a tile a warp has
+    row_tiles: Var  # of 16 rows, in one warp
+    rows: Var  # those 16
+    passes: Var
+    columns: Var  # of one pass
+
+    @property
+    def trip(self) -> Var:
+        return list(self.outer)[-1]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Where an accumulator lies in a warp, as the matrix instructions have it."""
+
+    threads: dict[Var, str]
+    registers: tuple[Var, Var, Var]  # the tile of 8 columns, the half of the rows, and the column of a pair
+
+
+def spread_over_lanes(stage: Stage, tiling: Tiling) -> Lanes:
+    split(stage, tiling.rows, 8)
+    split(stage, tiling.columns, 4, 2)
+    return lanes_of(tiling)
+
+
+def lanes_of(tiling: Tiling) -> Lanes:
+    def halves(loop: Var, factor: int) -> tuple[Var, ...]:
+        return Split(loop, loop.extent // factor, as_expr(factor)).results
+
+    (half, y), (pairs, pair) = halves(tiling.rows, 8), halves(tiling.columns, 2)
+    eights, x = halves(pairs, 4)
+    return Lanes({x: "thread.x", y: "thread.y"}, (eights, half, pair))
+
+
+def finish(stages: list[Stage], tiling: Tiling) -> Stage:
+    """The epilogue works on the accumulators where they lie. Returns the stage that the others are nested in."""
+    for stage in stages:
+        if tiling.rows in stage.loops:  # partial results are spread already
+            spread_over_lanes(stage, tiling)
+    lanes = lanes_of(tiling)
+    eights, half, pair = lanes.registers
+    inner = {tiling.passes: "unroll", tiling.row_tiles: "unroll", eights: "unroll", half: "unroll", pair: "vector"}
+    for stage in stages:
+        arrange(stage, [*tiling.outer, *tiling.warps, *lanes.threads, *inner])
+        bind(stage, lanes.threads | inner)
+    for stage in stages[:-1]:
+        nest(stage, stages[-1], pair)
+    return stages[-1]
+
+
+def nest(stage: Stage, host: Stage, loop: Var) -> None:
+    stage.compute_with(host, host.loops.index(loop))
