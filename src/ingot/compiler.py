@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
@@ -11,7 +11,7 @@ from ingot.ir.graph import Graph
 from ingot.ir.plan import Plan
 from ingot.lower import lower
 from ingot.options import Options
-from ingot.plan import make_plan
+from ingot.plan import Way, Ways, make_plan
 from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.devices import target_for
@@ -22,18 +22,22 @@ from ingot.targets.target import Target
 
 
 def compile_graph(graph: Graph, options: Options) -> Program:
-    return compile_plan(plan_graph(graph, options), options, partial(compile_fusion, options))
+    return compile_plan(graph, plan_graph(graph, options), options, partial(compile_fusion, options))
 
 
-def compile_plan(plan: Plan, options: Options, compile: Callable[[Target, Fusion], Future[Compiled]]) -> Program:
+def compile_plan(
+    graph: Graph, plan: Plan, options: Options, compile: Callable[[Target, Fusion], Future[Compiled]]
+) -> Program:
+    if graph.handover is not None:
+        graph.handover.padded = plan.padded
     program = Program(plan, partial(target_for, name=options.target), compile)
     if options.cuda_graphs:
         program.use_cuda_graphs()
     return program
 
 
-def plan_graph(graph: Graph, options: Options) -> Plan:
-    return make_plan(graph, lambda device: target_for(device, options.target).machine, options.matmul)
+def plan_graph(graph: Graph, options: Options, ways: Mapping[str, Way] | None = None) -> Plan:
+    return make_plan(graph, lambda device: target_for(device, options.target).machine, Ways(options, ways or {}))
 
 
 def compile_fusion(

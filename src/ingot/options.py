@@ -26,6 +26,8 @@ class Options:
 
     target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
     matmul: str = "auto"  # our tensor-core kernels, or the library's; "auto" chooses by rule
+    force_shape_pad: bool = False  # pad every M, N and K that is unaligned, whatever it costs
+    k_threshold_to_pad: int = 8388608  # before Hopper, the K from which a bfloat16 product with an odd N is padded
     cache_dir: str = ""  # empty for the user's cache folder
     cache: bool = True
     autotune: bool = False  # choose schedules and matmuls by timing them

@@ -3,12 +3,14 @@
 They stay library calls in the graph. The planner asks for their definition where it wants a kernel of our own.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Layout, Position, Site, at
+from ingot.index import row_major
 from ingot.ir.combiners import folding
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Origin, View
@@ -44,7 +46,8 @@ def define_matmul(
         scaled = total(position) * alpha
         return scaled + at(bias[0], position).widen() * beta if bias and beta != 0 else scaled  # beta=0 ignores NaN too
 
-    site = Site(origin, [result])
-    (total,) = site.reduce(result.shape, a.shape[-1:], folding("add", DType.F32), term)
+    shape = (*a.shape[:-1], b.shape[-1])  # not the traced one, if the operands have been padded
+    site = Site(origin, [replace(result, shape=shape, strides=row_major(shape))])
+    (total,) = site.reduce(shape, a.shape[-1:], folding("add", DType.F32), term)
     site.map(element)
     return site.funcs

@@ -31,11 +31,15 @@ def trace_autograd(
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Callable[..., Any]],
     edit_joint: Callable[[torch.fx.Graph, list[torch.fx.Node]], None],
+    note_split: Callable[[torch.fx.GraphModule, torch.fx.GraphModule, int], None],
     inference: Compiler,
     forward: Compiler,
     backward: Compiler,
 ) -> Callable[..., Any]:
-    """`edit_joint` takes the joint graph and the forward's outputs, before the backward is split off."""
+    """`edit_joint` takes the joint graph and the forward's outputs, before the backward is split off.
+
+    `note_split` then takes the forward, the backward, and how many of the forward's outputs are not saved ones.
+    """
 
     def partition(joint: torch.fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any) -> Any:
         joint.graph.eliminate_dead_code()
@@ -43,7 +47,9 @@ def trace_autograd(
         outputs = tree_flatten(joint.graph.output_node().args)[0][:num_fwd_outputs]
         edit_joint(joint.graph, [output for output in outputs if isinstance(output, torch.fx.Node)])
         with torch._functorch.config.patch(cse=False):
-            return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+            halves = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+        note_split(*halves, num_fwd_outputs)
+        return halves
 
     return aot_autograd(
         inference_compiler=inference,

@@ -12,6 +12,7 @@ from ingot.frontend import private
 from ingot.frontend.attention import simplify_attention
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.dropout import native_dropout
+from ingot.frontend.handover import Pairing
 from ingot.frontend.in_place import write_in_place
 from ingot.frontend.recompute import recompute_beside_sources
 from ingot.frontend.translate import translate
@@ -31,6 +32,7 @@ def trace(
     gm: GraphModule, example_inputs: Sequence[Any], build: Callable[[Traced], Runner], eager_random: bool = False
 ) -> Callable[..., Any]:
     """A function that stands in for `gm`, and runs what `build` makes of each graph."""
+    pairing = Pairing()
 
     def compile_phase(phase: str, module: GraphModule, inputs: Sequence[Any]) -> Runner:
         private.keep_saved_tensors()
@@ -38,9 +40,10 @@ def trace(
         with private.real_tensors():
             graph = translate(module, inputs)
             graph.overwritten = overwritten
+            pairing.link(phase, module, graph)
             return private.boxed(build(Traced(phase, module, graph)))
 
     compilers = (partial(compile_phase, phase) for phase in ("inference", "forward", "backward"))
     simplify_attention(gm, eager_random)
     table = decompositions() | ({} if eager_random else {torch.ops.aten.native_dropout.default: native_dropout})
-    return private.trace_autograd(gm, example_inputs, table, recompute_beside_sources, *compilers)
+    return private.trace_autograd(gm, example_inputs, table, recompute_beside_sources, pairing.split, *compilers)

@@ -64,6 +64,15 @@ class Mutation:
 Node = Func | Call | Bind
 
 
+@dataclass(eq=False)
+class Handover:
+    """What a forward graph knows of its backward."""
+
+    positions: dict[int, int]  # for each output that is only saved, which of the backward's arguments it becomes
+    backward: Callable[[], Graph]  # translated on demand, to see how it uses them
+    padded: frozenset[int] = frozenset()  # the arguments that the forward's plan pads, once there is one
+
+
 @dataclass
 class Graph:
     """`nodes` lists each Func, Call and Bind after all that it uses. `outputs` are spelt like a Call's arguments.
@@ -77,6 +86,8 @@ class Graph:
     outputs: list[Any]
     hints: dict[Symbol, int] = field(default_factory=dict)  # each symbol's value when the program was traced
     overwritten: list[int] = field(default_factory=list)  # the positions of the arguments that Calls write to
+    handover: Handover | None = None
+    padded_arguments: frozenset[int] = frozenset()  # of a backward graph
 
 
 Operand = Handle | View | Expr

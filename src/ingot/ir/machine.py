@@ -22,6 +22,7 @@ class Gpu:
     vector_bytes: int = 16
     max_threads: int = 1024
     private_bytes: int = 32 * 1024  # what one thread may hold; beyond its registers, that spills
+    from_hopper_on: bool = False  # also true of newer cards, though they get the instructions of "sm_80"
 
     @property
     def is_hopper(self) -> bool:
@@ -36,6 +37,6 @@ GPUS = {
         Gpu("sm_80", processors=108, shared_bytes=163 * 1024),
         Gpu("sm_86", processors=84, shared_bytes=99 * 1024),
         Gpu("sm_89", processors=128, shared_bytes=99 * 1024),
-        Gpu("sm_90a", processors=132, shared_bytes=227 * 1024),
+        Gpu("sm_90a", processors=132, shared_bytes=227 * 1024, from_hopper_on=True),
     )
 }

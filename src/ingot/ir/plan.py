@@ -62,3 +62,4 @@ class Plan:
     mutated: list[int]  # the positions of the arguments that launches and calls write to
     hints: dict[Symbol, int]
     refusals: list[str] = field(default_factory=list)  # why neighbours were not fused
+    padded: frozenset[int] = frozenset()  # the backward's arguments that it saves with padded strides

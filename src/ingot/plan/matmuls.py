@@ -2,40 +2,52 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from ingot.index import ALWAYS, ZERO
+from ingot.index import ALWAYS, ZERO, axes_of
 from ingot.ir.funcs import Func, Input, Map, Reduce, View
-from ingot.ir.graph import Bind, Call, Graph, Handle, Node, map_operands, operands_in
+from ingot.ir.graph import Call, Graph, operands_in
 from ingot.ir.machine import Gpu, Machine
+from ingot.ir.memory import ALIGNED
 from ingot.ir.plan import Launch, Plan
 from ingot.ir.rewrite import rewrite
 from ingot.ir.specialise import specialise
 from ingot.ir.values import Read, Value, read
-from ingot.plan.layouts import aligned_copy, is_aligned, padded_strides
+from ingot.plan.copying import GraphCopy
+from ingot.plan.layouts import Layouts, aligned_copy
+from ingot.plan.padding import is_pad
 from ingot.plan.roots import reads_in
 from ingot.plan.sizes import Sizes
+from ingot.plan.strides import is_aligned, library_alignment
+from ingot.plan.ways import Way, Ways, fits_tensor_cores, matmuls_in
 from ingot.strategies.matmul import beats_library
+from ingot.strategies.matmul.tiny import MOST_RESULTS
 
 MOST_CHUNKS = 4
 THIN = 64  # an operand that meets no more rows than this is used once, so computing it on the way in costs nothing
 
 
-def candidates(graph: Graph, machine_of: Callable[[str], Machine], matmul: str) -> set[Call]:
+def candidates(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways) -> set[Call]:
     """The calls worth a try. With nothing to fuse and nothing awkward, the library is as fast as we are."""
     was_read = {access.func for node in graph.nodes if isinstance(node, Func) for access in reads_in(node.bodies)}
     sizes, found = Sizes(graph.hints), set()
-    for result in graph.nodes if matmul != "library" else ():
-        call = result.handle if isinstance(result, Input) else None
-        if not isinstance(result, Input) or not isinstance(call, Call) or call.define is None:
-            continue
-        machine = machine_of(result.device)
-        if isinstance(machine, Gpu) and ZERO not in result.shape and call.define(*call.args, **call.kwargs):
-            awkward = not all(map(is_aligned, (*call.args[-2:], View.of(result))))
-            computed = any(_is_prologue(call, at, "auto", sizes) for at in (-2, -1))
-            if matmul == "ingot" or (machine.is_hopper and (result in was_read or awkward or computed)):
+    for call, result in matmuls_in(graph):
+        machine, way = machine_of(result.device), ways.of(call)
+        if isinstance(machine, Gpu) and way in (Way.AUTO, Way.INGOT, Way.STORED) and fits_tensor_cores(call):
+            awkward = not (_suits_library(call, sizes) and is_aligned(View.of(result)))
+            computed = any(_is_prologue(call, at, Way.AUTO, sizes) for at in (-2, -1))
+            if way is not Way.AUTO or (machine.is_hopper and (result in was_read or awkward or computed)):
                 found.add(call)
     return found
+
+
+def is_tiny(call: Call, sizes: Sizes) -> bool:
+    """Whether a kernel of ours would be an ordinary reduction, with no use for tensor cores."""
+    return sizes.count(axes_of((*call.args[-2].shape[:-1], call.args[-1].shape[-1]))) <= MOST_RESULTS
+
+
+def _suits_library(call: Call, sizes: Sizes) -> bool:
+    return all(map(is_aligned, call.args[-2:])) and library_alignment(call, sizes) == ALIGNED
 
 
 def unprofitable(
@@ -49,8 +61,10 @@ def unprofitable(
         if inside and isinstance(machine, Gpu):
             if (key := launch.fusion.text) not in verdicts:
                 traced = {symbol: ZERO + Sizes(plan.hints).of(symbol) for symbol in launch.fusion.symbols}
-                aligned = all(is_aligned(view) for call in inside for view in call.args[-2:])
-                computed = any(_is_prologue(call, at, "auto", Sizes(plan.hints)) for call in inside for at in (-2, -1))
+                aligned = all(_suits_library(call, Sizes(plan.hints)) for call in inside)
+                computed = any(
+                    _is_prologue(call, at, Way.AUTO, Sizes(plan.hints)) for call in inside for at in (-2, -1)
+                )
                 verdicts[key] = beats_library(specialise(launch.fusion, traced, ()), machine, computed, aligned)
             losers |= set() if verdicts[key] else inside
     return losers
@@ -61,71 +75,58 @@ def _reuse(call: Call, position: int, sizes: Sizes) -> int:
     return sizes.of(call.args[-1].shape[-1] if position == -2 else call.args[-2].shape[-2])
 
 
-def _is_prologue(call: Call, position: int, matmul: str, sizes: Sizes) -> bool:
+def _is_prologue(call: Call, position: int, way: Way, sizes: Sizes) -> bool:
     """Whether an operand is better computed inside the matmul's kernel, once for each tile that it meets."""
     is_thin = _reuse(call, position, sizes) <= THIN < sizes.of(call.args[position].shape[position]) // 16
-    return isinstance(call.args[position].func, Map) and (matmul == "ingot" or is_thin)
+    func = call.args[position].func
+    return isinstance(func, Map) and not is_pad(func) and (way is Way.INGOT or is_thin)
 
 
-def adopt(graph: Graph, ours: set[Call], matmul: str) -> tuple[Graph, set[Func]]:
-    """A copy of the graph in which `ours` are Funcs, and the Funcs in it that must not be inlined."""
-    if not ours:
+def adopt(graph: Graph, ours: set[Call], layouts: Layouts, ways: Ways) -> tuple[Graph, set[Func]]:
+    """A copy of the graph in which `ours` are Funcs and `layouts` hold, and its Funcs that must not be inlined."""
+    stubborn = layouts.stubborn_operands()
+    if not ours and not layouts.strides and not stubborn:
         return graph, set()
-    sizes = Sizes(graph.hints)
-    twins: dict[Any, Any] = {}
+    sizes, copy = Sizes(graph.hints), GraphCopy(graph, layouts.strides)
     pinned: set[Func] = set()
-    nodes: list[Node] = []
-    strides, chunked = padded_strides(graph, ours), _chunked(graph, ours, sizes)
+    chunked = _chunked(graph, ours, sizes)
     definitions: dict[Func, list[Func]] = {}
 
-    def moved(tree: Any) -> Any:
-        def move(operand: View | Handle) -> Any:
-            return (
-                replace(operand, func=twins[operand.func]) if isinstance(operand, View) else twins.get(operand, operand)
-            )
+    def from_chunk(reader: Func, access: Read) -> Value | None:
+        if access.func not in definitions:
+            return None
+        copy.nodes.extend(piece := _chunk(definitions[access.func], access, reader))
+        pinned.add(piece[-1])
+        return read(piece[-1], reader.axes)
 
-        return map_operands(tree, move, View | Handle)
-
-    def relinked(func: Func) -> tuple[Value, ...]:
-        def relink(_: Value, value: Value) -> Value:
-            if isinstance(value, Read) and value.func in definitions:
-                nodes.extend(piece := _chunk(definitions[value.func], value, func))
-                pinned.add(piece[-1])
-                return read(piece[-1], func.axes)
-            return read(twins[value.func], value.indices, value.part, value.mask) if isinstance(value, Read) else value
-
-        return rewrite(func.bodies, relink)
+    def operands(call: Call) -> tuple[View, ...]:
+        args, way = list(map(copy.operand, call.args)), ways.of(call)
+        for at in (at for at in (-2, -1) if call not in ours or not _is_prologue(call, at, way, sizes)):
+            is_reused = call in ours and way is not Way.INGOT and _reuse(call, at, sizes) > THIN
+            if (is_reused or (call, at) in stubborn) and not is_aligned(args[at]):
+                name = f"{call.origin.node if call.origin else 'matmul'}_operand{at + 2}"
+                copy.nodes.append(aligned := aligned_copy(args[at], call, name, sizes))
+                args[at] = View.of(aligned)
+            pinned.update([args[at].func] * (call in ours))
+        return tuple(args)
 
     for node in graph.nodes:
         if isinstance(node, Input) and (call := node.handle) in ours:
             assert isinstance(call, Call) and call.define is not None
-            args = list(moved(call.args))
-            for at in (at for at in (-2, -1) if not _is_prologue(call, at, matmul, sizes)):
-                if matmul == "auto" and not is_aligned(args[at]) and _reuse(call, at, sizes) > THIN:
-                    nodes.append(copy := aligned_copy(args[at], f"{node.name}_operand{at + 2}"))
-                    args[at] = View.of(copy)
-                pinned.add(args[at].func)
-            funcs = call.define(*args, **call.kwargs)
+            funcs = call.define(*operands(call), **call.kwargs)
             if node in chunked and isinstance(funcs[0], Reduce):
                 definitions[node] = funcs
                 continue
-            funcs[-1].strides, twins[node] = strides.get(node, node.strides), funcs[-1]
+            funcs[-1].strides, copy.twins[node] = layouts.strides.get(node, node.strides), funcs[-1]
             pinned.add(funcs[-1])
-            nodes += funcs
-            continue
-        if isinstance(node, Input):
-            twins[node] = replace(node, handle=moved(node.handle))
-        elif isinstance(node, Map):
-            twins[node] = replace(node, body=relinked(node)[0], strides=strides.get(node, node.strides))
-        elif isinstance(node, Reduce):
-            twins[node] = replace(node, elements=relinked(node))
-        elif isinstance(node, Bind):
-            twins[node] = replace(node, source=moved(node.source))
-        elif isinstance(node, Call) and node not in ours:
-            twins[node] = replace(node, args=moved(node.args), kwargs=moved(node.kwargs))
-        nodes += [twins[node]] if node in twins else []
-    mutations = [replace(m, destination=twins[m.destination], value=moved(m.value)) for m in graph.mutations]
-    return replace(graph, nodes=nodes, mutations=mutations, outputs=moved(graph.outputs)), pinned
+            copy.nodes += funcs
+        elif isinstance(node, Func):
+            copy.add(node, partial(from_chunk, node))
+        elif isinstance(node, Call) and node not in ours and not stubborn.isdisjoint([(node, -2), (node, -1)]):
+            copy.put(node, replace(node, args=operands(node), kwargs=copy.for_host(node.kwargs)))
+        elif node not in ours:
+            copy.add(node)
+    return copy.finish(), pinned
 
 
 def _chunked(graph: Graph, ours: set[Call], sizes: Sizes) -> set[Func]:

@@ -11,36 +11,59 @@ from ingot.ir.machine import Machine
 from ingot.ir.plan import Conformed, Launch, Plan, Step, Strided, Tensor
 from ingot.ir.values import read
 from ingot.plan.boundary import Exposed, expose
+from ingot.plan.copying import restrided
+from ingot.plan.dimension_order import better_orders
 from ingot.plan.extract import Part, extract
 from ingot.plan.fuse import Fuser, Node
 from ingot.plan.group import Group, single
-from ingot.plan.matmuls import adopt, candidates, unprofitable
+from ingot.plan.layouts import Layouts
+from ingot.plan.matmuls import adopt, candidates, is_tiny, unprofitable
 from ingot.plan.order import Order
+from ingot.plan.padding import Padder
 from ingot.plan.products import mark_row_work
 from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.roots import Definition, Inliner, reads_in
+from ingot.plan.saved import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
 from ingot.plan.sizes import Sizes
+from ingot.plan.ways import Way, Ways
 
 
-def make_plan(graph: Graph, machine_of: Callable[[str], Machine], matmul: str = "auto") -> Plan:
-    """`machine_of` tells what runs the kernels of a device. `matmul` is the option of that name.
+def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways | None = None) -> Plan:
+    """`machine_of` tells what runs the kernels of a device.
 
     Whether one of our matmuls beats the library's depends on what fuses with it. So the plan is made with ours, and
     made again without those that did not pay.
     """
+    ways = ways or Ways()
     rewrite_graph(graph, machine_of)
-    ours = candidates(graph, machine_of, matmul)
+    saved = paddable_outputs(graph, machine_of)
+    graph, _ = restrided(graph, set(), strides_of_padded_arguments(graph))
+    ours, padder = candidates(graph, machine_of, ways), Padder(graph, saved, machine_of)
+    if forced := padder.forced(ways, reduced=lambda call: call in ours and is_tiny(call, padder.sizes)):
+        graph, _ = padder.padded(set(), forced)
+        ours = candidates(graph, machine_of, ways)
     verdicts: dict[str, bool] = {}
     while True:
-        adopted, pinned = adopt(graph, ours, matmul)
-        plan = _Planner(adopted, machine_of).plan(pinned)
-        if matmul != "auto" or not (losers := unprofitable(plan, ours, machine_of, verdicts)):
+        plan = _plan_with(graph, ours, saved, machine_of, ways)
+        if not (losers := unprofitable(plan, {c for c in ours if ways.of(c) is Way.AUTO}, machine_of, verdicts)):
             return plan
         ours -= losers
 
 
+def _plan_with(graph: Graph, ours: set[Call], saved: Saved, machine_of: Callable[[str], Machine], ways: Ways) -> Plan:
+    """Every layout is settled here, before any kernel is made."""
+    graph, pinned = adopt(graph, ours, Layouts(graph, ours, saved, machine_of), ways)
+    padder = Padder(graph, saved, machine_of)
+    graph, pinned = padder.padded(pinned, padder.worthwhile(ways))
+    graph, padded = with_padded_outputs(graph, saved)
+    planner = _Planner(graph, pinned, machine_of)
+    if orders := better_orders(planner.roots, planner.required | pinned | set(planner.updates), planner.sizes):
+        planner = _Planner(*restrided(graph, pinned, orders), machine_of)
+    return replace(planner.plan(), padded=padded)
+
+
 class _Planner:
-    def __init__(self, graph: Graph, machine_of: Callable[[str], Machine]) -> None:
+    def __init__(self, graph: Graph, pinned: set[Func], machine_of: Callable[[str], Machine]) -> None:
         self.graph, self.machine_of, self.sizes = graph, machine_of, Sizes(graph.hints)
         self.exposed: dict[View, Exposed] = {}
         self.nodes: list[Func | Call | Bind] = []
@@ -58,16 +81,16 @@ class _Planner:
         self.aliases = self._aliases_of_mutated()
         self.steps: list[Step] = []
         self.handles: dict[Any, Handle] = {}
-
-    def plan(self, pinned: set[Func]) -> Plan:
-        required = {exposed.func for exposed in self.exposed.values()}
+        self.required = {exposed.func for exposed in self.exposed.values()}
         funcs = [node for node in self.nodes if isinstance(node, Func)]
-        roots = Inliner([*funcs, *self.updates], required | pinned | set(self.updates), self.sizes).roots
-        mark_row_work(roots, self.sizes)
-        order = self._order(roots)
+        self.roots = Inliner([*funcs, *self.updates], self.required | pinned | set(self.updates), self.sizes).roots
+
+    def plan(self) -> Plan:
+        mark_row_work(self.roots, self.sizes)
+        order = self._order(self.roots)
         refusals = Fuser(order, self.aliases, self.sizes, self.machine_of).run()
         nodes = order.sorted()
-        stored = {(func, 0) for func in (*required, *self.updates)}
+        stored = {(func, 0) for func in (*self.required, *self.updates)}
         for group in (node for node in nodes if isinstance(node, Group)):
             own = {member.func for member in group.members}
             reads = (access for member in group.members for access in reads_in(member.definition.bodies))

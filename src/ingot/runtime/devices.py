@@ -39,4 +39,5 @@ def target_for(device: str, name: str) -> Target:
     machine = GPUS[name if name != "auto" else native if native in GPUS else "sm_80"]
     shared_bytes = min(machine.shared_bytes, card.shared_memory_per_block_optin)
     machine = replace(machine, processors=card.multi_processor_count, shared_bytes=shared_bytes)
+    machine = replace(machine, from_hopper_on=machine.is_hopper or (name == "auto" and card.major > 9))
     return CudaTarget(machine, Card(place.index or 0, native, host.current_stream()))

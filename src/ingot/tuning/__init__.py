@@ -17,4 +17,4 @@ def tune_graph(graph: Graph, options: Options) -> Program:
     tuner.tune(plan)
     if (faster := fastest_plan(graph, plan, tuner)) is not plan:
         tuner.tune(faster)
-    return compile_plan(faster, options, tuner.compile)
+    return compile_plan(graph, faster, options, tuner.compile)

@@ -1,0 +1,36 @@
+"""Ties a forward graph to its backward, so that they can agree on the strides of what one saves for the other."""
+
+from functools import cache
+
+from torch import fx
+
+from ingot.frontend.translate import translate
+from ingot.ir.graph import Graph, Handover
+
+
+class Pairing:
+    """Of the graphs that come from one of Dynamo's. The forward is always compiled first."""
+
+    def __init__(self) -> None:
+        self._backward: fx.GraphModule | None = None
+        self._visible: set[str] = set()
+        self._handover: Handover | None = None
+
+    def split(self, forward: fx.GraphModule, backward: fx.GraphModule, visible_count: int) -> None:
+        """The forward's first outputs are the user's, and the rest are saved."""
+        self._backward, self._visible = backward, set(_output_names(forward)[:visible_count])
+
+    def link(self, phase: str, module: fx.GraphModule, graph: Graph) -> None:
+        if phase == "backward" and self._handover is not None:
+            graph.padded_arguments = self._handover.padded
+        elif phase == "forward" and (backward := self._backward) is not None:
+            placeholders = backward.graph.find_nodes(op="placeholder")
+            position = {node.name: at for at, node in enumerate(placeholders) if node.name not in self._visible}
+            saved = {at: position[name] for at, name in enumerate(_output_names(module)) if name in position}
+            examples = [node.meta.get("val") for node in placeholders]
+            graph.handover = self._handover = Handover(saved, cache(lambda: translate(backward, examples)))
+
+
+def _output_names(module: fx.GraphModule) -> list[str]:
+    (outputs,) = module.graph.output_node().args
+    return [getattr(output, "name", "") for output in outputs]  # type: ignore[union-attr]
