@@ -44,11 +44,11 @@ class Expr(Interned):
         """Python source for this expression."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def lo(self) -> float:
         return self.range[0]
 
-    @property
+    @cached_property
     def hi(self) -> float:
         return self.range[1]
 

@@ -1,36 +1,55 @@
 """Hash-consing: equal immutable nodes are one object, so comparing and hashing them is free."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from threading import RLock
 from typing import Any, TypeVar, dataclass_transform
-from weakref import WeakValueDictionary
+from weakref import ref
 
 T = TypeVar("T")
-
-_nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-_lock = RLock()
+Key = tuple[Any, ...]
 
 # For a pure function of nodes. A model's layers ask the same few thousand questions again and again.
 remembered = lru_cache(maxsize=1 << 14)
 
 
+class _Reference(ref[Any]):
+    __slots__ = ("key",)
+    key: Key
+
+
+_nodes: dict[Key, _Reference] = {}  # as a WeakValueDictionary would, in half the time
+_lock = RLock()
+
+
+def _forget(reference: _Reference, nodes: dict[Key, _Reference] = _nodes, lock: Any = _lock) -> None:
+    """The defaults outlive this module's globals when Python exits."""
+    with lock:
+        if nodes.get(reference.key) is reference:
+            del nodes[reference.key]
+
+
 class _Interning(type):
-    def __call__(cls, *arguments: Any) -> Any:
-        key = (cls, *arguments)
-        node = _nodes.get(key)
-        if node is None:
-            fresh = super().__call__(*arguments)
-            with _lock:
-                node = _nodes.setdefault(key, fresh)
-        return node
+    def __call__(*key: Any) -> Any:
+        if (known := _nodes.get(key)) is not None and (node := known()) is not None:
+            return node
+        fresh = type.__call__(*key)
+        reference = _Reference(fresh, _forget)
+        fresh.__dict__["key"] = reference.key = key
+        with _lock:
+            if (known := _nodes.get(key)) is not None and (node := known()) is not None:
+                return node
+            _nodes[key] = reference
+        return fresh
 
 
 class Interned(metaclass=_Interning):
     """The base of interned nodes. Every field is passed by position, so that a node has one key."""
 
+    key: Key  # its class, and then its fields
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+        return type(self), self.key[1:]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)

@@ -45,6 +45,7 @@ class DType(Enum):
         return self.name.lower()
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # every value's key holds a DType, and Enum hashes in Python
 
 
 def convert(values: Any, dtype: DType) -> Any:

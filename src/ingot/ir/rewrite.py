@@ -18,9 +18,11 @@ def walk(roots: Iterable[Value], enter: Callable[[Value], bool] | None = None) -
             order.append(value)
         elif value not in seen:
             seen.add(value)
-            stack.append((value, True))
-            if enter is None or enter(value):
-                stack.extend((child, False) for child in reversed(value.children))
+            if (enter is None or enter(value)) and value.children:
+                stack.append((value, True))
+                stack += [(child, False) for child in value.children[::-1]]
+            else:
+                order.append(value)
     return order
 
 
@@ -46,11 +48,12 @@ def rewrite(
     """
     done = dict(replace or {})
     indices = indices or {}
-    for old in walk(roots, lambda value: value not in done):
+    is_untouched = indices.keys().isdisjoint
+    for old in walk(roots, (lambda value: value not in done) if done else None):
         if old in done:
             continue
         new = old
-        if any(done[child] is not child for child in old.children) or any(leaf in indices for leaf in old.leaves):
+        if not is_untouched(old.leaves) or tuple(map(done.__getitem__, old.children)) != old.children:
             new = rebuilt(old, done, indices)
         done[old] = change(old, new) if change else new
     return tuple(done[root] for root in roots)
@@ -61,7 +64,7 @@ def rebuilt(value: Value, children: Mapping[Value, Value], indices: Mapping[Any,
     if value.loaded:
         sources = {leaf: index_from(children[leaf.source], leaf.extent.substitute(indices)) for leaf in value.loaded}  # type: ignore[index]
         indices = {**indices, **sources}
-    return value.rebuild(tuple(children[operand] for operand in value.operands), lambda part: part.substitute(indices))
+    return value.rebuild(tuple(map(children.__getitem__, value.operands)), lambda part: part.substitute(indices))
 
 
 def substitute(value: Value, indices: Mapping[Any, Expr]) -> Value:

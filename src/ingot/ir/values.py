@@ -42,10 +42,17 @@ class Value(Interned):
 
     def __post_init__(self) -> None:
         # Filled at birth from the operands' own, so that a deep DAG needs no recursion.
-        loaded = {leaf for part in self.indexing for leaf in part.leaves if isinstance(leaf, Loaded)}
-        self.__dict__["loaded"] = tuple(sorted(loaded, key=str))
-        own = [part.leaves - loaded for part in self.indexing] + [leaf.extent.leaves for leaf in loaded]
-        self.__dict__["leaves"] = frozenset().union(*own, *(child.leaves for child in self.children))
+        leaves: frozenset[Leaf] = frozenset()
+        for part in self.indexing:
+            leaves |= part.leaves
+        children, loaded = self.operands, [leaf for leaf in leaves if isinstance(leaf, Loaded)]
+        if loaded:
+            loaded.sort(key=str)
+            leaves = leaves.difference(loaded).union(*(leaf.extent.leaves for leaf in loaded))
+            children += tuple(leaf.source for leaf in loaded)  # type: ignore[misc]
+        for child in children:
+            leaves |= child.leaves
+        self.__dict__.update(loaded=tuple(loaded), leaves=leaves, children=children)
 
     if TYPE_CHECKING:
 
@@ -57,10 +64,9 @@ class Value(Interned):
         def leaves(self) -> frozenset[Leaf]:
             """The variables and symbols that this value depends on, at any depth."""
 
-    @property
-    def children(self) -> tuple[Value, ...]:
-        """Every value that must be computed first: the operands, and the sources of data-dependent indices."""
-        return self.operands + tuple(leaf.source for leaf in self.loaded) if self.loaded else self.operands  # type: ignore[misc]
+        @property
+        def children(self) -> tuple[Value, ...]:
+            """Every value that must be computed first: the operands, and the sources of data-dependent indices."""
 
     @cached_property
     def _serial(self) -> int:
@@ -355,7 +361,7 @@ def bitcast(value: Value, dtype: DType) -> Value:
 def read(func: Func, indices: tuple[Expr, ...], part: int = 0, mask: Predicate = ALWAYS) -> Value:
     if mask is NEVER:
         return const(0, func.dtypes[part])
-    indices = tuple(index * 1 if index.constant is not None else index for index in indices)
+    indices = tuple([index if index.constant is None else index * 1 for index in indices])
     if mask is not ALWAYS and _needs_no_mask(indices, func.shape):
         mask = ALWAYS
     return Read(func, indices, part, mask)

@@ -8,6 +8,7 @@ from ingot.ir.machine import Cpu, Machine
 from ingot.plan.group import Group, align
 from ingot.plan.legality import objections
 from ingot.plan.order import Order
+from ingot.plan.precedents import Precedents
 from ingot.plan.products import product_roles
 from ingot.plan.sizes import Sizes
 
@@ -28,8 +29,14 @@ def _name(node: Node) -> str:
 
 class Fuser:
     def __init__(
-        self, order: Order[Node], aliases: dict[Func, set[Func]], sizes: Sizes, machine_of: Callable[[str], Machine]
+        self,
+        order: Order[Node],
+        aliases: dict[Func, set[Func]],
+        sizes: Sizes,
+        machine_of: Callable[[str], Machine],
+        precedents: Precedents,
     ) -> None:
+        self.precedents = precedents
         self.order, self.aliases, self.sizes, self.machine_of = order, aliases, sizes, machine_of
         groups = [node for node in order.sorted() if isinstance(node, Group)]
         self._group_of = {group.members[0].func: group for group in groups}
@@ -108,6 +115,9 @@ class Fuser:
             return "they are on different devices"
         if (obstacle := self.order.obstacle(first, second)) is not None:
             return f"{_name(obstacle)} must run between them"
+        return self.precedents.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
+
+    def _in_one_frame(self, first: Group, second: Group) -> Group | str:
         produced = {member.func for member in first.members}
         shared = [func for func in first.accesses if func in second.accesses]
         shared.sort(key=lambda func: (func not in produced, -self._bytes(second, func)))

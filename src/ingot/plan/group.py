@@ -96,14 +96,20 @@ def _age(axis: Var) -> tuple[int, ...]:
     return tuple(map(int, axis.name[1:].split("_")))
 
 
+def _renamed(axes: list[Var], after: list[Var]) -> Placement:
+    """Every group names its axes from the start, so that groups that are alike have equal expressions."""
+    shift = _age(after[-1])[0] + 1 if after else 0
+    return {axis: Var(f"a{_age(axis)[0] + shift}_{axis.name.partition('_')[2]}", axis.extent) for axis in axes}
+
+
 def _halves(axis: Var, outer: Expr, inner: Expr) -> Placement:
     return {axis: Var(f"{axis.name}_0", outer) * inner + Var(f"{axis.name}_1", inner)}
 
 
-def single(func: Func, definition: Definition, serial: int, destination: Func | None) -> Group:
+def single(func: Func, definition: Definition, destination: Func | None) -> Group:
     """The group of one root. An axis is split by a divisor wherever that makes a division fold away."""
     own = domain(func) if isinstance(func, Reduce) and definition.reduces else func.axes
-    placement: Placement = {axis: Var(f"a{serial}_{at}", axis.extent) * 1 for at, axis in enumerate(own)}
+    placement: Placement = {axis: Var(f"a0_{at}", axis.extent) * 1 for at, axis in enumerate(own)}
     reads = tuple(
         Access(access.func, dot(access.indices, access.func.layout).substitute(placement), access.dtype.size)
         for access in reads_in(definition.bodies)
@@ -132,6 +138,7 @@ def _folding_splits(e: Expr) -> Iterator[Placement]:
 
 def align(first: Group, second: Group, shared: list[Func]) -> tuple[Group, Group]:
     """Both groups in one frame, in which they agree on the addresses of the `shared` tensors, most important first."""
+    second = second.moved(_renamed(second.axes, after=first.axes))
     for func in shared:
         while step := _next_match(first, second, first.accesses[func][0].address, second.accesses[func][0].address):
             first, second = first.moved(step), second.moved(step)

@@ -1,7 +1,8 @@
 """Makes a graph's plan: picks the roots, orders them among the host's calls, fuses them, and lists the steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ingot.index import ZERO, axes_of
@@ -20,6 +21,7 @@ from ingot.plan.layouts import Layouts
 from ingot.plan.matmuls import adopt, candidates, is_tiny, unprofitable
 from ingot.plan.order import Order
 from ingot.plan.padding import Padder
+from ingot.plan.precedents import Precedents
 from ingot.plan.products import mark_row_work
 from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.roots import Definition, Inliner, reads_in
@@ -43,27 +45,29 @@ def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways | N
         graph, _ = padder.padded(set(), forced)
         ours = candidates(graph, machine_of, ways)
     verdicts: dict[str, bool] = {}
+    answers: dict[Hashable, Any] = {}
     while True:
-        plan = _plan_with(graph, ours, saved, machine_of, ways)
+        plan = _plan_with(graph, ours, saved, machine_of, ways, Precedents(answers))
         if not (losers := unprofitable(plan, {c for c in ours if ways.of(c) is Way.AUTO}, machine_of, verdicts)):
             return plan
         ours -= losers
 
 
-def _plan_with(graph: Graph, ours: set[Call], saved: Saved, machine_of: Callable[[str], Machine], ways: Ways) -> Plan:
+def _plan_with(graph: Graph, ours: set[Call], saved: Saved, machine_of: Callable[[str], Machine], ways: Ways, precedents: Precedents) -> Plan:
     """Every layout is settled here, before any kernel is made."""
     graph, pinned = adopt(graph, ours, Layouts(graph, ours, saved, machine_of), ways)
     padder = Padder(graph, saved, machine_of)
     graph, pinned = padder.padded(pinned, padder.worthwhile(ways))
     graph, padded = with_padded_outputs(graph, saved)
-    planner = _Planner(graph, pinned, machine_of)
+    planner = _Planner(graph, pinned, machine_of, precedents)
     if orders := better_orders(planner.roots, planner.required | pinned | set(planner.updates), planner.sizes):
-        planner = _Planner(*restrided(graph, pinned, orders), machine_of)
+        planner = _Planner(*restrided(graph, pinned, orders), machine_of, precedents)
     return replace(planner.plan(), padded=padded)
 
 
 class _Planner:
-    def __init__(self, graph: Graph, pinned: set[Func], machine_of: Callable[[str], Machine]) -> None:
+    def __init__(self, graph: Graph, pinned: set[Func], machine_of: Callable[[str], Machine], precedents: Precedents) -> None:
+        self.precedents = precedents
         self.graph, self.machine_of, self.sizes = graph, machine_of, Sizes(graph.hints)
         self.exposed: dict[View, Exposed] = {}
         self.nodes: list[Func | Call | Bind] = []
@@ -88,7 +92,7 @@ class _Planner:
     def plan(self) -> Plan:
         mark_row_work(self.roots, self.sizes)
         order = self._order(self.roots)
-        refusals = Fuser(order, self.aliases, self.sizes, self.machine_of).run()
+        refusals = Fuser(order, self.aliases, self.sizes, self.machine_of, self.precedents).run()
         nodes = order.sorted()
         stored = {(func, 0) for func in (*self.required, *self.updates)}
         for group in (node for node in nodes if isinstance(node, Group)):
@@ -150,7 +154,7 @@ class _Planner:
                 readers.setdefault(operand, []).append(node)
 
         def add_root(func: Func, definition: Definition, after: list[Node]) -> None:
-            group = single(func, definition, len(order.position), self.updates.get(func))
+            group = single(func, definition, self.updates.get(func))
             add(group, func, [access.func for access in group.members[0].reads], [last.get("barrier"), *after])
 
         for node in self.nodes:
@@ -192,7 +196,8 @@ class _Planner:
             for func, part in results:
                 self._tensor(self.updates.get(func, func), part)
             return
-        extracted = extract(group, stored, self.sizes, self.machine_of(group.device))
+        cut = partial(extract, group, stored, self.sizes, self.machine_of(group.device))
+        extracted = self.precedents.extracted(group, stored, cut)
         operands = tuple(self._tensor(func, part, for_kernels=True) for func, part in extracted.tensors)
         self.steps.append(Launch(extracted.fusion, operands, group.device, extracted.origins))
 
