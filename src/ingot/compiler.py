@@ -12,6 +12,8 @@ from ingot.ir.plan import Plan
 from ingot.lower import lower
 from ingot.options import Options
 from ingot.plan import Way, Ways, make_plan
+from ingot.plan.batches import batch_launches
+from ingot.plan.nesting import nest_tensors
 from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.devices import target_for
@@ -30,6 +32,7 @@ def compile_plan(
 ) -> Program:
     if graph.handover is not None:
         graph.handover.padded = plan.padded
+    plan = nest_tensors(batch_launches(plan, lambda device: target_for(device, options.target).machine))
     program = Program(plan, partial(target_for, name=options.target), compile)
     if options.cuda_graphs:
         program.use_cuda_graphs()

@@ -31,6 +31,7 @@ class Fusion:
     parameters: tuple[Buffer, ...]
     funcs: tuple[Func, ...]  # producers first
     outputs: tuple[Output, ...]
+    batch: int = 1  # how many sets of arguments it would like one launch to take: a power of two
 
     @cached_property
     def values(self) -> list[Value]:
@@ -65,7 +66,7 @@ class Fusion:
                 body = f"{func.combiner.name}({body} for {_ranges(func.reduced)})"
             lines.append(f"{func}[{_ranges(func.axes)}] = {body}")
         lines += [f"{out.buffer}[{out.address}] = {out.func}.{out.part}" for out in self.outputs]
-        return "\n".join([f"fusion {self.name}", *lines])
+        return "\n".join([f"fusion {self.name}" + f", in batches of {self.batch}" * (self.batch > 1), *lines])
 
 
 def domain(func: Func) -> tuple[Var, ...]:

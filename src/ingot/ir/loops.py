@@ -115,6 +115,9 @@ class Kernel:
     On the CPU a block is a task for one core, and there is one thread. The arguments of a launch are `parameters`
     (an address, or a number for a buffer in `Memory.ARGUMENT`) and then the values of `symbols`. Parameters that are
     written overlap no other.
+
+    A GPU kernel with a `batch` takes that many *rows* of such arguments, and runs each row's blocks as if they were a
+    launch of their own. Before the rows come the numbers of their first blocks. A row with no blocks is ignored.
     """
 
     name: str
@@ -128,6 +131,7 @@ class Kernel:
     body: Block
     cluster: int = 1  # so many consecutive blocks run at the same time, and can reach each other's shared memory
     tensor_maps: tuple[TensorMap, ...] = ()  # the launcher makes these from the arguments
+    batch: int = 1  # a power of two
 
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:

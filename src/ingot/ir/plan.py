@@ -1,6 +1,7 @@
 """A plan: the launches and library calls that run a graph, in order, with every layout fixed."""
 
 from dataclasses import dataclass, field
+from itertools import cycle, repeat
 from typing import Any
 
 from ingot.index import Expr, Shape, Symbol
@@ -8,6 +9,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Origin
 from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Bind, Call, Handle
+from ingot.ir.memory import Buffer
 
 
 @dataclass(eq=False)
@@ -47,6 +49,19 @@ class Launch:
     operands: tuple[Handle, ...]  # one for each of the fusion's parameters
     device: str
     origins: tuple[Origin, ...]
+    offsets: tuple[int, ...] = ()  # if any, the bytes from each operand's first element to the parameter's
+
+    @property
+    def bound(self) -> list[tuple[Buffer, Handle, int]]:
+        """Each parameter, with its operand and its offset."""
+        return list(zip(cycle(self.fusion.parameters), self.operands, self.offsets or repeat(0), strict=False))
+
+
+@dataclass(eq=False, kw_only=True)
+class Batch(Launch):
+    """Independent launches of one fusion, as *rows*. `operands` has one row after another."""
+
+    lengths: tuple[int, ...]  # for each row, the value of the fusion's symbol, if it has one
 
 
 Step = Tensor | Conformed | Strided | Call | Bind | Launch

@@ -16,13 +16,20 @@ def specialise(fusion: Fusion, symbols: Mapping[Symbol, Expr], misaligned: Colle
     if not symbols and not misaligned:
         return fusion
     axes = {axis: Var(axis.name, axis.extent.substitute(symbols)) for func in fusion.funcs for axis in domain(func)}
-    leaves: dict[Any, Expr] = {**symbols, **axes}
     buffers = {
         b: Buffer(
             b.name, b.dtype, b.size.substitute(symbols), b.memory, b.dtype.size if b in misaligned else b.alignment
         )
         for b in fusion.parameters
     }
+    return rebuilt(fusion, symbols, axes, buffers)
+
+
+def rebuilt(
+    fusion: Fusion, symbols: Mapping[Symbol, Expr], axes: Mapping[Var, Var], buffers: Mapping[Buffer, Buffer]
+) -> Fusion:
+    """The same computation over other axes and buffers."""
+    leaves: dict[Any, Expr] = {**symbols, **axes}
     funcs: dict[Func, Func] = {}
 
     def relink(_: Value, value: Value) -> Value:
@@ -39,4 +46,4 @@ def specialise(fusion: Fusion, symbols: Mapping[Symbol, Expr], misaligned: Colle
         else:
             funcs[func] = Map(name=func.name, axes=own, body=bodies[0])
     outputs = [Output(funcs[o.func], o.part, buffers[o.buffer], o.address.substitute(leaves)) for o in fusion.outputs]
-    return Fusion(fusion.name, tuple(buffers.values()), tuple(funcs.values()), tuple(outputs))
+    return replace(fusion, parameters=tuple(buffers.values()), funcs=tuple(funcs.values()), outputs=tuple(outputs))

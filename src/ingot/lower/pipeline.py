@@ -26,6 +26,8 @@ from ingot.lower.visit import declared, expressions, loaded_buffers, stored_buff
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.inlining import launch_numbers
 
+ARGUMENT_SLOTS = 512  # of 8 bytes, which every card and driver takes
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -101,6 +103,8 @@ def _kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Schedule)
     indexing = [grid.block.extent, *(buffer.size for buffer in parameters), *expressions(body)]
     symbols = {leaf for part in indexing for leaf in part.leaves if isinstance(leaf, Symbol)}
     copies = [statement for statement in statements(body) if isinstance(statement, BoxLoad | BoxStore)]
+    is_plain = isinstance(schedule.machine, Gpu) and not copies and grid.cluster == 1 and thread is grid.thread
+    room = ARGUMENT_SLOTS // (len(parameters) + len(symbols) + 1) if is_plain else 1
     return Kernel(
         name=name,
         parameters=parameters,
@@ -113,6 +117,7 @@ def _kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Schedule)
         body=body,
         cluster=grid.cluster,
         tensor_maps=tuple(dict.fromkeys(copy.tensor for copy in copies)),
+        batch=min(schedule.fusion.batch, 1 << room.bit_length() - 1),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from ingot.ir.funcs import Func
 from ingot.ir.graph import Bind, Call
 from ingot.ir.machine import Cpu, Machine
+from ingot.plan.batches import LEAST_ROWS
 from ingot.plan.group import Group, align
 from ingot.plan.legality import objections
 from ingot.plan.order import Order
@@ -55,8 +56,11 @@ class Fuser:
     def _batch_small_groups(self) -> None:
         """Lets unrelated elementwise groups of one shape share a launch, as the casts of a model's weights can."""
         latest: dict[object, Group] = {}
-        for group in self.order.sorted():
-            if isinstance(group, Group) and self._is_small(group):
+        groups = [node for node in self.order.sorted() if isinstance(node, Group)]
+        updates = {group for group in groups if any(member.destination for member in group.members)}
+        for group in groups:
+            # A long list of updates, such as an optimiser's, makes fewer kernels as the rows of a batch.
+            if self._is_small(group) and not (group in updates and len(updates) >= LEAST_ROWS):
                 kind = group.device, group.members[0].func.shape, group.members[0].func.layout
                 earlier, latest[kind] = latest.get(kind), group
                 if earlier is None or (earlier, group) in self._refused:

@@ -14,8 +14,9 @@ from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Call, Handle, operands_in
 from ingot.ir.machine import Gpu
 from ingot.ir.memory import Memory
-from ingot.ir.plan import Launch, Plan, Tensor
+from ingot.ir.plan import Batch, Launch, Plan, Tensor
 from ingot.runtime import host
+from ingot.runtime.batches import BatchVariants
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.recorder import current_recorder
 from ingot.runtime.replay import Replayer, device_to_replay
@@ -62,12 +63,15 @@ class Program:
         distinct: dict[object, Variants] = {}
         for launch in (step for step in plan.steps if isinstance(step, Launch)):
             fusion, target = launch.fusion, target_of(launch.device)
-            pairs = zip(fusion.parameters, launch.operands, strict=True)
-            foreign = [b for b, handle in pairs if b.memory is Memory.GLOBAL and not isinstance(handle, Tensor)]
+            foreign = [b for b, held, _ in launch.bound if b.memory is Memory.GLOBAL and not isinstance(held, Tensor)]
             watched = frozenset(foreign if isinstance(target.machine, Gpu) else ())
-            key = fusion.text, watched, launch.device
+            key = fusion.text, watched, launch.device, getattr(launch, "lengths", ())
             if key not in distinct:
-                distinct[key] = variants = Variants(fusion, watched, target, launch.device, partial(compile, target))
+                distinct[key] = variants = (
+                    BatchVariants(launch, watched, target, partial(compile, target))
+                    if isinstance(launch, Batch)
+                    else Variants(fusion, watched, target, launch.device, partial(compile, target))
+                )
                 variants.start(variants.expected(plan.hints))
             self.variants[launch] = distinct[key]
         self.run = write_script(plan, self.variants)

@@ -1,6 +1,7 @@
 """Writes a plan as one Python function: allocations, launches and calls, with each tensor freed at its last use."""
 
 import keyword
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from ingot.index import Expr, span
 from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, operands_in
 from ingot.ir.memory import ALIGNED, Memory
-from ingot.ir.plan import Conformed, Launch, Plan, Step, Strided, Tensor
+from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor
 from ingot.runtime import host
 from ingot.runtime.compiled import define
 from ingot.runtime.variants import Variants
@@ -134,13 +135,17 @@ class _Script:
 
     def _launch(self, launch: Launch) -> list[str]:
         variants, lines, arguments, foreign = self.variants[launch], [], [], []
-        for at, (buffer, handle) in enumerate(zip(launch.fusion.parameters, launch.operands, strict=True)):
-            arguments.append(f"{self._name(handle)}.{'item' if buffer.memory is Memory.ARGUMENT else 'data_ptr'}()")
-            if buffer in variants.foreign:
-                lines.append(f"p{at} = {arguments[-1]}")
-                foreign.append(f"p{at}")
-                arguments[-1] = f"p{at}"
+        fetched: dict[str, str] = {}
+        for buffer, handle, offset in launch.bound:
+            argument = f"{self._name(handle)}.{'item' if buffer.memory is Memory.ARGUMENT else 'data_ptr'}()"
+            if argument not in fetched and (buffer in variants.foreign or isinstance(launch, Batch)):
+                fetched[argument] = f"p{len(fetched)}"
+                lines.append(f"{fetched[argument]} = {argument}")
+            arguments.append(fetched.get(argument, argument) + f" + {offset}" * bool(offset))
+            foreign += [fetched[argument]] if buffer in variants.foreign else []
         key = [f"({' | '.join(foreign)}) & {ALIGNED - 1} != 0" if foreign else "False"]
+        if isinstance(launch, Batch):  # so long a chain of operators would overflow Python's parser
+            key = [f"{self._object(math.gcd)}({ALIGNED}, {', '.join(foreign)}) != {ALIGNED}"]
         key += [f"{self._object(classes)}[{symbol}]" for symbol, classes in variants.classes.items()]
         arguments += map(str, variants.classes)
         return [*lines, f"{self._object(variants)}[{', '.join(key)},]({', '.join(arguments)})"]

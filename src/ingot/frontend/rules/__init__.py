@@ -4,10 +4,31 @@ from functools import cache
 from typing import Any
 
 from ingot.frontend import private
-from ingot.frontend.rules import activations, arithmetic, creation, gathers, movement, reductions, views, windows
+from ingot.frontend.rules import (
+    activations,
+    arithmetic,
+    creation,
+    foreach,
+    gathers,
+    movement,
+    reductions,
+    views,
+    windows,
+)
 from ingot.frontend.site import RULES, Rule
 
-__all__ = ["activations", "arithmetic", "creation", "gathers", "movement", "reductions", "rule_for", "views", "windows"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "creation",
+    "foreach",
+    "gathers",
+    "movement",
+    "reductions",
+    "rule_for",
+    "views",
+    "windows",
+]
 
 
 @cache

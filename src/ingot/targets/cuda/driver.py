@@ -87,9 +87,12 @@ def load(kernel: Kernel, binary: bytes, device: int, current_stream: Callable[[i
     # Every argument has an 8-byte slot, of which a narrower parameter reads the low bytes.
     codes = [_BY_VALUE.get(b.dtype, "q") if b.memory is Memory.ARGUMENT else "Q" for b in kernel.parameters]
     codes += "q" * len(kernel.symbols)
+    if kernel.batch > 1:  # the slots are then one parameter, a table
+        codes = ["q"] * kernel.batch + codes * kernel.batch
     slots = (ctypes.c_uint64 * len(codes))()
     encoders = [Encoder(tensor, kernel, driver.cuTensorMapEncodeTiled) for tensor in kernel.tensor_maps]
-    addresses = [ctypes.addressof(slots) + 8 * at for at in range(len(codes))] + [each.address for each in encoders]
+    addresses = [ctypes.addressof(slots) + 8 * at for at in range(1 if kernel.batch > 1 else len(codes))]
+    addresses += [each.address for each in encoders]
     pointers = (ctypes.c_void_p * len(addresses))(*addresses)
     attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
     threads = int(kernel.thread.extent)

@@ -50,6 +50,10 @@ def _operand(value: Value) -> str:
     return scalars.literal(value) if isinstance(value, Const) else str(value)
 
 
+def _function(head: str, parameters: list[str], body: list[str]) -> str:
+    return "\n".join([f"{head}({', '.join(parameters)}) {{", *(f"  {line}" for line in body), "}\n"])
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
         self.kernel, self.gpu = kernel, gpu
@@ -71,10 +75,39 @@ class _Printer:
         # Trading registers between roles needs a known count to start from, which the second bound fixes.
         bounds = f"__launch_bounds__({kernel.thread.extent}{', 1' * self.is_specialised})"
         bounds += f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
-        head = f'extern "C" __global__ void {bounds}\n{kernel.name}({", ".join(parameters)}) {{'
-        code = "\n".join([head, *(f"  {line}" for line in (*self._prologue(), *self._block(kernel.body))), "}\n"])
+        head, body = (
+            f'extern "C" __global__ void {bounds}\n{kernel.name}',
+            [*self._prologue(), *self._block(kernel.body)],
+        )
+        if kernel.batch > 1:
+            code = self._batched(head, parameters, body)
+        else:
+            code = _function(head, parameters, [*self._start(), *body])
         asserts = 'extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);\n'
         return f"{preamble(code, self.instructions.helpers)}\n{asserts * bool(kernel.faults)}\n{code}"
+
+    def _batched(self, head: str, parameters: list[str], body: list[str]) -> str:
+        """The kernel finds its block's row by bisection. The rest is a function, since only parameters are restrict."""
+        block, rows = self.kernel.block, self.kernel.batch
+        fields = " ".join(
+            f"alignas(8) {each.removeprefix('const ').replace(' __restrict__', '')};" for each in parameters
+        )
+        passed = ", ".join(f"batch.rows[row].{name}" for name in (*self.kernel.parameters, *self.kernel.symbols))
+        search = [
+            "int row = 0;",
+            "#pragma unroll",
+            f"for (int step = {rows // 2}; step; step /= 2)",
+            f"  row += (int)batch.firsts[row + step] <= {block} ? step : 0;",
+            f"one_row({block} - (int)batch.firsts[row], {passed});",
+        ]
+        own = [f"const {index_type(block)} {block}", *parameters]
+        return "\n".join(
+            [
+                f"struct Batch {{ i64 firsts[{rows}]; struct {{ {fields} }} rows[{rows}]; }};\n",
+                _function("static __device__ __forceinline__ void one_row", own, body),
+                _function(head, ["const __grid_constant__ Batch batch"], [*self._start(), *search]),
+            ]
+        )
 
     def _parameter(self, buffer: Buffer) -> str:
         element = scalars.memory_type(buffer.dtype)
@@ -82,15 +115,18 @@ class _Printer:
             return f"const {'float' if buffer.dtype.is_half else element} {buffer}"
         return f"{'const ' * (buffer not in self.kernel.written)}{element}* __restrict__ {buffer}"
 
-    def _prologue(self) -> Iterator[str]:
-        block, thread = self.kernel.block, self.kernel.thread
-        yield f"const int {thread} = threadIdx.x;"
-        yield f"__builtin_assume({thread} < {thread.extent});"
+    def _start(self) -> Iterator[str]:
+        block = self.kernel.block
         if self.gpu.is_hopper:
             yield f"const {index_type(block)} {block} = await_previous_kernel();"
             yield f"if ({block} >= gridDim.x) return;"
         else:
             yield f"const {index_type(block)} {block} = blockIdx.x;"
+
+    def _prologue(self) -> Iterator[str]:
+        thread = self.kernel.thread
+        yield f"const int {thread} = threadIdx.x;"
+        yield f"__builtin_assume({thread} < {thread.extent});"
         if self.kernel.shared:
             yield "extern __shared__ __align__(1024) char shared[];"
         offset = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import combinations
+from itertools import combinations, pairwise
 from random import Random
 from typing import Any
 
@@ -30,7 +30,26 @@ WAVE_ELEMENTS = 1 << 22  # of registers and shared memory together
 
 def simulate(kernel: Kernel, seed: int = 0) -> Launcher:
     """`seed` picks the order of whatever a card may run in any order."""
-    return partial(_launch, kernel, seed)
+    return partial(_launch_batch if kernel.batch > 1 else _launch, kernel, seed)
+
+
+def _launch_batch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
+    """The rows run one by one, so it is by their addresses that they are shown not to race."""
+    count, width = len(kernel.parameters), len(kernel.parameters) + len(kernel.symbols)
+    if len(arguments) != kernel.batch * (1 + width):
+        raise _refusal(kernel, f"{len(arguments)} arguments, where it takes {kernel.batch * (1 + width)}")
+    firsts, table = (*arguments[: kernel.batch], blocks), arguments[kernel.batch :]
+    if firsts[0] or list(firsts) != sorted(firsts):
+        raise _refusal(kernel, f"rows that start at the blocks {firsts[:-1]} of {blocks}")
+    rows = [(b - a, table[at * width : (at + 1) * width]) for at, (a, b) in enumerate(pairwise(firsts)) if a < b]
+    storages = [
+        _parameter(kernel, buffer, argument, _symbols(kernel, row[count:]))
+        for _, row in rows
+        for buffer, argument in zip(kernel.parameters, row, strict=False)
+    ]
+    _require_disjoint(kernel, [storage for storage in storages if storage.buffer.memory is Memory.GLOBAL])
+    for own_blocks, row in rows:
+        _launch(kernel, seed, own_blocks, *row)
 
 
 def _launch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
