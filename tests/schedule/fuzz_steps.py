@@ -28,17 +28,28 @@ class Drawer:
 
     def reshape(self, stage):
         rng, at = self.rng, self.position(stage)
-        kind = rng.choice(["split"] * 4 + ["merge", "merge", "reorder", "reorder", "bound", "drop"])
+        kind = rng.choice(
+            ["split"] * 4 + ["merge", "merge", "reorder", "reorder", "bound", "drop", "reverse", "align", "align"]
+        )
         most = int(stage.loops[at].extent.hi) if stage.loops else 1
         if kind == "split":
             factors = [n for n in (1, 2, 2, 3, 4, 4, 4, 5, 8, 8, 16, 32, 32, 64) if n <= 2 * most + 2]
             stage.split(at, rng.choice(factors), rng.random() < 0.8)
-        elif kind in ("merge", "drop"):
+        elif kind in ("merge", "drop", "reverse"):
             getattr(stage, kind)(at)
+        elif kind == "align":
+            self.align(stage)
         elif kind == "bound":
             stage.bound(at, most + rng.choice([0, 0, 1, 3]))
         else:
             stage.reorder(rng.sample(range(len(stage.loops)), len(stage.loops)))
+
+    def align(self, stage):
+        buffer = self.rng.choice(re.findall(r"^(?:in|out)\d+", self.s.definition, re.M) or ["in0"])
+        stage.align(self.rng.choice([-1, -1, self.position(stage)]), buffer, self.rng.choice([2, 3, 4, 4, 8]))
+
+    def occupy(self, stage):
+        stage.occupy(self.rng.choice([1, 2, 4]))
 
     def bind(self, stage):
         at, kind = self.position(stage), self.rng.choice(["parallelize"] * 4 + ["unroll", "vectorize"])
@@ -109,6 +120,8 @@ class Drawer:
         rng, s = self.rng, self.s
         self.sometimes(2, self.cache)
         reference = max(s.stages, key=lambda stage: len(stage.loops) + len(stage.reducing) / 4 + rng.random())
+        if rng.random() < 0.25:
+            self.attempt(self.align, reference)
         for _ in range(rng.randint(1, 4)):
             self.attempt(self.reshape, reference)
         if reference.reducing and rng.random() < 0.5:
@@ -167,7 +180,7 @@ class Drawer:
 
     def at_random(self):
         moves = [self.reshape] * 3 + [self.bind, self.bind, self.nest, self.store, self.cache, self.rfactor]
-        self.sometimes(14, *moves, self.spread, lambda _: self.s.inline_most())
+        self.sometimes(14, *moves, self.occupy, self.spread, lambda _: self.s.inline_most())
 
     def edited(self, text):
         """Takes the steps of `text`, less some, with other factors, and with more in between."""

@@ -21,6 +21,11 @@ CASES = {
     "flat": ("flat", lambda x, y: x * y + 1, [(37, 129), (129,)]),
     "flat, one element": ("flat", lambda x: x + 1, [()]),
     "long odd rows": ("along_rows", lambda x, a, b: x * a + b, [(3, 8209), (3, 1), (3, 1)]),
+    "repeated columns": (
+        "down_columns",
+        lambda x, a, b, c: x * a + b * c,
+        [(2, 2**15 + 1, 36), (2, 1, 36), (36,), (36,)],
+    ),
     "transposed read": ("transpose", lambda x, y: x + y.t(), [(70, 131), (131, 70)]),
     "transposed write": ("transpose", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
     "transposed short axes": (
@@ -31,6 +36,7 @@ CASES = {
     "held rows": ("rows_in_registers", lambda x: x.softmax(1), [(7, 1000)]),
     "held rows and places": ("rows_in_registers", lambda x: x.max(1), [(5, 333)]),
     "odd rows": ("odd_rows", lambda x: x.softmax(1), [(45, 197)]),
+    "held odd rows": ("rows_in_registers", lambda x: x.softmax(1), [(5, 2051)]),
     "streamed rows": ("streamed_rows", lambda x: x.sum(1), [(3, 9001)]),
     "split rows": ("split_rows", lambda x: (x + 1, x.sum(1), x.argmax(1)), [(2, 50_001)]),
     "whole tensor": ("split_rows", lambda x: x.square().mean(), [(301, 331)]),
@@ -100,4 +106,29 @@ def test_a_long_row_is_held_by_a_cluster(columns, choose):
     offered, x = choose(0), numbers(2, columns)
     compiled = torch.compile(lambda x: F.softmax(x, 1), backend="ingot", options={"target": "sm_90a", "cache": False})
     torch.testing.assert_close(compiled(x), x.softmax(1), rtol=1e-5, atol=0)
-    assert [found[0].strategy.__name__ for found in offered] == ["rows_in_cluster"]
+    assert [found[0].strategy.__name__ for found in offered] == ["rows_in_shared"]
+
+
+def image(*shape, dtype=torch.float32):
+    return (numbers(*shape) * 2 + 5).to(dtype, memory_format=torch.channels_last)
+
+
+def norm_from_small_ops(x, w, b):
+    groups = x.unflatten(1, (16, -1))
+    centred = groups - groups.mean((2, 3, 4), keepdim=True)
+    variance = centred.square().mean((2, 3, 4), keepdim=True)
+    return (centred * variance.rsqrt()).flatten(1, 2) * w[:, None, None] + b[:, None, None], variance
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (lambda x, w, b: F.silu(F.group_norm(x, 8, w, b)), (9, 80, 19, 21)),
+        pytest.param(norm_from_small_ops, (5, 48, 33, 35), marks=pytest.mark.slow),
+    ],
+)
+def test_a_group_norm_in_channels_last_is_one_kernel(f, shape, choose):
+    offered, given = choose(0), (image(*shape), numbers(shape[1]), numbers(shape[1]) + 1)
+    actual = torch.compile(f, backend="ingot", options={"target": "sm_90a", "cache": False})(*given)
+    torch.testing.assert_close(actual, f(*given), rtol=1e-4, atol=1e-4)
+    assert [found[0].strategy.__name__ for found in offered] == ["interleaved_rows"]

@@ -15,14 +15,24 @@ class Combiner(Interned):
     name: str
     identity: tuple[Value, ...]
     result: tuple[Value, ...]  # in terms of the two `states`
+    # Only where the last part is a sum that is measured from the others, as a variance is from the mean. It is that part
+    # of the right state with the left's share added, given that the right's other parts already take in the left's.
+    second_pass: Value | None
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
         return tuple(part.dtype for part in self.identity)
 
     def __call__(self, left: Sequence[Value], right: Sequence[Value]) -> tuple[Value, ...]:
+        return self._evaluate(self.result, left, right)
+
+    def revisit(self, element: Sequence[Value], total: Sequence[Value]) -> Value:
+        assert self.second_pass is not None
+        return self._evaluate([self.second_pass], element, total)[0]
+
+    def _evaluate(self, values: Sequence[Value], left: Sequence[Value], right: Sequence[Value]) -> tuple[Value, ...]:
         a, b = states(self.dtypes)
-        return rewrite(self.result, replace=dict(zip((*a, *b), (*left, *right), strict=True)))
+        return rewrite(values, replace=dict(zip((*a, *b), (*left, *right), strict=True)))
 
 
 def states(dtypes: Sequence[DType]) -> tuple[tuple[Temp, ...], tuple[Temp, ...]]:
@@ -35,7 +45,7 @@ def folding(op: str, dtype: DType) -> Combiner:
     """The combiner that applies `add`, `mul`, `max`, `min`, `and` or `or`."""
     identity = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest, "and": -1, "or": 0}[op]
     (a,), (b,) = states([dtype])
-    return Combiner(op, (const(identity, dtype),), (apply(op, a, b),))
+    return Combiner(op, (const(identity, dtype),), (apply(op, a, b),), None)
 
 
 def locating(op: str, dtype: DType, position: DType = DType.I64) -> Combiner:
@@ -48,4 +58,4 @@ def locating(op: str, dtype: DType, position: DType = DType.I64) -> Combiner:
         tied = apply("or", tied, apply("and", a_nan, b_nan))
     keep = apply("or", better, apply("and", tied, apply("lt", a_at, b_at)))
     identity = (*folding(op, dtype).identity, const(position.highest, position))
-    return Combiner(f"arg{op}", identity, (select(keep, a, b), select(keep, a_at, b_at)))
+    return Combiner(f"arg{op}", identity, (select(keep, a, b), select(keep, a_at, b_at)), None)

@@ -42,6 +42,11 @@ class Fusion:
         """The buffers that are both loaded and stored. Each element is loaded only at the point that stores it."""
         return {v.buffer for v in self.values if isinstance(v, Load)} & {output.buffer for output in self.outputs}
 
+    def addresses(self, name: str) -> list[Expr]:
+        """Where the buffer of that name is loaded and stored."""
+        loaded = [value.index for value in self.values if isinstance(value, Load) and value.buffer.name == name]
+        return loaded + [output.address for output in self.outputs if output.buffer.name == name]
+
     @cached_property
     def value_names(self) -> dict[Value, str]:
         """What `text` calls each value, which is also how a schedule refers to it."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from ingot.index import Expr, Predicate, Symbol, Var
+from ingot.index import Expr, Predicate, Symbol, Var, as_expr
 from ingot.ir.instructions import Instruction, TensorMap
 from ingot.ir.memory import Buffer
 from ingot.ir.values import Fault, Temp, Value
@@ -67,7 +67,8 @@ class Move:
     """GPU only. Copies `count` consecutive elements in one access of 2, 4, 8 or 16 bytes, aligned on both sides.
 
     Where the mask fails, a destination in registers is zeroed and any other is left alone. A move from global to
-    shared memory is asynchronous: it is complete at this thread's next `Barrier`.
+    shared memory is asynchronous: it is complete at this thread's next `Barrier`. With a `lane`, which counts the
+    elements, the mask is linear in it and holds for each on its own: a vector that it cuts moves one by one.
     """
 
     destination: Buffer
@@ -76,6 +77,10 @@ class Move:
     start: Expr
     count: int
     mask: Predicate
+    lane: Var | None = None
+
+    def mask_at(self, element: int) -> Predicate:
+        return self.mask.substitute({self.lane: as_expr(element)})
 
 
 @dataclass(frozen=True)
@@ -132,6 +137,7 @@ class Kernel:
     cluster: int = 1  # so many consecutive blocks run at the same time, and can reach each other's shared memory
     tensor_maps: tuple[TensorMap, ...] = ()  # the launcher makes these from the arguments
     batch: int = 1  # a power of two
+    resident: int = 0  # so many blocks should fit a processor's registers, and no more need to; 0 leaves it open
 
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:

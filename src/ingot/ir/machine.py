@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32
+CLUSTER = 8  # the most blocks that every Hopper card can join
 REGISTER_FILE = 65536  # the 32-bit registers of one processor
 
 

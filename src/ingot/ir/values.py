@@ -339,7 +339,20 @@ def cast(value: Value, dtype: DType) -> Value:
         return const(from_bits(value.bits, value.dtype), dtype)
     if isinstance(value, Cast) and is_exact(value.source.dtype, value.dtype):
         return cast(value.source, dtype)
+    if isinstance(value, Cast) and value.source.dtype is dtype and _survives_rounding(value.source, value.dtype):
+        return value.source
     return Cast(value, dtype)
+
+
+def _survives_rounding(value: Value, half: DType, depth: int = 3) -> bool:
+    """Whether a value only picks among numbers of a 16-bit type, as a ReLU or a mask does."""
+    if not (half.is_half and value.dtype.is_float):
+        return False
+    if isinstance(value, Const):
+        return cast(cast(value, half), value.dtype) is value
+    if isinstance(value, Apply) and value.op in ("select", "min", "max", "neg", "abs") and depth:
+        return all(_survives_rounding(operand, half, depth - 1) for operand in value.operands[value.op == "select" :])
+    return isinstance(value, Cast) and value.source.dtype is half
 
 
 def is_exact(source: DType, target: DType) -> bool:

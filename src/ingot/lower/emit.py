@@ -6,6 +6,7 @@ never covers an accumulator's start, so a thread that is wholly out of range sti
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from ingot.index import ALWAYS, ZERO, Expr, Predicate, Var, flatten, product, provably_within
@@ -16,6 +17,7 @@ from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Apply, Cast, Checked, Load, Read, Value, apply, cast, const, load, select, truth
 from ingot.lower import build
+from ingot.lower.batches import Batch, find_batch
 from ingot.lower.boxes import refuse_boxes, store_boxes
 from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
@@ -42,6 +44,7 @@ class Emitter:
         self._serials = count()
         products = [stage for stage in schedule.stages if stage.tensorized and stage.combiner]
         self._operands = {operand for stage in products for operand in schedule.producers(stage)}
+        self._batches = {stage: batch for stage in nest.counters if (batch := find_batch(stage, nest))}
 
     def emit(self, level: Level | None = None) -> Block:
         level = level or self.nest.root
@@ -56,7 +59,12 @@ class Emitter:
             return self._instruction(stage)
         if isinstance(item, Level):
             assert item.counter is not None
-            return build.loop(item.counter, item.kind, self.emit(item))
+            batches = [batch for batch in self._batches.values() if batch.level is item]
+            return (
+                *(Declare(buffer) for batch in batches for buffer in batch.buffers.values()),
+                *build.loop(item.counter, item.kind, self.emit(item)),
+                *(statement for batch in batches for statement in self._fold(batch)),
+            )
         if item.phase is Phase.COMPUTE:
             return self._compute(item.stage)
         return self._start(item.stage) if item.phase is Phase.START else self._finish(item.stage)
@@ -95,6 +103,8 @@ class Emitter:
         values = self._values(stage.bodies, point, guards)
         if stage.combiner is None:
             return self._store(point, guards, values)
+        if stage in self._batches:
+            return self._batches[stage].keep(self.nest.counters[stage], values)
         buffers, at = self._accumulators(stage), self._slot(stage, self.nest.counters[stage])
         state = tuple(load(buffer, at) for buffer in buffers)
         if stage.combiner.name == "add" and isinstance(term := values[0], Apply) and _is_float_product(term):
@@ -104,6 +114,15 @@ class Emitter:
         in_range = truth(_all([guard for guard in guards if not guard.covers_result]))
         parts = zip(buffers, combined, state, strict=True)
         return build.at_once([Store(buffer, at, select(in_range, new, old), ALWAYS) for buffer, new, old in parts])
+
+    def _fold(self, batch: Batch) -> Block:
+        stage = batch.stage
+
+        def counts(counters: dict[Var, Expr]) -> Predicate:
+            return _all([guard for guard in self._locate(stage, counters)[1] if not guard.covers_result])
+
+        slot = partial(self._slot, stage)
+        return batch.fold(self.nest.counters[stage], self._accumulators(stage), slot, counts, self._counter)
 
     def _start(self, stage: Stage) -> Block:
         buffers = self._accumulators(stage)

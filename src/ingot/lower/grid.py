@@ -2,10 +2,9 @@
 
 from ingot.index import ALWAYS, ONE, Expr, Predicate, Var, as_expr, at_most, product, unflatten
 from ingot.ir.instructions import WARP_GROUP
-from ingot.ir.machine import WARP, Gpu, Machine
+from ingot.ir.machine import CLUSTER, WARP, Gpu, Machine
 from ingot.schedule import BLOCK_AXES, PRODUCER, THREAD_AXES, Stage
 
-LARGEST_CLUSTER = 8
 MOST_BLOCKS = 2**31 - 1
 
 
@@ -22,14 +21,15 @@ class Grid:
                 if self.extents.setdefault(axis, loop.extent) is not loop.extent:
                     reason = f"it has {loop.extent} iterations, and `{owner.name}` gives that axis {self.extents[axis]}"
                     stage.refuse(f"bind loop {at} to {axis}", reason, "Split both loops by the same factor")
+        self.resident = max(stage.resident for stage in stages)
         self.coordinates: dict[str, Expr] = {}
         self.block = self._index("block", BLOCK_AXES)
         self.thread = self._index("thread", THREAD_AXES)
         self.producer = self.coordinates[PRODUCER] = Var(PRODUCER, as_expr(WARP_GROUP))
         self.turn = Var("turn", self.extents.get("thread.w", ONE))  # the warp group that the producer is working for
         self.cluster = int(self.extents.get("cluster", ONE))
-        if not 0 < self.cluster <= LARGEST_CLUSTER:
-            reason = f"it has {self.cluster} iterations, and a cluster 1 to {LARGEST_CLUSTER} blocks"
+        if not 0 < self.cluster <= CLUSTER:
+            reason = f"it has {self.cluster} iterations, and a cluster 1 to {CLUSTER} blocks"
             Stage.refuse(*first["cluster"], reason, "Split the loop and bind one half")
         if self.cluster > 1 and int(self.thread.extent) % WARP:
             reason = f"its blocks meet warp by warp, and would have {self.thread.extent} threads"

@@ -25,6 +25,7 @@ from ingot.lower.vectors import widen_accesses
 from ingot.lower.visit import declared, expressions, loaded_buffers, stored_buffers, values
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.inlining import launch_numbers
+from ingot.schedule.transforms import Reverse, Shift
 
 ARGUMENT_SLOTS = 512  # of 8 bytes, which every card and driver takes
 
@@ -42,6 +43,7 @@ def lower(schedule: Schedule) -> Lowered:
     kernels = []
     for number in sorted(set(launch.values())):
         stages = [stage for stage in schedule.stages if launch[stage] == number]
+        _check_instructions(stages)
         grid = Grid(stages, schedule.machine)
         nest = build_nest(schedule, stages, grid)
         storage |= allocate(schedule, stages, nest)
@@ -116,9 +118,17 @@ def _kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Schedule)
         faults=tuple(dict.fromkeys(value.fault for value in values(body) if isinstance(value, Checked))),
         body=body,
         cluster=grid.cluster,
+        resident=grid.resident,
         tensor_maps=tuple(dict.fromkeys(copy.tensor for copy in copies)),
         batch=min(schedule.fusion.batch, 1 << room.bit_length() - 1),
     )
+
+
+def _check_instructions(stages: list[Stage]) -> None:
+    for stage in stages:
+        if (stage.tensorized or stage.slots) and any(isinstance(t, Reverse | Shift) for t in stage.history):
+            reason = "one of its loops is reversed or aligned"
+            stage.refuse("be tensorized or pipelined", reason, "Leave out one of the steps")
 
 
 def _check_capacity(kernel: Kernel, machine: Machine) -> None:

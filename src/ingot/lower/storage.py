@@ -17,7 +17,7 @@ from ingot.ir.values import Read
 from ingot.lower.nest import Level, Nest, Phase, Work, common_prefix
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Schedule, Stage
 from ingot.schedule.stage import Swizzle
-from ingot.schedule.transforms import Transform, ancestry
+from ingot.schedule.transforms import Merge, Split, Transform
 
 PRIVATE_TO = {Memory.REGISTERS: BLOCK_AXES + THREAD_AXES, Memory.SHARED: BLOCK_AXES, Memory.GLOBAL: ()}
 
@@ -77,21 +77,37 @@ class Storage:
             if owned[loop] is not here:
                 self._refuse(loop, point.stage)
         stored = owned if self.is_padded else self._coordinates(self.history, indices, point)
-        return flatten([stored[loop] for loop in self.stored], [_room(self.stage, loop) for loop in self.stored])
+        digits = self._digits(point.stage)
+        return flatten([stored[loop] for loop, _ in digits], [room for _, room in digits])
+
+    def _digits(self, reader: Stage) -> list[tuple[Var, Expr]]:
+        """The layout, as loops and their room. What the reader did not split or merge is undone where that is free."""
+        digits = [(loop, _room(self.stage, loop)) for loop in self.stored]
+        for transform in reversed(self.history):
+            whole = [(loop, loop.extent) for loop in transform.results]
+            at = next((at for at in range(len(digits)) if digits[at : at + len(whole)] == whole), None)
+            if at is None or transform in reader.history:
+                continue
+            if isinstance(transform, Split):
+                digits[at : at + 2] = [(transform.loop, transform.outer_extent * transform.inner_extent)]
+            elif isinstance(transform, Merge):
+                digits[at : at + 1] = [(loop, loop.extent) for loop in transform.loops]
+        return digits
 
     def _coordinates(self, history: tuple[Transform, ...], indices: tuple[Expr, ...], point: Point) -> dict[Var, Expr]:
         axes = dict(zip(self.stage.axes, indices, strict=True))
         in_step = {axis for axis, index in axes.items() if index is axis or index is axis * 1}
-        roots = ancestry(history, self.stage.axes)
         coordinates = {axis: index.substitute(point.values) for axis, index in axes.items()}
         for transform in history:
-            if not all(source in roots for source in transform.sources):
+            if not all(source in coordinates for source in transform.sources):
                 continue
             # A reader that derived the same loop from the same axes is at that loop's value, with nothing to prove.
-            if all(roots[source] <= in_step for source in transform.sources) and transform in point.stage.history:
+            needed = transform.sources + transform.given
+            if in_step.issuperset(needed) and transform in point.stage.history:
                 results = tuple(point.values[result] for result in transform.results)
+                in_step.update(transform.results)
             else:
-                results = transform.forward([coordinates[source] for source in transform.sources])
+                results = transform.forward([coordinates[source] for source in needed])
             coordinates.update(zip(transform.results, results, strict=True))
         return coordinates
 

@@ -5,7 +5,8 @@
                                                y[base :+ 8] = b[0 :+ 8]
 
 An access is widened if its lanes fall into aligned runs, in whatever order: `v // 2` is one run of half the length,
-`7 - v` is one run backwards, and `v // 2 + v % 2 * n` is two runs.
+`7 - v` is one run backwards, and `v // 2 + v % 2 * n` is two runs. Lanes in plain order may differ in their mask too, as
+they do at the ragged end of a row.
 """
 
 import math
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, product
 
-from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, dot, polynomial, separate
+from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, dot, polynomial, separate, stride_of
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, Store
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
@@ -34,6 +35,14 @@ class Runs:
     @property
     def size(self) -> int:
         return len(self.starts) * self.width
+
+    def masks(self, mask: Predicate, lane: Var) -> list[tuple[Predicate, Var | None]]:
+        """Each piece's mask, and what counts its elements there."""
+        if lane not in mask.leaves:
+            return [(mask, None)] * len(self.starts)
+        element = Var("lane", as_expr(self.width))
+        pieces = [mask.substitute({lane: element + first}) for first in range(0, self.size, self.width)]
+        return [(piece, element if element in piece.leaves else None) for piece in pieces]
 
 
 def find_runs(buffer: Buffer, index: Expr, lane: Var, gaps: bool = False) -> Runs | None:
@@ -62,7 +71,8 @@ def find_runs(buffer: Buffer, index: Expr, lane: Var, gaps: bool = False) -> Run
         length, slot = length * values, slot + digit * length
     strides = [stride for _, _, stride in digits]
     aligned = min(ALIGNED, buffer.alignment) // buffer.dtype.size
-    width = math.gcd(length, aligned, base.divisor, *(stride.divisor for stride in strides))
+    width = math.gcd(length, aligned, *(stride.divisor for stride in strides))
+    width = math.gcd(width, (base % width).divisor)  # the remainder shows that `a - a % 8` is aligned
     if width < 2 or not _all_touched(varying, lane, length // (MOST_WASTED if gaps else 1), digits):
         return None
     size = length
@@ -93,11 +103,15 @@ def widen_accesses(block: Block, serials: Iterator[int] | None = None) -> Block:
 def _runs_of(loop: For, buffer: Buffer, index: Expr, mask: Predicate, gaps: bool = False) -> Runs | None:
     sources = [leaf.source for leaf in index.leaves | mask.leaves if isinstance(leaf, Loaded)]
     needed: list[Value] = walk(sources)  # type: ignore[arg-type]
-    if loop.var in mask.leaves or any(loop.var in value.leaves for value in needed):
+    if any(loop.var in value.leaves for value in needed):
         return None
     if any(isinstance(value, Load) and value.buffer in stored_buffers(loop.body) for value in needed):
         return None
-    return find_runs(buffer, index, loop.var, gaps)
+    runs = find_runs(buffer, index, loop.var, gaps)
+    if runs is None or loop.var not in mask.leaves:
+        return runs
+    is_linear = all(stride_of(margin, loop.var) is not None for margin in mask.margins)
+    return runs if is_linear and runs.slot is loop.var else None
 
 
 def _as_copy(loop: For) -> Block:
@@ -116,8 +130,8 @@ def _as_copy(loop: For) -> Block:
     here, there = _runs_of(loop, source.buffer, source.index, mask), _runs_of(loop, destination, to, mask)
     if here is None or there is None or (here.width, here.slot) != (there.width, there.slot):
         return ()
-    pairs = zip(there.starts, here.starts, strict=True)
-    return tuple(Move(destination, to, source.buffer, start, here.width, mask) for to, start in pairs)
+    pieces = zip(there.starts, here.starts, here.masks(mask, loop.var), strict=True)
+    return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in pieces)
 
 
 def _staged(loop: For, serials: Iterator[int]) -> Block:
@@ -137,8 +151,9 @@ def _staged(loop: For, serials: Iterator[int]) -> Block:
                 runs = _runs_of(loop, value.buffer, value.index, value.mask, gaps=True)
             if runs is not None:
                 buffer = registers(value.buffer, runs)
-                for at, start in enumerate(runs.starts):
-                    before.append(Move(buffer, as_expr(at * runs.width), value.buffer, start, runs.width, value.mask))
+                for at, masked in enumerate(runs.masks(value.mask, loop.var)):
+                    to = as_expr(at * runs.width)
+                    before.append(Move(buffer, to, value.buffer, runs.starts[at], runs.width, *masked))
                 fetched[value] = load(buffer, runs.slot)
         return fetched.get(value, value)
 
@@ -157,6 +172,6 @@ def _staged(loop: For, serials: Iterator[int]) -> Block:
             continue
         buffer = registers(store.buffer, runs)
         body.append(Store(buffer, runs.slot, value, ALWAYS))
-        for at, start in enumerate(runs.starts):
-            after.append(Move(store.buffer, start, buffer, as_expr(at * runs.width), runs.width, store.mask))
+        for at, masked in enumerate(runs.masks(store.mask, loop.var)):
+            after.append(Move(store.buffer, runs.starts[at], buffer, as_expr(at * runs.width), runs.width, *masked))
     return (*before, For(loop.var, LoopKind.UNROLLED, tuple(body)), *after)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from ingot.errors import ScheduleError
-from ingot.index import Var, as_expr, ceildiv
+from ingot.index import ONE, ZERO, Loaded, Var, as_expr, ceildiv, stride_of
 from ingot.ir.combiners import Combiner
 from ingot.ir.funcs import Bundle, Func, Map, Reduce
 from ingot.ir.fusion import Output, domain
@@ -22,7 +22,7 @@ from ingot.ir.values import Load, Read, Value, read
 from ingot.schedule.roles import Role
 from ingot.schedule.steps import step
 from ingot.schedule.sums import absorbable
-from ingot.schedule.transforms import Bound, Drop, Merge, Split, Transform, ancestry
+from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Split, Transform, ancestry
 
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
@@ -33,6 +33,7 @@ PRODUCER = "producer"  # the threads of the warp group that computes pipelined s
 INSTRUCTIONS = {"mma": False, "wgmma": True, "tma": True}  # and whether each needs Hopper
 UNROLL, VECTOR = "unroll", "vector"
 MOST_UNROLLED = 1024
+MOST_RESIDENT = 16  # blocks on one processor, on every card
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Stage:
         self.initial: tuple[Value, ...] = ()  # what a reduction starts from, if not its identity
         self.tensorized: tuple[str, tuple[Var, ...]] | None = None  # an instruction, and the loops that it replaces
         self.slots = 0  # of the ring, if it is pipelined
+        self.resident = 0  # how many blocks of its launch share a processor's registers, if that is settled
 
     # Loops
 
@@ -110,6 +112,28 @@ class Stage:
         self.apply(Bound(loop, as_expr(most)))
 
     @step
+    def reverse(self, position: int) -> None:
+        """Runs a loop from its last iteration to its first."""
+        self.apply(Reverse(self._free_loop(position, "reverse")))
+
+    @step
+    def align(self, position: int, buffer: str, lanes: int) -> None:
+        """Starts an axis early, by as many masked iterations as put it on a multiple of `lanes` elements of a buffer."""
+        axis, action = self._free_loop(position, "align"), f"align loop {position} to {buffer!r}"
+        if not 0 < lanes <= MOST_UNROLLED:
+            self.refuse(action, f"there are {lanes} lanes", f"Give from 1 to {MOST_UNROLLED}")
+        along = [address for address in self.schedule.fusion.addresses(buffer) if stride_of(address, axis) is ONE]
+        if axis not in self.roots or not along or any(isinstance(leaf, Loaded) for leaf in along[0].leaves):
+            reason = "it is not an axis that runs along that buffer, from a start that is known beforehand"
+            self.refuse(action, reason, "Take align first, and see `s.definition` for the addresses")
+        if (lead := along[0].substitute({axis: ZERO}) % lanes) is ZERO:
+            return
+        if not self._can_apply(shift := Shift(axis, lead, lanes)):
+            reason = f"its start {lead} varies within one result, or it has aligned or dropped another loop"
+            self.refuse(action, reason, "Leave it as it is")
+        self.apply(shift)
+
+    @step
     def parallelize(self, position: int, axis: str) -> None:
         """Runs a loop's iterations on different blocks or threads. On the CPU, a block is a task for one core."""
         loop, action = self._free_loop(position, "parallelize"), f"bind loop {position} to {axis}"
@@ -148,6 +172,17 @@ class Stage:
         self.bindings[loop] = VECTOR
 
     @step
+    def occupy(self, blocks: int) -> None:
+        """Shares a processor's registers among so many blocks of this stage's launch.
+
+        The assembler then spends them on issuing loads early. Left alone, it delays loads to save registers.
+        """
+        if isinstance(self.schedule.machine, Cpu) or not 0 < blocks <= MOST_RESIDENT:
+            reason = f"that takes a GPU, and from 1 to {MOST_RESIDENT} blocks"
+            self.refuse(f"occupy a processor with {blocks} blocks", reason, "Leave out the step")
+        self.resident = blocks
+
+    @step
     def rfactor(self, positions: Sequence[int]) -> Stage:
         """Returns a new stage that reduces over these loops only. This stage then combines its partial results."""
         factored = self._distinct_loops(positions, "rfactor")
@@ -174,6 +209,7 @@ class Stage:
         axes = ancestry(self.history, self.roots)[loop]
         if (
             self.outputs
+            or any(not axes.isdisjoint(transform.given) for transform in self.history)
             or not axes <= set(self.axes)
             or any(not axes.isdisjoint(body.leaves) for body in self.bodies + self.initial)
         ):
@@ -374,7 +410,7 @@ class Stage:
                 replay.append(transform)
         for transform in reversed(replay):
             free = all(source in self.loops and source not in self.bindings for source in transform.sources)
-            if free and len({source in self.reducing for source in transform.sources}) == 1:
+            if free and self._can_apply(transform):
                 self.apply(transform)
         self.loops.sort(key=lambda loop: loops.index(loop) if loop in loops else len(loops))
         for loop in self.loops:
@@ -383,6 +419,14 @@ class Stage:
                 binding = UNROLL
             if binding and loop not in self.bindings and self.can_take(loop, binding):
                 self.bindings[loop] = binding
+
+    def _can_apply(self, transform: Transform) -> bool:
+        if not isinstance(transform, Shift):
+            return len({source in self.reducing for source in transform.sources}) == 1
+        # An accumulator must stand for the same result in every iteration of the reduction loops.
+        steady = self.roots if transform.axis in self.reducing else set(self.axes).intersection(self.roots)
+        is_first = not any(isinstance(earlier, Shift | Drop) for earlier in self.history)
+        return is_first and {transform.axis, *transform.given} <= set(steady)
 
     def _copy_from(self, source: Stage, loops: list[Var]) -> None:
         """Makes this stage a reader of `source`, at the same point, that keeps these of its loops."""

@@ -7,13 +7,32 @@ axis hold the very same loop, and that is all it takes for them to share it.
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from ingot.index import ALWAYS, ZERO, Expr, Interned, Predicate, Var, flatten, less, node, product, unflatten
+from ingot.index import (
+    ALWAYS,
+    ZERO,
+    Expr,
+    Interned,
+    Predicate,
+    Var,
+    ceildiv,
+    flatten,
+    less,
+    node,
+    product,
+    unflatten,
+    within,
+)
 
 
 class Transform(Interned):
     @property
     def sources(self) -> tuple[Var, ...]:
         raise NotImplementedError
+
+    @property
+    def given(self) -> tuple[Var, ...]:
+        """Axes that the map depends on, and that stay as they are. Their values follow the others, both ways."""
+        return ()
 
     @cached_property
     def results(self) -> tuple[Var, ...]:
@@ -106,6 +125,61 @@ class Bound(Transform):
 
 
 @node
+class Reverse(Transform):
+    """The same loop, from its last iteration to its first."""
+
+    loop: Var
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.loop,)
+
+    @cached_property
+    def results(self) -> tuple[Var]:
+        return (Var(f"~({self.loop})", self.loop.extent),)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (self.loop.extent - 1 - sources[0],)
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return self.forward(results)
+
+
+@node
+class Shift(Transform):
+    """`axis == loop - lead`, where the lead depends on other axes."""
+
+    axis: Var
+    lead: Expr
+    lanes: int  # the lead is less, and the loop's extent a multiple
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.axis,)
+
+    @cached_property
+    def given(self) -> tuple[Var, ...]:
+        return tuple(sorted((leaf for leaf in self.lead.leaves if isinstance(leaf, Var)), key=str))
+
+    @cached_property
+    def results(self) -> tuple[Var]:
+        extent = ceildiv(self.axis.extent + int(self.lead.hi), self.lanes) * self.lanes
+        return (Var(f"({self.axis}+{self.lead})".replace(" ", ""), extent),)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (sources[0] + self._lead_at(sources[1:]),)
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (results[0] - self._lead_at(results[1:]),)
+
+    def guard(self, values: Mapping[Var, Expr]) -> Predicate:
+        return within(values[self.axis], self.axis.extent)
+
+    def _lead_at(self, given: Sequence[Expr]) -> Expr:
+        return self.lead.substitute(dict(zip(self.given, given, strict=True)))
+
+
+@node
 class Drop(Transform):
     """No loop at all: nothing depends on this one, so its first iteration stands for all."""
 
@@ -129,8 +203,10 @@ class Drop(Transform):
 def unwind(history: Sequence[Transform], counters: Mapping[Var, Expr]) -> dict[Var, Expr]:
     """The value of every loop that there has been, back to the axes, given the values of the final ones."""
     values = dict(counters)
-    for transform in reversed(history):
-        values.update(zip(transform.sources, transform.backward([values[r] for r in transform.results]), strict=True))
+    # A shift needs the other axes, and since it gives an axis itself, nothing needs it.
+    for transform in sorted(reversed(history), key=lambda transform: bool(transform.given)):
+        known = [values[loop] for loop in transform.results + transform.given]
+        values.update(zip(transform.sources, transform.backward(known), strict=True))
     return values
 
 

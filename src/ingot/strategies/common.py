@@ -26,6 +26,21 @@ def merged(stage: Stage, loops: Sequence[Var]) -> Var:
     return stage.loops[first]
 
 
+def along(stage: Stage, problem: Problem, axes: Sequence[Var], lanes: int) -> Var:
+    """One loop over a row's axes, which starts early if its vectors would otherwise be misaligned."""
+    if lanes <= problem.lanes(axes):
+        return merged(stage, axes)
+    at, access = stage.loops.index(axes[0]), next(a for a in problem.accesses if axes[0] in a.address.leaves)
+    stage.align(at, access.buffer.name, lanes)
+    return stage.loops[at]
+
+
+def reversed_loop(stage: Stage, loop: Var) -> Var:
+    at = stage.loops.index(loop)
+    stage.reverse(at)
+    return stage.loops[at]
+
+
 def split(stage: Stage, loop: Var, *factors: int) -> list[Var]:
     """Splits a loop into what is left over, and then one loop for each factor, outermost first."""
     at = stage.loops.index(loop)

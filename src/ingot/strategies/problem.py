@@ -14,6 +14,7 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Cast, Load, Read, Value
 
 UNBOUNDED = 1 << 20  # what a size with no known maximum counts as
+LEAST_ALIGNED = 512  # elements: a shorter row would be mostly ends
 HEAVY = 1 / 8  # of the largest access's bytes
 
 
@@ -102,6 +103,22 @@ class Problem:
         limit = min(widest // max(access.buffer.dtype.size for access in moving), power_of_two_above(count(axes)))
         choices = [1 << bit for bit in range(limit.bit_length())]
         return min(choices, key=lambda lanes: sum(access.bytes / access.width(axes, lanes) for access in moving))
+
+    def aligned_lanes(self, axes: Sequence[Var]) -> int:
+        """The same, if each long row may start early, so as to fall on whole vectors."""
+        lanes = self.lanes(axes)
+        if len(axes) != 1 or axes[0].extent.lo < LEAST_ALIGNED:
+            return lanes
+        (axis,), widest = axes, ALIGNED // max(access.buffer.dtype.size for access in self.heavy)
+        moving = [access for access in self.accesses if axis in access.address.leaves]
+        leads = {(access.address - axis) % widest for access in moving}
+        is_plain = all(
+            access.leading(axes) is axis
+            and access.buffer.alignment >= ALIGNED
+            and not any(isinstance(leaf, Loaded) for leaf in access.address.leaves)
+            for access in moving
+        )
+        return widest if is_plain and len(leads) == 1 else lanes
 
     def is_dense(self, access: Access, axes: Sequence[Var]) -> bool:
         """Whether an access walks memory in the row-major order of `axes`, from an aligned start."""

@@ -54,10 +54,15 @@ def sources(*values: Value) -> Iterator[Read]:
             yield access
 
 
-def main_address(func: Reduce) -> Expr | None:
-    """Where a reduction finds its elements, if some tensor holds one for each."""
+def whole_sources(func: Reduce) -> Iterator[Read]:
+    """The reads of tensors that hold one element for each of a reduction's."""
     axes = {axis for axis in domain(func) if axis.constant is None}
-    access = next((access for access in sources(*func.elements) if access.leaves >= axes), None)
+    return (access for access in sources(*func.elements) if access.leaves >= axes)
+
+
+def main_address(func: Reduce) -> Expr | None:
+    """Where a reduction finds its elements."""
+    access = next(whole_sources(func), None)
     return None if access is None else dot(access.indices, access.func.layout)
 
 

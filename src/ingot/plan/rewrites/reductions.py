@@ -5,7 +5,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Map, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.graph import Graph
-from ingot.ir.machine import Cpu, Machine
+from ingot.ir.machine import Cpu, Gpu, Machine
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import FALSE, TRUE, IndexValue, Read, Value, apply, cast, const, index_value, read, select
 from ingot.plan.rewrites.editing import (
@@ -17,10 +17,11 @@ from ingot.plan.rewrites.editing import (
     opened,
     operands,
     sources,
+    whole_sources,
 )
 from ingot.plan.sizes import Sizes
+from ingot.strategies.gpu import interleaved
 
-LONGEST_SHORT_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction
 LEAST_ELEMENTS = 1 << 18  # fewer are in the cache, and not worth further launches
 LEAST_LINES = 32  # so that the partial results are a small part of the traffic
 
@@ -66,7 +67,7 @@ def reduce_across_memory_first(func: Reduce, graph: Graph, sizes: Sizes, machine
 
     A group norm in channels-last then sums each channel over the pixels, in whole vectors, and afterwards each group.
     """
-    if (run := short_run(func, sizes, machine)) is None:
+    if (run := short_run(func, sizes, machine)) is None or _is_tiled(func, run, sizes, machine):
         return {}
     lines = tuple(axis for axis in func.reduced if axis is not run)
     axes = (*func.axes, run)
@@ -74,6 +75,20 @@ def reduce_across_memory_first(func: Reduce, graph: Graph, sizes: Sizes, machine
     partial = Reduce(**fields, reduced=lines, combiner=func.combiner, elements=func.elements)
     parts = tuple(read(partial, axes, part) for part in range(len(func.elements)))
     return {func: [partial, Reduce(**like(func), reduced=(run,), combiner=func.combiner, elements=parts)]}
+
+
+def _is_tiled(func: Reduce, run: Var, sizes: Sizes, machine: Machine) -> bool:
+    """Whether the rows can stay on the chip instead, which saves a norm its second read."""
+    address, tensors = main_address(func), list(dict.fromkeys(whole_sources(func)))
+    assert address is not None and isinstance(machine, Gpu)
+    row = next(axis for axis in func.axes if stride_of(address, axis) is run.extent)
+    if any(axis.extent.constant is None for axis in (row, *func.reduced)):
+        return False
+    length, size = int(run.extent), max(access.dtype.size for access in tensors)
+    lines = sizes.count(func.reduced) // length
+    return bool(
+        interleaved.tilings(machine, int(row.extent), sizes.count(func.axes), lines, length * size, len(tensors))
+    )
 
 
 def short_run(func: Reduce, sizes: Sizes, machine: Machine) -> Var | None:
@@ -86,4 +101,4 @@ def short_run(func: Reduce, sizes: Sizes, machine: Machine) -> Var | None:
     if run is None or not any(stride_of(address, axis) is run.extent for axis in func.axes):
         return None
     length = sizes.of(run.extent)
-    return run if length <= LONGEST_SHORT_RUN and sizes.count(func.reduced) >= LEAST_LINES * length else None
+    return run if length <= interleaved.LONGEST_RUN and sizes.count(func.reduced) >= LEAST_LINES * length else None

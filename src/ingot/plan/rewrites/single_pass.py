@@ -4,22 +4,25 @@ For long rows, these rules carry enough state to do both in one pass. They cost 
 """
 
 import math
+import sys
+from collections.abc import Sequence
 
 from ingot.index import ONE, product, stride_of
 from ingot.ir.combiners import Combiner, states
 from ingot.ir.dtypes import DType
-from ingot.ir.funcs import Func, Map, Reduce
+from ingot.ir.funcs import Map, Reduce
 from ingot.ir.graph import Graph
 from ingot.ir.machine import Cpu, Machine
-from ingot.ir.rewrite import substitute, walk
+from ingot.ir.rewrite import substitute
 from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value, read, select
 from ingot.plan.rewrites.editing import Replacements, like, main_address, opened, operands, same, sources
 from ingot.plan.rewrites.reductions import short_run
 from ingot.plan.sizes import Sizes
 from ingot.strategies import can_revisit
-from ingot.strategies.gpu import can_hold
+from ingot.strategies.gpu import fits_a_block
 
 LOG2_E = math.log2(math.e)
+LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 
 def online_softmax(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
@@ -31,9 +34,7 @@ def online_softmax(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -
         return {}
     x, shift = difference
     top = _reduction_under(shift, "max", x, func)
-    if top is None or not _reads_twice(func, sizes, machine, is_wanted=False):
-        return {}
-    if _is_shared(func, graph) and not _reads_twice(func, sizes, machine, is_wanted=True):
+    if top is None or not _has_dear_passes(func, sizes, machine):
         return {}
     maximum, dtype = top.func, x.dtype
     assert isinstance(maximum, Reduce)
@@ -54,7 +55,10 @@ def _rescaling(dtype: DType, rate: float) -> Combiner:
     scale = select(apply("eq", a, b), const(1, dtype), _exp2(gap, -rate))  # equal infinities have no difference
     total = select(apply("lt", a, b), apply("fma", a_sum, scale, b_sum), apply("fma", b_sum, scale, a_sum))
     identity = const(-math.inf, dtype), const(0, dtype)
-    return Combiner(f"online_{const(rate, dtype).bits:x}_", identity, (apply("max", a, b), total))
+    largest = const(sys.float_info.max if dtype is DType.F64 else LARGEST_FLOAT32, dtype)
+    finite = apply("max", apply("min", b, largest), apply("neg", largest))  # so that the difference is a number
+    second_pass = apply("fma", a_sum, _exp2(apply("sub", a, finite), rate), b_sum)
+    return Combiner(f"online_{const(rate, dtype).bits:x}_", identity, (apply("max", a, b), total), second_pass)
 
 
 def _exp2(x: Value, rate: float) -> Value:
@@ -83,7 +87,7 @@ def running_variance(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine)
         return {}
     x, center = difference if difference[1].leaves.isdisjoint(func.reduced) else difference[::-1]
     summed = _reduction_under(center, "add", x, func)
-    if summed is None or not _reads_twice(func, sizes, machine, is_wanted=False):
+    if summed is None or not _has_dear_passes(func, sizes, machine):
         return {}
     total, dtype = summed.func, x.dtype
     assert isinstance(total, Reduce)
@@ -104,13 +108,17 @@ def _moments(dtype: DType) -> Combiner:
 
     It is as stable as Welford's form, and its plain sum keeps infinities as they are.
     """
-    (a_count, a_sum, a_squares), (b_count, b_sum, b_squares) = states([dtype] * 3)
-    zero, one, count = const(0, dtype), const(1, dtype), apply("add", a_count, b_count)
-    gap = apply("fma", a_count, b_sum, apply("neg", apply("mul", b_count, a_sum)))  # zero beside an empty state
-    scale = apply("max", apply("mul", apply("mul", a_count, b_count), count), one)
-    inverse = apply("fast_reciprocal", scale) if dtype is DType.F32 else apply("div", one, scale)
-    squares = apply("fma", gap, apply("mul", gap, inverse), apply("add", a_squares, b_squares))
-    return Combiner("moments", (zero, zero, zero), (count, apply("add", a_sum, b_sum), squares))
+    a, b = states([dtype] * 3)
+    zero, one, count = const(0, dtype), const(1, dtype), apply("add", a[0], b[0])
+
+    def squares(many: Sequence[Value], few: Sequence[Value], divisor: Value) -> Value:
+        gap = apply("fma", many[0], few[1], apply("neg", apply("mul", few[0], many[1])))  # zero beside an empty state
+        scale = apply("max", apply("mul", apply("mul", many[0], few[0]), divisor), one)
+        inverse = apply("fast_reciprocal", scale) if dtype is DType.F32 else apply("div", one, scale)
+        return apply("fma", gap, apply("mul", gap, inverse), apply("add", many[2], few[2]))
+
+    result = count, apply("add", a[1], b[1]), squares(a, b, count)
+    return Combiner("moments", (zero, zero, zero), result, squares(b, a, b[0]))
 
 
 def _reduction_under(value: Value, op: str, x: Value, func: Reduce) -> Read | None:
@@ -125,18 +133,10 @@ def _reduction_under(value: Value, op: str, x: Value, func: Reduce) -> Read | No
     return None
 
 
-def _is_shared(func: Reduce, graph: Graph) -> bool:
-    """Whether something else reads the terms of this sum too."""
-    (term,) = func.elements
-    others = (node for node in graph.nodes if isinstance(node, Func) and node is not func)
-    reads = (value for other in others for value in walk(other.bodies) if isinstance(value, Read))
-    return isinstance(term, Read) and any(access.func is term.func for access in reads)
-
-
-def _reads_twice(func: Reduce, sizes: Sizes, machine: Machine, is_wanted: bool) -> bool:
-    """`is_wanted` says that a later pass needs the terms again, which makes holding them worth more."""
+def _has_dear_passes(func: Reduce, sizes: Sizes, machine: Machine) -> bool:
+    """Whether each pass over a row would read memory, or wait for other blocks."""
     rows, columns, address = sizes.count(func.axes), sizes.count(func.reduced), main_address(func)
     along_rows = address is None or not any(stride_of(address, axis) is ONE for axis in func.axes)
     if not can_revisit(machine, rows, columns, along_rows) or short_run(func, sizes, machine) is not None:
         return True
-    return not isinstance(machine, Cpu) and not can_hold(machine, columns, along_rows, is_wanted)
+    return not isinstance(machine, Cpu) and not fits_a_block(columns, along_rows)

@@ -7,13 +7,14 @@ from ingot.index import Var
 from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
-from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
+from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, reversed_loop, split, whole_stages
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
 THREADS = 256
 LEAST_TRIPS = 8  # that a thread of a split reduction makes
 BLOCKS_PER_PROCESSOR = 4
+MOST_ADDED_IN_TURN = 32  # of the threads' results, by one thread
 SPARE_REGISTERS = 24  # that a thread needs for addresses and for the values in flight
 
 
@@ -31,8 +32,21 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     most_pieces = length // fold // (THREADS // wide * LEAST_TRIPS)
     if fold > 1 or (can_split and min(wanted // tiles, most_pieces) > 1 and results * length > 1 << 17):
         cut = Recipe(split_columns, lanes=lanes, wide=wide, deep=THREADS // wide, fold=fold)
-        shapes = [_fitting(problem, lanes), *((resident, unroll) for resident in (2, 3, 4, 8) for unroll in (2, 4))]
-        found = (cut.but(unroll=u, pieces=clamp(gpu.processors * n // tiles, 1, most_pieces)) for n, u in shapes)
+        resident, unroll = _fitting(problem, lanes)
+        shapes = [
+            (lanes, resident, unroll),
+            (lanes, 2, 4),
+            (lanes, 2, 8),
+            (lanes, 3, 2),
+            (lanes, 3, 4),
+            (lanes, 4, 2),
+            (lanes, 4, 4),
+        ]
+        shapes += [(lanes // 2, 4, 8), (lanes // 2, 4, 4)] * (lanes > 2)
+        found = []
+        for width, resident, unroll in shapes:
+            pieces = clamp(gpu.processors * resident // -(-results * fold // (width * wide)), 1, most_pieces)
+            found.append(cut.but(lanes=width, unroll=unroll, pieces=pieces, resident=resident))
         return list(dict.fromkeys(found))
     while wide * lanes > 16 and -(-results // (wide * lanes)) < gpu.processors and length > WARP:
         wide, lanes = (wide // 2, lanes) if wide > 8 else (wide, lanes // 2)
@@ -48,11 +62,12 @@ def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
     loads = [access for access in problem.accesses if access.value is not None]
     kept = 4 * sum(access.address.leaves.isdisjoint(problem.columns) for access in loads)
     streamed = sum(access.buffer.dtype.size for access in loads if access in problem.heavy)
-    for resident, unroll in ((4, 4), (3, 4), (3, 2)):
-        registers = lanes * (state + kept + unroll * streamed) / 4 + SPARE_REGISTERS
+    for resident, unroll in ((4, 4), (3, 4)):
+        registers = lanes * (state + kept + unroll * streamed) / 4 + SPARE_REGISTERS + problem.cost / 2
         if registers * THREADS * resident <= REGISTER_FILE:
             return resident, unroll
-    return 2, 4 if streamed <= 4 else 2
+    registers = lanes * (state + kept + 2 * streamed) / 4 + SPARE_REGISTERS + problem.cost / 2
+    return 2 if 2 * registers * THREADS <= REGISTER_FILE else 1, 4 if streamed <= 4 else 2
 
 
 def _fold(problem: Problem) -> int:
@@ -77,19 +92,38 @@ def columns(s: Schedule, problem: Problem, lanes: int, wide: int, deep: int, unr
 
 
 def split_columns(
-    s: Schedule, problem: Problem, lanes: int, wide: int, deep: int, unroll: int, fold: int, pieces: int
+    s: Schedule, problem: Problem, lanes: int, wide: int, deep: int, unroll: int, fold: int, pieces: int, resident: int
 ) -> None:
-    """Too few results to fill the machine: several blocks share each, and a second launch adds up what they leave."""
+    """Too few results to fill the machine: several blocks share each, and a second launch adds up what they leave.
+
+    It goes backwards, to start on what the previous kernel left in the cache, and to end where the next one starts.
+    """
     total = s.stage_of(problem.reductions[0])
     trip, piece, step, y, line = split(total, merged(total, problem.columns), pieces, unroll, deep, fold)
+    trip = reversed_loop(total, trip)
     s.transform_like(total, whole_stages(s, problem))
     first, second = finish_in_second_launch(s, [s.stage_of(func) for func in problem.reductions], [piece, line])
-    block, x, lane = split(first[0], merged(first[0], [line, *problem.rows]), wide, lanes)
-    outer = {piece: "block.y", block: "block.x", x: "thread.x"}
-    bind(first[0], outer | {trip: "serial", step: "unroll", y: "thread.y", lane: "vector"})
+    block, tile = split(first[0], merged(first[0], [line, *problem.rows]), wide * lanes)
     s.transform_like(first[0], first)
+    summing = first[: len(problem.reductions)] if lanes > 1 and 1 < deep <= MOST_ADDED_IN_TURN else []
+    first = [through_shared(stage, y) if stage in summing else stage for stage in first]
+    x, lane = split(first[0], tile, lanes)
+    outer = {piece: "block.y", block: "block.x"}
+    bind(first[0], outer | {x: "thread.x", trip: "serial", step: "unroll", y: "thread.y", lane: "vector"})
+    s.transform_like(first[0], first)
+    for stage in summing:
+        turn, across, x = split(stage, tile, deep, wide)
+        bind(stage, outer | {turn: "unroll", across: "thread.y", x: "thread.x", y: "unroll"})
+    first[0].occupy(resident)
     combine_partials(s, second, problem.rows, [piece, line])
-    s.inline_most()
+    s.inline_most([stage for stage in s.stages if stage not in summing])
+
+
+def through_shared(stage: Stage, threads: Var) -> Stage:
+    """Has each of the `threads` leave its own results in shared memory, so that they can share out the adding."""
+    own = stage.rfactor([at for at, loop in enumerate(stage.loops) if loop in stage.reducing and loop is not threads])
+    own.store_in("shared")
+    return own
 
 
 def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], pieces: Sequence[Var]) -> None:

@@ -1,16 +1,18 @@
 """Fusions with no reduction."""
 
+import math
+
 from ingot.index import Var, product, stride_of
-from ingot.ir.machine import Gpu
+from ingot.ir.machine import WARP, Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
-from ingot.strategies.common import bind, merged, split
+from ingot.strategies.common import along, bind, merged, split
 from ingot.strategies.problem import Access, Problem, clamp, count, most
 from ingot.strategies.recipe import Recipe
 
 THREADS = 512
 TILE_THREADS = 256
-REPEATING_THREADS = 256  # fewer, since each keeps the repeated values in registers
+LEAST_REPEATS = 8
 BYTES_IN_FLIGHT = 16  # of the largest tensor, for each thread. Less leaves latency unhidden, and more gains nothing
 BANK_ROW = 128  # bytes: one word from each bank of shared memory
 LONG_ROW = 8192  # the part of a block that hangs over the end of such a row costs little
@@ -26,15 +28,22 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     plain = Recipe(
         flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS if spare else 128), unroll=unroll
     )
-    if spare and _repeated_bytes(problem, lanes) > 2 * moved:
-        plain = plain.but(threads=REPEATING_THREADS, unroll=clamp(spare, unroll, 4))
-    others = [plain.but(threads=t, unroll=u) for t in (128, 256, 512) for u in (1, 2, 4)]
+    others = [plain.but(threads=t, unroll=u) for t, u in ((256, 1), (1024, 1), (128, 2), (256, 2), (256, 4), (128, 1))]
     across = _transposed_axes(problem)
     if not across and _has_long_odd_rows(problem, lanes):
-        by_rows = Recipe(along_rows, lanes=problem.lanes(problem.axes[-1:]), threads=256, unroll=8)
-        return [by_rows, by_rows.but(unroll=4), by_rows.but(unroll=16), by_rows.but(threads=128, unroll=16), plain]
+        lanes = problem.aligned_lanes(problem.axes[-1:])
+        shapes = (
+            ((256, 2), (128, 2), (128, 4), (256, 1), (256, 4), (512, 1), (512, 2))
+            if lanes > 2
+            else ((256, 8), (256, 4), (128, 16))
+        )
+        return [*(Recipe(along_rows, lanes=lanes, threads=t, unroll=u) for t, u in shapes), plain]
     if not across:
-        return [plain, *others]
+        repeated, at = max(
+            ((_repeated_bytes(problem, at, lanes), at) for at in range(len(problem.axes) - 1)), default=(0, 0)
+        )
+        keeping = _keeping_recipes(problem, at, lanes, spare) if repeated and spare else []
+        return [*keeping, plain] if keeping and repeated > 2 * moved else [plain, *others, *keeping[:3]]
     turned = [access for access in problem.heavy if access.leading(problem.axes) is across[-1]]
     size = max(access.buffer.dtype.size for access in turned)
     tile = 64 if size * len(turned) <= 8 and min(count(across), most(problem.axes[-1].extent)) > 32 else 32
@@ -52,12 +61,51 @@ def flat(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -
     s.inline_most()
 
 
-def _repeated_bytes(problem: Problem, lanes: int) -> int:
-    """What a thread loads for each vector from tensors so short that its next vector needs the same again."""
-    inner = problem.axes[-1:]
-    if len(problem.axes) < 2 or inner[0].extent.constant is None or REPEATING_THREADS * lanes % count(inner):
+def _repeated_bytes(problem: Problem, at: int, lanes: int) -> int:
+    """What a thread loads for each vector, and would load again one step further along axis `at`."""
+    axis, inner = problem.axes[at], problem.axes[at + 1 :]
+    if any(a.extent.constant is None for a in inner) or count(inner) % lanes or axis.extent.hi < LEAST_REPEATS:
         return 0
-    return sum(access.buffer.dtype.size * lanes for access in problem.accesses if access.address.leaves == set(inner))
+    same = [access for access in problem.accesses if axis not in access.address.leaves]
+    return sum(access.buffer.dtype.size * lanes for access in same if not access.address.leaves.isdisjoint(inner))
+
+
+def _keeping_recipes(problem: Problem, at: int, lanes: int, spare: int) -> list[Recipe]:
+    unroll = clamp(spare, 2, 4)
+    shapes = [
+        (lanes, 256, unroll, 1),
+        (lanes, 128, 2, 1),
+        (lanes, 256, 2, 1),
+        (lanes, 128, 4, 1),
+        (lanes, 256, 2, 4),
+        (lanes, 128, 4, 4),
+    ]
+    shapes += [(lanes // 2, 256, 8, 1), (lanes // 2, 256, 4, 2)] * (lanes > 2)
+    found = []
+    for width, threads, unroll, trips in shapes:
+        vectors = count(problem.axes[at + 1 :]) // width
+        wide = vectors if vectors <= threads else min(range(threads, 64, -WARP), key=lambda n: -vectors % n)
+        whole_warps = WARP // math.gcd(WARP, wide)
+        deep = (
+            max(1, round(threads / wide / whole_warps)) * whole_warps if wide * whole_warps <= 512 else threads // wide
+        )
+        deep = clamp(deep, 1, most(problem.axes[at].extent) // (unroll * trips))
+        found.append(Recipe(down_columns, at=at, lanes=width, wide=wide, deep=deep, unroll=unroll, trips=trips))
+    return found
+
+
+def down_columns(
+    s: Schedule, problem: Problem, at: int, lanes: int, wide: int, deep: int, unroll: int, trips: int
+) -> None:
+    """A thread stays in its columns and steps along axis `at`, so it keeps what is the same all the way, such as a bias."""
+    out = s.stages[-1]
+    piece, trip, step, y = split(out, problem.axes[at], trips, unroll, deep)
+    tile, x, lane = split(out, merged(out, problem.axes[at + 1 :]), wide, lanes)
+    block = merged(out, [*problem.axes[:at], piece, tile])
+    out.occupy(1)
+    bind(out, {block: "block.x", trip: "serial", step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
+    s.transform_like(out)
+    s.inline_most()
 
 
 def _has_long_odd_rows(problem: Problem, lanes: int) -> bool:
@@ -71,7 +119,7 @@ def _has_long_odd_rows(problem: Problem, lanes: int) -> bool:
 def along_rows(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -> None:
     """Each block stays within one row, so what is constant along the row is computed once for each thread."""
     out = s.stages[-1]
-    piece, step, thread, lane = split(out, problem.axes[-1], unroll, threads, lanes)
+    piece, step, thread, lane = split(out, along(out, problem, problem.axes[-1:], lanes), unroll, threads, lanes)
     block = merged(out, [*problem.axes[:-1], piece])
     bind(out, {block: "block.x", step: "unroll", thread: "thread.x", lane: "vector"})
     s.transform_like(out)

@@ -3,13 +3,13 @@
 import math
 
 from ingot.index import Var
-from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
+from ingot.ir.machine import CLUSTER, REGISTER_FILE, WARP, Gpu
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
-from ingot.ir.values import Value
+from ingot.ir.values import Load, Value
 from ingot.schedule import Schedule, Stage
-from ingot.strategies.common import bind, finish_in_second_launch, fixed, merged, split, whole_stages
-from ingot.strategies.gpu.columns import SPARE_REGISTERS, combine_partials
+from ingot.strategies.common import along, bind, finish_in_second_launch, fixed, merged, split, whole_stages
+from ingot.strategies.gpu.columns import MOST_ADDED_IN_TURN, SPARE_REGISTERS, combine_partials, through_shared
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
@@ -17,7 +17,7 @@ LEAST_THREADS = 128
 ELEMENTS_PER_THREAD = 32
 HELD_BYTES = 384  # of a thread's registers, for the row
 ONE_BLOCK_COLUMNS = 1 << 15  # a longer row would leave no room for a second block to overlap with
-CLUSTER = 8  # the most blocks that every Hopper card can join
+HELD_BY_BLOCK = 1 << 15  # bytes of shared memory, for its part of a longer row
 MOST_ODD_COLUMNS = 2048
 MOST_CROSSED_COLUMNS = 8192
 LEAST_SPLIT = 1 << 13  # elements that a block of a split reduction takes
@@ -29,7 +29,8 @@ def can_cross(gpu: Gpu, rows: int, columns: int) -> bool:
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     rows, columns = count(problem.rows), count(problem.columns)
-    lanes = problem.lanes(problem.columns)
+    is_plain = problem.crossing or _is_odd(problem, problem.lanes(problem.columns)) and rows >= WARP
+    lanes = problem.lanes(problem.columns) if is_plain else problem.aligned_lanes(problem.columns)
     vectors = -(-columns // lanes)
     revisits = len(problem.passes) > 1
 
@@ -62,19 +63,43 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
             if n * per_block <= 512 and staged <= gpu.shared_bytes // 3:
                 found.append(Recipe(odd_rows, per_row=n, per_block=per_block))
     if revisits and gpu.is_hopper and ONE_BLOCK_COLUMNS < columns <= CLUSTER * ONE_BLOCK_COLUMNS:
-        for share, threads in ((2, 256), (2, 512), (4, 256), (4, 128), (1, 512)):
-            blocks = min(CLUSTER, power_of_two_above(columns * share / ONE_BLOCK_COLUMNS))
-            threads = max(threads, power_of_two_above(columns / blocks / (64 if lanes > 2 else 32)))
-            if sum(map(_held_size, _held(problem))) * columns / blocks / threads <= HELD_BYTES:
-                found.append(Recipe(rows_in_cluster, lanes=lanes, threads=threads, blocks=blocks))
+        found += _cluster_recipes(problem, gpu, lanes)
     if revisits or vectors <= 4 * per_row:
         held = sum(_held_size(value) for value in _held(problem))
         fit = [n for n in choices if held * vectors * lanes / n <= min(HELD_BYTES, 4 * REGISTER_FILE * 0.6 / n)]
-        found += [shaped(Recipe(rows_in_registers, lanes=lanes), n) for n in fit if vectors * lanes <= 128 * n]
+        kept = [shaped(Recipe(rows_in_registers, lanes=lanes), n) for n in fit if vectors * lanes <= 128 * n]
+        found += kept + [recipe.but(resident=1) for recipe in kept[:3]]
     # Rows that are read again should still be in the cache, so few of them are under way at once.
     threads = min(per_row, gpu.max_threads if revisits or rows < gpu.processors * 2 else 256)
     unrolls = (4, 2, 8) if lanes > 2 else (16, 8, 32)  # narrow loads need more of them in flight
-    return found + [shaped(Recipe(streamed_rows, lanes=lanes, unroll=unroll), threads) for unroll in unrolls]
+    streamed = [Recipe(streamed_rows, lanes=lanes, unroll=unroll) for unroll in unrolls]
+    found += [shaped(recipe, threads) for recipe in streamed[: 1 if len(found) > 4 else None]]
+    return found + [
+        shaped(streamed[0], n) for n in (threads // 2, threads * 2) if not revisits and n >= WARP and n <= 512
+    ]
+
+
+def _cluster_recipes(problem: Problem, gpu: Gpu, lanes: int) -> list[Recipe]:
+    """Shared memory holds more blocks' parts than the registers do, and so keeps more loads in flight."""
+    columns, found = count(problem.columns), []
+    held = sum(map(_held_size, _held(problem))) * columns
+    fewest = clamp(power_of_two_above(held / HELD_BY_BLOCK), 2, CLUSTER)
+    if lanes > 2 and held / fewest <= gpu.shared_bytes * 0.45:
+        for blocks, threads, unroll in (
+            (fewest, 256, 2),
+            (fewest, 128, 4),
+            (fewest, 256, 4),
+            (fewest // 2, 256, 4),
+            (fewest // 2, 512, 2),
+        ):
+            if blocks > 1 and held / blocks <= gpu.shared_bytes * 0.9:
+                found.append(Recipe(rows_in_shared, lanes=lanes, threads=threads, unroll=unroll, blocks=blocks))
+    blocks = min(CLUSTER, power_of_two_above(columns * 2 / ONE_BLOCK_COLUMNS))
+    for least in (256, 512):
+        threads = max(least, power_of_two_above(columns / blocks / (64 if lanes > 2 else 32)))
+        if held / blocks / threads <= HELD_BYTES:
+            found.append(Recipe(rows_in_cluster, lanes=lanes, threads=threads, blocks=blocks))
+    return found
 
 
 def _crossing_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int) -> list[Recipe]:
@@ -83,10 +108,12 @@ def _crossing_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int) -> l
     loaded = sum(access.buffer.dtype.size for access in problem.heavy if access.value is not None)
     state = sum(dtype.size for func in problem.crossing for dtype in func.dtypes)
     registers = count(problem.columns) / per_row * (loaded + state) / 4 + SPARE_REGISTERS
-    resident = 4 if 4 * registers * per_row * per_block <= REGISTER_FILE else 2
+    room = REGISTER_FILE // (per_row * per_block)
+    most_resident = clamp(int(room // (registers + problem.cost)), 1, 4)
     groups = -(-count(problem.rows) // per_block)
     both = Recipe(rows_and_columns, lanes=lanes, per_row=per_row, per_block=per_block)
-    return [both.but(blocks=n) for n in dict.fromkeys(min(gpu.processors * n, groups) for n in (resident, 2, 3, 4))]
+    counts = [n for n in (most_resident, most_resident + 1, most_resident - 1) if 0 < n <= room // 48]
+    return [both.but(blocks=min(gpu.processors * n, groups), resident=n) for n in counts]
 
 
 def _held(problem: Problem) -> list[Value]:
@@ -102,9 +129,11 @@ def _held_size(value: Value) -> int:
     return value.dtype.size if not value.children else max(4, value.dtype.size)
 
 
-def _hold(s: Schedule, problem: Problem) -> None:
-    for value in _held(problem):
+def _hold(s: Schedule, problem: Problem) -> list[Stage]:
+    return [
         next(st for st in s.stages if len(st.roots) == len(problem.axes) and st.uses(value)).cache(value)
+        for value in _held(problem)
+    ]
 
 
 def _is_odd(problem: Problem, lanes: int) -> bool:
@@ -122,12 +151,16 @@ def _spread_rows(stage: Stage, problem: Problem, per_block: int) -> dict[Var, st
     return {block: "block.x", row: "thread.y"}
 
 
-def rows_in_registers(s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int) -> None:
+def rows_in_registers(
+    s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int, resident: int = 0
+) -> None:
     """The row is read once, and stays in registers for every later use."""
     _hold(s, problem)
     row = s.stage_of(problem.reductions[0])
+    if resident:
+        row.occupy(resident)
     outer = _spread_rows(row, problem, per_block)
-    step, thread, lane = split(row, merged(row, problem.columns), per_row, lanes)
+    step, thread, lane = split(row, along(row, problem, problem.columns, lanes), per_row, lanes)
     bind(row, outer | {fixed(row, step): "unroll", thread: "thread.x", lane: "vector"})
     s.transform_like(row)
     s.inline_most()
@@ -138,8 +171,24 @@ def rows_in_cluster(s: Schedule, problem: Problem, lanes: int, threads: int, blo
     _hold(s, problem)
     row = s.stage_of(problem.reductions[0])
     outer = {merged(row, problem.rows): "block.x"} if problem.rows else {}
-    step, block, thread, lane = split(row, merged(row, problem.columns), blocks, threads, lanes)
+    step, block, thread, lane = split(row, along(row, problem, problem.columns, lanes), blocks, threads, lanes)
     bind(row, outer | {block: "cluster", fixed(row, step): "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(row)
+    s.inline_most()
+
+
+def rows_in_shared(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int, blocks: int) -> None:
+    """The same, with each block's part in shared memory. All of it is requested at once, and each pass loops over it."""
+    held = _hold(s, problem)
+    row = s.stage_of(problem.reductions[0])
+    for stage in (row, *(stage for stage in held if isinstance(stage.bodies[0], Load))):
+        outer = {merged(stage, problem.rows): "block.x"} if problem.rows else {}
+        steps, block, thread, lane = split(stage, along(stage, problem, problem.columns, lanes), blocks, threads, lanes)
+        trip, step = split(stage, steps, unroll)
+        trips = {fixed(stage, trip): "serial" if stage is row else "unroll"}
+        bind(stage, outer | {block: "cluster"} | trips | {step: "unroll", thread: "thread.x", lane: "vector"})
+    for stage in held:
+        stage.store_in("shared")
     s.transform_like(row)
     s.inline_most()
 
@@ -148,7 +197,7 @@ def streamed_rows(s: Schedule, problem: Problem, lanes: int, unroll: int, per_ro
     """A loop along the row for each pass. Later passes read it again, from the cache."""
     row = s.stage_of(problem.reductions[0])
     outer = _spread_rows(row, problem, per_block)
-    trip, step, thread, lane = split(row, merged(row, problem.columns), unroll, per_row, lanes)
+    trip, step, thread, lane = split(row, along(row, problem, problem.columns, lanes), unroll, per_row, lanes)
     bind(row, outer | {trip: "serial", step: "unroll", thread: "thread.x", lane: "vector"})
     s.transform_like(row)
     s.inline_most()
@@ -157,7 +206,7 @@ def streamed_rows(s: Schedule, problem: Problem, lanes: int, unroll: int, per_ro
 def split_rows(s: Schedule, problem: Problem, lanes: int, per_row: int, unroll: int, pieces: int) -> None:
     """Too few rows to fill the machine: several blocks share each, and a second launch adds up their results."""
     row = s.stage_of(problem.reductions[0])
-    trips, step, thread, lane = split(row, merged(row, problem.columns), unroll, per_row, lanes)
+    trips, step, thread, lane = split(row, along(row, problem, problem.columns, lanes), unroll, per_row, lanes)
     trip, piece = split(row, trips, pieces)
     s.transform_like(row, whole_stages(s, problem))
     first, second = finish_in_second_launch(s, [s.stage_of(func) for func in problem.reductions], [piece])
@@ -196,7 +245,9 @@ def odd_rows(s: Schedule, problem: Problem, per_row: int, per_block: int) -> Non
     s.inline_most([stage for stage in s.stages if all(stage is not copy for copy, _, _ in copies)])
 
 
-def rows_and_columns(s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int, blocks: int) -> None:
+def rows_and_columns(
+    s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int, blocks: int, resident: int
+) -> None:
     """Each block loops over rows, held in registers, and meanwhile keeps a running result for every column."""
     _hold(s, problem)
     row = s.stage_of(problem.reductions[0])
@@ -210,6 +261,12 @@ def rows_and_columns(s: Schedule, problem: Problem, lanes: int, per_row: int, pe
         partials[-1].store_in("global")
     bind(row, {block: "block.x", trip: "serial", y: "thread.y", step: "unroll", x: "thread.x", lane: "vector"})
     second = [stage for stage in s.stages if set(problem.rows).isdisjoint(stage.roots)]
-    s.transform_like(row, [stage for stage in s.stages if stage not in second])
+    summing = partials if 1 < per_block <= MOST_ADDED_IN_TURN else []
+    for stage in summing:
+        through_shared(stage, y)
+        step, across, x = split(stage, merged(stage, problem.columns), per_block, per_row)
+        bind(stage, {block: "block.x", step: "unroll", across: "thread.y", x: "thread.x", y: "unroll"})
+    s.transform_like(row, [stage for stage in s.stages if stage not in second + summing])
     combine_partials(s, crossing + [stage for stage in second if stage not in crossing], problem.columns, [block])
-    s.inline_most()
+    row.occupy(resident)
+    s.inline_most([stage for stage in s.stages if stage not in summing])

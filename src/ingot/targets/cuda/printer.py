@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ingot.index import ALWAYS, Var, as_expr
+from ingot.index import ALWAYS, Predicate, Var, as_expr, extreme, nonnegative
 from ingot.ir.instructions import WARP_GROUP, BoxStore
 from ingot.ir.loops import (
     Barrier,
@@ -46,6 +46,12 @@ def _is_asynchronous(move: Move) -> bool:
     return spaces == (Memory.GLOBAL, Memory.SHARED) and move.count * move.source.dtype.size == 16
 
 
+def _reaches(move: Move) -> Predicate:
+    """Holds wherever the mask does for some element."""
+    best = [extreme(margin, lambda leaf: leaf is move.lane, upper=True) for margin in move.mask.margins]
+    return nonnegative(margin for margin in best if margin is not None)
+
+
 def _operand(value: Value) -> str:
     return scalars.literal(value) if isinstance(value, Const) else str(value)
 
@@ -73,7 +79,8 @@ class _Printer:
         parameters += [f"const {index_type(symbol)} {symbol}" for symbol in kernel.symbols]
         parameters += [f"const __grid_constant__ TensorMap {tensor}" for tensor in kernel.tensor_maps]
         # Trading registers between roles needs a known count to start from, which the second bound fixes.
-        bounds = f"__launch_bounds__({kernel.thread.extent}{', 1' * self.is_specialised})"
+        resident = 1 if self.is_specialised else kernel.resident
+        bounds = f"__launch_bounds__({kernel.thread.extent}{f', {resident}' * bool(resident)})"
         bounds += f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
         head, body = (
             f'extern "C" __global__ void {bounds}\n{kernel.name}',
@@ -184,7 +191,10 @@ class _Printer:
             yield ptx("cp.async.wait_all;")
         if self.stores_boxes:
             yield from (AWAIT_BOX_STORES, PROXY_FENCE)
-        if barrier.cluster:
+        if barrier.cluster and barrier is self.kernel.body[-1] and not self.is_specialised:
+            # No thread reads after it, so it need not wait for the stores to land.
+            yield ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+        elif barrier.cluster:
             yield ptx("barrier.cluster.arrive; barrier.cluster.wait;")
         elif barrier.threads in (None, WARP):
             yield "__syncwarp();" if barrier.threads else "__syncthreads();"
@@ -250,6 +260,16 @@ class _Printer:
         wide = _WIDE[size]
         to, start = f"&{move.destination}[{index(move.to)}]", f"&{move.source}[{index(move.start)}]"
         fetched = f"*(const {wide}*){start}"
+        vector = f"union {{ {wide} v; {scalars.memory_type(move.source.dtype)} lanes[{move.count}]; }};"
+
+        def masked(whole: str, part_to: str, part_from: str) -> str:
+            if move.lane is None:
+                return guarded(move.mask, whole)
+            lane, is_whole = move.lane, condition(move.mask_at(0) & move.mask_at(move.count - 1))
+            each = f'_Pragma("unroll") for (int {lane} = 0; {lane} < {move.count}; {lane}++)'
+            part = guarded(move.mask, f"({part_to})[{lane}] = ({part_from})[{lane}];")
+            return f"if ({is_whole}) {whole} else if ({condition(_reaches(move))}) {{ {each} {part} }}"
+
         if move.destination.memory is Memory.REGISTERS:
             if size == 2:
                 unpack = f"put_half({move.destination}, {index(move.to // 2)}, v);"
@@ -257,15 +277,15 @@ class _Printer:
                 fields = ["v"] if size == 4 else [f"v.{field}" for field in "xyzw"[: size // 4]]
                 words = self.registers.words(move.destination, move.to, move.count)
                 unpack = " ".join(f"{word} = {field};" for word, field in zip(words, fields, strict=True))
-            fetch = (
-                f"{wide} v = {fetched};"
-                if move.mask is ALWAYS
-                else f"{wide} v = {{}}; {guarded(move.mask, f'v = {fetched};')}"
-            )
-            return f"{{ {fetch} {unpack} }}"
+            if move.mask is ALWAYS:
+                return f"{{ {wide} v = {fetched}; {unpack} }}"
+            empty = f"{wide} v = {{}};" if move.lane is None else f"{vector} v = {{}};"
+            return f"{{ {empty} {masked(f'v = {fetched};', 'lanes', start)} {unpack} }}"
         if _is_asynchronous(move):
-            return guarded(move.mask, f"copy_async_16({to}, {start});")
+            return masked(f"copy_async_16({to}, {start});", to, start)
         if move.source.memory is Memory.REGISTERS:
             words = self.registers.words(move.source, move.start, move.count)
             fetched = words[0] if size <= 4 else f"make_{wide}({', '.join(words)})"
-        return guarded(move.mask, f"*({wide}*){to} = {fetched};")
+            if move.lane is not None:
+                return f"{{ {vector} v = {fetched}; {masked(f'*({wide}*){to} = v;', to, 'lanes')} }}"
+        return masked(f"*({wide}*){to} = {fetched};", to, start)

@@ -190,7 +190,7 @@ def _move(move: Move, scope: Scope) -> None:
     scope.require_dtype(move.source.dtype, move.destination.dtype)
     if (width := move.count * move.source.dtype.size) not in (2, 4, 8, 16):
         raise scope.misbehaviour(f"moves {width} bytes at once")
-    active = scope.holds(move.mask)
+    active = scope.holds(move.mask_at(0) & move.mask_at(move.count - 1))
     asynchronous = (move.source.memory, move.destination.memory) == (Memory.GLOBAL, Memory.SHARED)
     agent = Agent.MOVE if asynchronous else Agent.THREAD
     if active.any():
@@ -200,3 +200,8 @@ def _move(move: Move, scope: Scope) -> None:
         destination.write(writing, source.read(reading))
     if move.destination.memory is Memory.REGISTERS and not active.all():
         destination.write(scope.access(~active, move.to, move.count), np.zeros((), destination.bits.dtype))
+    for element in range(move.count if move.lane is not None and not active.all() else 0):
+        if (cut := scope.holds(move.mask_at(element)) & ~active).any():
+            destination.write(
+                scope.access(cut, move.to + element), source.read(scope.access(cut, move.start + element))
+            )

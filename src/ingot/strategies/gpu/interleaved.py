@@ -1,0 +1,125 @@
+"""Rows that are many short runs, with their neighbours' runs in between, as the groups of a channels-last image are.
+
+Memory holds *lines*, each with one run of every row. A tile is a few neighbouring rows, enough for a line of it to be
+whole sectors. A cluster holds a tile in shared memory, so that a norm reads memory once.
+"""
+
+import math
+
+from ingot.index import ONE, Var, stride_of
+from ingot.ir.funcs import Reduce
+from ingot.ir.machine import CLUSTER, WARP, Gpu
+from ingot.ir.memory import ALIGNED
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Read, Value
+from ingot.schedule import Schedule, Stage
+from ingot.strategies.common import bind, fixed, merged, split, whole_stages
+from ingot.strategies.problem import Problem, clamp, count
+from ingot.strategies.recipe import Recipe
+
+LONGEST_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction
+SECTOR = 32  # bytes: the least that the cache moves
+LEAST_LINE = 128  # bytes of a tile, where there are enough rows
+THREADS = 320
+
+
+def tilings(gpu: Gpu, tiled: int, rows: int, lines: int, run_bytes: int, tensors: int = 1) -> list[tuple[int, int]]:
+    """The rows of a tile and the blocks that share it, best first. `tiled` of the `rows` lie side by side."""
+    fitting = []
+    for together in (1 << bit for bit in range(WARP.bit_length())):
+        line = together * run_bytes
+        for blocks in (1, 2, 4, CLUSTER) if gpu.is_hopper else (1,):
+            held = -(-lines // blocks) * line * tensors
+            is_busy = rows // together * blocks >= gpu.processors // 2
+            # A second block must fit beside it, to use the memory while this one computes.
+            if tiled % together == 0 and line % SECTOR == 0 and held <= gpu.shared_bytes * 0.45 and is_busy:
+                rank = -min(line, LEAST_LINE), max(held, gpu.shared_bytes // 6), blocks, -line
+                fitting.append((rank, together, blocks))
+    return [(together, blocks) for _, together, blocks in sorted(fitting)]
+
+
+def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
+    if len(problem.columns) < 2 or not problem.rows or problem.crossing:
+        return []
+    row, (*lines, run) = problem.rows[-1], problem.columns
+    if row.extent.constant is None or run.extent.constant is None or count([run]) > LONGEST_RUN:
+        return []
+    sizes = {access.buffer.dtype.size for access in problem.heavy}
+    lanes = ALIGNED // max(sizes)
+    for access in problem.heavy:
+        is_interleaved = stride_of(access.address, run) is ONE and stride_of(access.address, row) is run.extent
+        if not is_interleaved or access.width([row, run], lanes) < lanes * access.buffer.dtype.size:
+            return []
+    fetched = [value.dtype.size for value in _fetched(problem)]
+    if not fetched:
+        return []
+    run_bytes, found = count([run]) * max(fetched), []
+    for together, blocks in tilings(gpu, count([row]), count(problem.rows), count(lines), run_bytes, len(fetched))[:2]:
+        vectors = together * count([run]) // lanes
+        least = WARP // math.gcd(WARP, vectors)
+        for threads in (THREADS, 2 * THREADS, THREADS // 2):
+            deep = least * clamp(threads // (least * vectors), 1, -(-count(lines) // (blocks * least)))
+            if deep * vectors <= gpu.max_threads:
+                tile = Recipe(interleaved_rows, lanes=lanes, together=together, blocks=blocks, deep=deep)
+                found += [tile.but(unroll=unroll) for unroll in (2, 4)]
+    return found
+
+
+def _fetched(problem: Problem) -> list[Value]:
+    folded = set(walk(body for func in problem.reductions for body in func.bodies))
+    return [access.value for access in problem.heavy if access.value is not None and access.value in folded]
+
+
+def _handed_over(problem: Problem) -> list[Value]:
+    """The values of a whole row that the elementwise results need from its reductions, users first."""
+    bodies = [
+        body for funcs in problem.passes for func in funcs if not isinstance(func, Reduce) for body in func.bodies
+    ]
+    edge = {
+        v
+        for v in walk(bodies, lambda v: not v.leaves.isdisjoint(problem.columns))
+        if v.leaves.isdisjoint(problem.columns)
+    }
+    return [v for v in reversed(problem.fusion.values) if v in edge and any(isinstance(p, Read) for p in walk([v]))]
+
+
+def interleaved_rows(
+    s: Schedule, problem: Problem, lanes: int, together: int, blocks: int, deep: int, unroll: int
+) -> None:
+    """The tile moves in vectors, `deep` lines at a time. To reduce it, each thread takes whole runs of one row."""
+    *outer, row = problem.rows
+    *lines, run = problem.columns
+    share = -(-count(lines) // blocks)
+
+    def cache(value: Value) -> Stage:
+        user = next(stage for stage in whole_stages(s, problem) if stage.uses(value))
+        stage = user.cache(value, narrow=value.leaves.isdisjoint(problem.columns))
+        stage.store_in("shared")
+        return stage
+
+    def cut_tile(stage: Stage) -> tuple[dict[Var, str], Var, Var]:
+        tile, member = split(stage, row, together)
+        bindings = {merged(stage, [*outer, tile]): "block.x"}
+        line = merged(stage, lines)
+        if blocks > 1:
+            block, line = split(stage, line, share)
+            bindings[fixed(stage, block)] = "cluster"
+        return bindings, member, line
+
+    handed = [cache(value) for value in _handed_over(problem)]
+    fetches = [cache(value) for value in _fetched(problem)]
+    depth = deep * count([run]) // lanes
+    total = s.stage_of(problem.reductions[0])
+    bindings, member, line = cut_tile(total)
+    trip, step, y = split(total, line, max(1, 24 // count([run])), depth)
+    bind(total, bindings | {trip: "serial", step: "unroll", y: "thread.y", member: "thread.x", run: "vector"})
+    moving = fetches + [stage for stage in whole_stages(s, problem) if stage.combiner is None]
+    for stage in moving:
+        bindings, member, line = cut_tile(stage)
+        trip, step, near = split(stage, line, unroll, deep)
+        vector, lane = split(stage, merged(stage, [member, run]), lanes)
+        y, x = split(stage, merged(stage, [near, vector]), together)
+        bindings[fixed(stage, trip)] = "unroll" if stage in fetches else "serial"
+        bind(stage, bindings | {step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
+    s.transform_like(total)
+    s.inline_most([stage for stage in s.stages if stage not in fetches + handed])
