@@ -1,25 +1,19 @@
 """Times the rule that chooses between Ingot's matmul kernels and the library, on the layers of transformers.
 
 `python matmul_shapes.py` compiles each layer with `matmul="auto"` and with `matmul="library"`, and fails if the first
-is ever more than 3% slower. `--against auto library ingot` also shows what the rule passed over. Several processes
-compile side by side, and then time their layers one process at a time, in the way of `scoreboard.py`.
+is ever more than 3% slower. `--against auto library ingot` also shows what the rule passed over.
 """
 
 import argparse
 import json
-import math
-import multiprocessing
-import os
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from scoreboard import ROTATED_BYTES, compiled, error, race, sampler, size_of, tensors
-from workloads import Make
+from in_turns import JOBS, card, time_cases
 
 MOST_SLOWDOWN = 1.03
 MOST_EXCESS_ERROR = 1.25  # as a multiple of the library's distance from float64
@@ -117,47 +111,6 @@ LAYERS = [
 ]
 
 
-def prepare(layer, choices, device):
-    """The layer compiled in each way, and how far each is from float64."""
-    torch.manual_seed(0)
-    args = layer.arguments(Make(device))
-    exact = tensors(layer.f(*(a.double() for a in args)))
-    runs = {choice: compiled(layer.f, f"ingot:matmul={choice}") for choice in choices}
-    return runs, {choice: error(tensors(run(*args)), exact) for choice, run in runs.items()}
-
-
-def measure(layer, runs, device):
-    sets = [layer.arguments(Make(device))]
-    least_bytes = size_of((sets[0], layer.f(*sets[0])))
-    copies = 1 if device == "cpu" else max(2, min(12, math.ceil(ROTATED_BYTES / least_bytes)))
-    sets += [layer.arguments(Make(device)) for _ in range(copies - 1)]
-    return race({choice: sampler([partial(run, *args) for args in sets], device) for choice, run in runs.items()})
-
-
-def work(layers, choices, all_compiled, device_lock):
-    """One process's share. A layer that fails must not cost the rest of the run."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch._dynamo.config.recompile_limit = len(LAYERS) * len(choices)
-    rows, ready = {layer: {"name": layer.name, "mnk": [layer.m, layer.n, layer.k]} for layer in layers}, {}
-    if device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())
-    for layer in layers:
-        try:
-            ready[layer], rows[layer]["error"] = prepare(layer, choices, device)
-            torch.cuda.empty_cache()
-        except Exception as failure:
-            rows[layer]["failure"] = f"{failure!r:.300}"
-    all_compiled.wait()
-    with device_lock:
-        for layer, runs in ready.items():
-            try:
-                rows[layer]["us"] = measure(layer, runs, device)
-                torch.cuda.empty_cache()
-            except Exception as failure:
-                rows[layer]["failure"] = f"{failure!r:.300}"
-    return list(rows.values())
-
-
 def verdict(row):
     if "failure" in row:
         return f"FAILED {row['failure']}"
@@ -170,7 +123,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", nargs="+", default=[], choices=["auto", "library", "ingot"])
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of layers")
-    parser.add_argument("--jobs", type=int, default=max(1, min(12, (os.cpu_count() or 1) * 3 // 4)))
+    parser.add_argument("--jobs", type=int, default=JOBS)
     parser.add_argument("--json", help="append a line per layer to this file")
     options = parser.parse_args()
     choices = list(dict.fromkeys(["auto", "library", *options.against]))
@@ -178,14 +131,9 @@ def main():
     if not layers or options.jobs < 1:
         parser.error("--only must match a layer, and --jobs must be at least 1")
 
-    jobs, context = min(options.jobs, len(layers)), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        share = partial(work, choices=choices, all_compiled=manager.Barrier(jobs), device_lock=manager.Lock())
-        found = {row["name"]: row for rows in pool.map(share, [layers[at::jobs] for at in range(jobs)]) for row in rows}
-    rows = [found[layer.name] for layer in layers]
-
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{card}, torch {torch.__version__}. M, N, K; microseconds of {', '.join(choices)}; the speed-up of auto")
+    timed = time_cases(layers, {choice: f"ingot:matmul={choice}" for choice in choices}, options.jobs)
+    rows = [row | {"mnk": [layer.m, layer.n, layer.k]} for layer, row in zip(layers, timed)]
+    print(f"{card()}, torch {torch.__version__}. M, N, K; microseconds of {', '.join(choices)}; the speed-up of auto")
     for row in rows:
         times = "".join(f"{us:10.1f}" for us in row.get("us", {}).values())
         gain = f"{row['us']['library'] / row['us']['auto']:7.2f}" if "us" in row else ""
@@ -194,7 +142,7 @@ def main():
         print(f"geometric mean {statistics.geometric_mean(gains):.3f}, least {min(gains):.3f}, of {len(gains)} layers")
     if options.json:
         with open(options.json, "a") as file:
-            file.writelines(json.dumps(row | {"card": card}) + "\n" for row in rows)
+            file.writelines(json.dumps(row | {"card": card()}) + "\n" for row in rows)
     return any(map(verdict, rows))
 
 

@@ -164,7 +164,7 @@ BEYOND_32_BITS = (2**16 + 8, 2**15 + 16)
 def test_addresses_are_64_bits_only_where_they_must_be(name):
     for shape, is_wide in (((2**15, 2**15), False), (BEYOND_32_BITS, True)):
         s = ingot.Schedule.automatic(LARGE[name], torch.empty(shape, dtype=torch.uint8), target="sm_90a", kernel=0)
-        assert ("in0[(i64)" in s.compile().source) == is_wide
+        assert bool(re.search(r"in0\[[^]]*\(i64\)", s.compile().source)) == is_wide
 
 
 @pytest.mark.gpu

@@ -124,8 +124,13 @@ def test_a_move_is_only_as_wide_as_it_is_aligned():
     assert_prints(moves, expected)
 
 
-def test_lanes_with_different_guards_stay_apart():
-    (loop,) = widen_accesses((vector(copy(y, t * 4 + v, x, t * 4 + v, less(t * 4 + v, 99))),))
+def test_a_vector_that_an_edge_cuts_has_a_mask_for_each_lane():
+    (move,) = widen_accesses((vector(copy(tile, t * 4 + v, x, t * 4 + v, less(t * 4 + v, 99))),))
+    assert [move.mask_at(lane) for lane in range(4)] == [less(t * 4 + lane, 99) for lane in range(4)]
+
+
+def test_lanes_with_scattered_guards_stay_apart():
+    (loop,) = widen_accesses((vector(copy(y, t * 4 + v, x, t * 4 + v, less((t + v) % 3, 2))),))
     assert loop.kind is LoopKind.UNROLLED
 
 

@@ -263,3 +263,11 @@ def test_a_loop_with_no_maximum_cannot_be_kept_on_the_chip():
     s["copy"].cache_read("in0")
     with pytest.raises(ScheduleError, match=r"`in0_cache` cannot keep loop i on the chip: .* Compute it inside that"):
         lower(s)
+
+
+def test_operands_in_registers_must_lie_in_whole_words():
+    s = planned(product, matrix(64, 1024), matrix(8, 1024))
+    operand = next(stage for stage in s.stages if stage.name.startswith("cached"))
+    backwards = list(range(len(operand.loops)))[::-1]
+    steps = f"{s}\ns[{operand.name!r}].order_storage({backwards})"
+    assert_refused(s, steps, "`sum0` cannot give tensor cores its loops", "is not in whole words of fixed registers")

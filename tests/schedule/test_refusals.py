@@ -57,6 +57,9 @@ ON_A_ROW_SUM = [
     ("b.parallelize(1, 'block.x')", "`sum_1` cannot bind loop 1 to block.x: it is a reduction loop", "rfactor"),
     ("a.merge(0); a.unroll(0)", "`add_0` cannot unroll loop 0: its extent 4096 is over 1024", "Split it first"),
     ("a.vectorize(0)", "`add_0` cannot vectorize loop 0: it is not the innermost", "Reorder it"),
+    ("a.align(1, 'in0', 0)", "`add_0` cannot align loop 1 to 'in0': there are 0 lanes", "Give from 1 to 1024"),
+    ("a.align(0, 'in0', 4)", "`add_0` cannot align loop 0 to 'in0': it is not an axis that runs", "Take align first"),
+    ("a.occupy(17)", "`add_0` cannot occupy a processor with 17 blocks: that takes a GPU", "Leave out the step"),
     ("b.rfactor([0])", "`sum_1` cannot rfactor loop 0: it is not a reduction loop", "marked `reduce`"),
     ("a.compute_at(b, 0); b.rfactor([1])", "`sum_1` cannot rfactor", "Take rfactor before compute_at"),
     ("b.compute_at(a, 0)", "`sum_1` cannot compute at loop 0 of `add_0`: `add_0` does not use it", "compute_with"),
@@ -214,3 +217,8 @@ def test_a_stage_must_fit_its_memory(memory):
 )
 def test_an_update_cannot_overtake_a_load(steps, what, way_out):
     assert_says(refusal(doubled_in_place, steps, make=ingot.Schedule.automatic), what, way_out)
+
+
+def test_a_result_cannot_start_early_by_what_its_reduction_steps_over():
+    message = refusal(lambda x: x.sum(0), "a.align(0, 'in0', 4)", torch.zeros(5, 7))
+    assert_says(message, "`sum_0` cannot align loop 0 to 'in0': its start", "varies within one result", "Leave it")

@@ -37,7 +37,7 @@ CASES = {
     "held rows and places": ("rows_in_registers", lambda x: x.max(1), [(5, 333)]),
     "odd rows": ("odd_rows", lambda x: x.softmax(1), [(45, 197)]),
     "held odd rows": ("rows_in_registers", lambda x: x.softmax(1), [(5, 2051)]),
-    "streamed rows": ("streamed_rows", lambda x: x.sum(1), [(3, 9001)]),
+    "streamed rows": ("streamed_rows", lambda x: x.sum(1), [(7, 20_001)]),
     "split rows": ("split_rows", lambda x: (x + 1, x.sum(1), x.argmax(1)), [(2, 50_001)]),
     "whole tensor": ("split_rows", lambda x: x.square().mean(), [(301, 331)]),
     "rows and columns": ("rows_and_columns", both_ways, [(301, 200), (301, 200)]),

@@ -143,6 +143,24 @@ def test_timing_chooses_between_the_library_and_our_matmul(tuned, monkeypatch, l
     assert first.races and not second.races
 
 
+def test_each_matmul_takes_its_own_fastest_way(tuned, monkeypatch):
+    class PaddedIsFastIfWide(Clock):
+        def time(self, at, work):
+            if work.func is not torch.ops.aten.mm.default:
+                return 0.01
+            width = work.args[1].shape[1]
+            return 1.0 if (width % 8 == 0) == (width > 32) else 2.0
+
+    def f(a, narrow, wide):
+        return a @ narrow, a @ wide
+
+    listed, clock = schedules.recipes, PaddedIsFastIfWide()
+    monkeypatch.setattr(schedules, "recipes", lambda *given: listed(*given)[:1])
+    args = [torch.arange(64 * n).reshape(64, n).remainder(3).bfloat16() for n in (64, 13, 43)]
+    shapes = {buffer.shape for buffer in tuned(f, *args, clock=clock, matmul="library").buffers}
+    assert (64, 48) in shapes and (64, 16) not in shapes and len(clock.races) == 1
+
+
 def test_rivals_take_turns_and_an_outlier_does_not_count():
     order = []
 
@@ -200,7 +218,7 @@ def test_a_card_times_our_matmul_against_the_library(tuned, caplog):
     a, b = (torch.randint(-2, 3, (1490, 1490), device="cuda").bfloat16() for _ in range(2))  # sums are exact
     with caplog.at_level(logging.INFO, "ingot.tuning"):
         tuned(lambda a, b: ((a + 1) @ b).relu(), a, b, target="auto", tolerance=2**-6)
-    assert all(f"{name!r}: " in caplog.text for name in ("auto", "library", "ingot"))
+    assert all(f"{name!r}: " in caplog.text for name in ("auto", "ingot", "padded", "unpadded"))
     assert "results differ" not in caplog.text
 
 

@@ -15,8 +15,8 @@ class Combiner(Interned):
     name: str
     identity: tuple[Value, ...]
     result: tuple[Value, ...]  # in terms of the two `states`
-    # Only where the last part is a sum that is measured from the others, as a variance is from the mean. It is that part
-    # of the right state with the left's share added, given that the right's other parts already take in the left's.
+    # Only where the last part is a sum measured from the others, as a variance is from the mean. It is that part of
+    # the right state with the left's share added, given that the right's other parts already take in the left's.
     second_pass: Value | None
 
     @property

@@ -17,12 +17,12 @@ from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Apply, Cast, Checked, Load, Read, Value, apply, cast, const, load, select, truth
 from ingot.lower import build
-from ingot.lower.batches import Batch, find_batch
 from ingot.lower.boxes import refuse_boxes, store_boxes
 from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
 from ingot.lower.nest import Level, Nest, Phase, Work, works_in
+from ingot.lower.second_pass import Batch, find_batch
 from ingot.lower.small_integers import convert_cheaply
 from ingot.lower.storage import Point, Storage, fixed_room, make_buffers
 from ingot.lower.tensor_cores import Tile

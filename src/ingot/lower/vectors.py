@@ -5,8 +5,8 @@
                                                y[base :+ 8] = b[0 :+ 8]
 
 An access is widened if its lanes fall into aligned runs, in whatever order: `v // 2` is one run of half the length,
-`7 - v` is one run backwards, and `v // 2 + v % 2 * n` is two runs. Lanes in plain order may differ in their mask too, as
-they do at the ragged end of a row.
+`7 - v` is one run backwards, and `v // 2 + v % 2 * n` is two runs. Lanes in plain order may differ in their mask too,
+as they do at the ragged end of a row.
 """
 
 import math

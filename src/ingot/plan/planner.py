@@ -53,7 +53,14 @@ def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways | N
         ours -= losers
 
 
-def _plan_with(graph: Graph, ours: set[Call], saved: Saved, machine_of: Callable[[str], Machine], ways: Ways, precedents: Precedents) -> Plan:
+def _plan_with(
+    graph: Graph,
+    ours: set[Call],
+    saved: Saved,
+    machine_of: Callable[[str], Machine],
+    ways: Ways,
+    precedents: Precedents,
+) -> Plan:
     """Every layout is settled here, before any kernel is made."""
     graph, pinned = adopt(graph, ours, Layouts(graph, ours, saved, machine_of), ways)
     padder = Padder(graph, saved, machine_of)
@@ -66,7 +73,9 @@ def _plan_with(graph: Graph, ours: set[Call], saved: Saved, machine_of: Callable
 
 
 class _Planner:
-    def __init__(self, graph: Graph, pinned: set[Func], machine_of: Callable[[str], Machine], precedents: Precedents) -> None:
+    def __init__(
+        self, graph: Graph, pinned: set[Func], machine_of: Callable[[str], Machine], precedents: Precedents
+    ) -> None:
         self.precedents = precedents
         self.graph, self.machine_of, self.sizes = graph, machine_of, Sizes(graph.hints)
         self.exposed: dict[View, Exposed] = {}

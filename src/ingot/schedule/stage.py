@@ -118,7 +118,7 @@ class Stage:
 
     @step
     def align(self, position: int, buffer: str, lanes: int) -> None:
-        """Starts an axis early, by as many masked iterations as put it on a multiple of `lanes` elements of a buffer."""
+        """Starts an axis early, with masked iterations, so that it starts on a multiple of `lanes` in a buffer."""
         axis, action = self._free_loop(position, "align"), f"align loop {position} to {buffer!r}"
         if not 0 < lanes <= MOST_UNROLLED:
             self.refuse(action, f"there are {lanes} lanes", f"Give from 1 to {MOST_UNROLLED}")

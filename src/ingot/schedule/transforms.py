@@ -204,7 +204,8 @@ def unwind(history: Sequence[Transform], counters: Mapping[Var, Expr]) -> dict[V
     """The value of every loop that there has been, back to the axes, given the values of the final ones."""
     values = dict(counters)
     # A shift needs the other axes, and since it gives an axis itself, nothing needs it.
-    for transform in sorted(reversed(history), key=lambda transform: bool(transform.given)):
+    shifts_first = sorted(history, key=lambda transform: not transform.given)
+    for transform in reversed(shifts_first):
         known = [values[loop] for loop in transform.results + transform.given]
         values.update(zip(transform.sources, transform.backward(known), strict=True))
     return values

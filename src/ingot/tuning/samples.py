@@ -1,16 +1,19 @@
-"""Tensors of our own to run a fusion on. The user's tensors and random generator are never touched."""
+"""Tensors of our own to run a fusion or a library call on. The user's tensors and generator are never touched."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from ingot.index import Loaded
+from ingot.index import ZERO, Loaded, span
 from ingot.ir.dtypes import DType
+from ingot.ir.funcs import View
 from ingot.ir.fusion import Fusion
-from ingot.ir.memory import Memory
+from ingot.ir.graph import Call
+from ingot.ir.memory import ALIGNED, Memory
 from ingot.ir.values import Checked
 from ingot.plan.sizes import Sizes
 from ingot.runtime import host
@@ -91,3 +94,41 @@ class Sample:
         expected, found = expected.double(), found.double()
         typical = float(expected.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0, 0, 0))
         return torch.allclose(found, expected, rtol=self.tolerance, atol=self.tolerance * typical, equal_nan=True)
+
+
+@dataclass(frozen=True)
+class _Operand:
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int  # as far as it decides alignment
+    elements: int
+
+    @staticmethod
+    def of(handle: object, view: View, sizes: Sizes) -> "_Operand":
+        """A handle with no layout of its own is the whole tensor that the graph's `view` shows."""
+        shape, strides = getattr(handle, "shape", view.shape), getattr(handle, "strides", view.func.layout)
+        offset, elements = sizes.of(getattr(handle, "offset", ZERO)) % ALIGNED, sizes.of(span(shape, strides))
+        return _Operand(view.dtype, tuple(map(sizes.of, shape)), tuple(map(sizes.of, strides)), offset, elements)
+
+    def sample(self, device: str, seed: int) -> torch.Tensor:
+        memory = noise(self.offset + self.elements, self.dtype, device, seed)
+        return memory.as_strided(self.shape, self.strides, self.offset)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A call of the library's matmul, with the layouts that a plan gives it."""
+
+    target: Callable[..., object]
+    operands: tuple[_Operand, ...]
+    kwargs: tuple[tuple[str, object], ...]
+
+    @staticmethod
+    def of(step: Call, traced: Call, sizes: Sizes) -> "Product":
+        operands = tuple(_Operand.of(*pair, sizes) for pair in zip(step.args, traced.args, strict=True))
+        return Product(step.target, operands, tuple(step.kwargs.items()))
+
+    def work(self, device: str) -> Work:
+        tensors = [operand.sample(device, seed) for seed, operand in enumerate(self.operands)]
+        return partial(self.target, *tensors, **dict(self.kwargs))

@@ -29,6 +29,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS if spare else 128), unroll=unroll
     )
     others = [plain.but(threads=t, unroll=u) for t, u in ((256, 1), (1024, 1), (128, 2), (256, 2), (256, 4), (128, 1))]
+    if any(access.width(problem.axes, lanes) < 8 for access in problem.heavy if problem.axes):
+        others += [plain.but(lanes=lanes * n, threads=256, unroll=u) for n, u in ((2, 1), (2, 2), (4, 1), (1, 8))]
     across = _transposed_axes(problem)
     if not across and _has_long_odd_rows(problem, lanes):
         lanes = problem.aligned_lanes(problem.axes[-1:])
@@ -97,7 +99,7 @@ def _keeping_recipes(problem: Problem, at: int, lanes: int, spare: int) -> list[
 def down_columns(
     s: Schedule, problem: Problem, at: int, lanes: int, wide: int, deep: int, unroll: int, trips: int
 ) -> None:
-    """A thread stays in its columns and steps along axis `at`, so it keeps what is the same all the way, such as a bias."""
+    """A thread stays in its columns and steps along axis `at`, so it keeps what does not change, such as a bias."""
     out = s.stages[-1]
     piece, trip, step, y = split(out, problem.axes[at], trips, unroll, deep)
     tile, x, lane = split(out, merged(out, problem.axes[at + 1 :]), wide, lanes)

@@ -29,7 +29,7 @@ def can_cross(gpu: Gpu, rows: int, columns: int) -> bool:
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     rows, columns = count(problem.rows), count(problem.columns)
-    is_plain = problem.crossing or _is_odd(problem, problem.lanes(problem.columns)) and rows >= WARP
+    is_plain = problem.crossing or (_is_odd(problem, problem.lanes(problem.columns)) and rows >= WARP)
     lanes = problem.lanes(problem.columns) if is_plain else problem.aligned_lanes(problem.columns)
     vectors = -(-columns // lanes)
     revisits = len(problem.passes) > 1
@@ -178,7 +178,7 @@ def rows_in_cluster(s: Schedule, problem: Problem, lanes: int, threads: int, blo
 
 
 def rows_in_shared(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int, blocks: int) -> None:
-    """The same, with each block's part in shared memory. All of it is requested at once, and each pass loops over it."""
+    """The same, with each block's part in shared memory. It is all requested at once; each pass loops over it."""
     held = _hold(s, problem)
     row = s.stage_of(problem.reductions[0])
     for stage in (row, *(stage for stage in held if isinstance(stage.bodies[0], Load))):
