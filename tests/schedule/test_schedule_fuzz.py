@@ -18,6 +18,10 @@ def test_accepted_cases_compile_for_a_card():
     assert_sound(range(200, 230), "simulator", nvrtc=True)
 
 
+def test_a_layout_is_not_undone_into_an_axis_that_the_stage_lacks():
+    assert_sound([1525], "simulator")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 20_000, 1000))
 def test_twenty_thousand_cases(first):

@@ -6,6 +6,7 @@ very iteration that it is in.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ingot.index import ZERO, Expr, Var, as_expr, ceildiv, flatten, product, xor
@@ -77,16 +78,16 @@ class Storage:
             if owned[loop] is not here:
                 self._refuse(loop, point.stage)
         stored = owned if self.is_padded else self._coordinates(self.history, indices, point)
-        digits = self._digits(point.stage)
+        digits = self._digits(point.stage, stored)
         return flatten([stored[loop] for loop, _ in digits], [room for _, room in digits])
 
-    def _digits(self, reader: Stage) -> list[tuple[Var, Expr]]:
+    def _digits(self, reader: Stage, known: Collection[Var]) -> list[tuple[Var, Expr]]:
         """The layout, as loops and their room. What the reader did not split or merge is undone where that is free."""
         digits = [(loop, _room(self.stage, loop)) for loop in self.stored]
         for transform in reversed(self.history):
             whole = [(loop, loop.extent) for loop in transform.results]
             at = next((at for at in range(len(digits)) if digits[at : at + len(whole)] == whole), None)
-            if at is None or transform in reader.history:
+            if at is None or transform in reader.history or not all(source in known for source in transform.sources):
                 continue
             if isinstance(transform, Split):
                 digits[at : at + 2] = [(transform.loop, transform.outer_extent * transform.inner_extent)]

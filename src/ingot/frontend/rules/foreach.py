@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ingot.frontend.rules import activations, arithmetic, creation, reductions  # noqa: F401  (they fill RULES)
 from ingot.frontend.site import RULES, NotLowered, Rule, Site, lowers
 from ingot.ir.funcs import View
@@ -33,4 +35,5 @@ def _along_lists(rule: Rule, site: Site, *args: Any, **kwargs: Any) -> list[View
 
 
 for _op, _rule in _RULES.items():
-    lowers(f"_foreach_{_op}")(partial(_along_lists, _rule))
+    if hasattr(torch.ops.aten, f"_foreach_{_op.partition('.')[0]}"):  # older releases lack some
+        lowers(f"_foreach_{_op}")(partial(_along_lists, _rule))
