@@ -48,8 +48,11 @@ class Drawer:
         buffer = self.rng.choice(re.findall(r"^(?:in|out)\d+", self.s.definition, re.M) or ["in0"])
         stage.align(self.rng.choice([-1, -1, self.position(stage)]), buffer, self.rng.choice([2, 3, 4, 4, 8]))
 
-    def occupy(self, stage):
-        stage.occupy(self.rng.choice([1, 2, 4]))
+    def hint(self, stage):
+        if self.rng.random() < 0.3:
+            stage.occupy(self.rng.choice([1, 2, 4]))
+        else:
+            stage.prefetch(self.rng.choice(["in0", "in1"]), self.position(stage))
 
     def bind(self, stage):
         at, kind = self.position(stage), self.rng.choice(["parallelize"] * 4 + ["unroll", "vectorize"])
@@ -180,7 +183,7 @@ class Drawer:
 
     def at_random(self):
         moves = [self.reshape] * 3 + [self.bind, self.bind, self.nest, self.store, self.cache, self.rfactor]
-        self.sometimes(14, *moves, self.occupy, self.spread, lambda _: self.s.inline_most())
+        self.sometimes(14, *moves, self.hint, self.spread, lambda _: self.s.inline_most())
 
     def edited(self, text):
         """Takes the steps of `text`, less some, with other factors, and with more in between."""

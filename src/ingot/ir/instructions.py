@@ -51,6 +51,15 @@ class Place:
         return f"{self.buffer}[{self.index}]"
 
 
+@dataclass(frozen=True)
+class Prefetch(Instruction):
+    """Asks the L2 cache for the line that holds an element of global memory. It changes no value."""
+
+    source: Place
+    mask: Predicate
+    loads = ("source",)
+
+
 # Signals: each is an mbarrier, one uint64 of shared memory. A phase completes once `arrivals` threads have arrived and
 # all expected bytes have landed. What a thread did before it arrived is visible to whoever waited for that phase.
 

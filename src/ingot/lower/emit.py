@@ -4,7 +4,7 @@ A guard is a mask, never a branch. It covers accesses to shared and global memor
 never covers an accumulator's start, so a thread that is wholly out of range still offers the identity to the others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -22,6 +22,7 @@ from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
 from ingot.lower.nest import Level, Nest, Phase, Work, works_in
+from ingot.lower.prefetch import prefetch_lines, prefetching_level
 from ingot.lower.second_pass import Batch, find_batch
 from ingot.lower.small_integers import convert_cheaply
 from ingot.lower.storage import Point, Storage, fixed_room, make_buffers
@@ -52,7 +53,17 @@ class Emitter:
             kept for kept in self.storage.values() if kept.level is level and kept.stage.memory is Memory.REGISTERS
         ]
         body: list[Statement] = [Declare(buffer) for kept in local for buffer in kept.buffers]
-        return (*body, *(statement for item in level.items for statement in self.item(item)))
+        return (*body, *self._prefetches(level), *(statement for item in level.items for statement in self.item(item)))
+
+    def _prefetches(self, level: Level) -> Iterator[Statement]:
+        for stage in (stage for stage in self.nest.counters if stage.prefetched and not stage.slots):
+            path = self.nest.paths[Work(stage, Phase.COMPUTE)]
+            for buffer, outer in stage.prefetched.items():
+                if prefetching_level(stage, outer, self.nest) is level:
+                    point, guards = self._locate(stage, self.nest.counters[stage])
+                    for source in self._values(tuple(stage.plain_loads(buffer)), point, guards):
+                        if isinstance(source, Load):
+                            yield from prefetch_lines(source, path[path.index(level) + 1 :], self._counter)
 
     def item(self, item: Level | Work) -> Block:
         if (stage := self.tensorized_at(item)) is not None:

@@ -67,6 +67,7 @@ class Stage:
         self.tensorized: tuple[str, tuple[Var, ...]] | None = None  # an instruction, and the loops that it replaces
         self.slots = 0  # of the ring, if it is pipelined
         self.resident = 0  # how many blocks of its launch share a processor's registers, if that is settled
+        self.prefetched: dict[str, tuple[Var, ...]] = {}  # a buffer's name, and the loops outside the request
 
     # Loops
 
@@ -331,6 +332,15 @@ class Stage:
         return staged
 
     @step
+    def prefetch(self, buffer: str, position: int) -> None:
+        """At the start of each iteration of a loop, asks the L2 cache for what this stage will load from a buffer."""
+        loop, action = self.loop_at(position, "prefetch at"), f"prefetch {buffer!r} at loop {position}"
+        if isinstance(self.schedule.machine, Cpu) or not self.plain_loads(buffer):
+            reason = "that takes a GPU, and an input that it loads at addresses which are known beforehand"
+            self.refuse(action, reason, "See `s.definition` for its loads")
+        self.prefetched[buffer] = tuple(self.loops[: self.loops.index(loop) + 1])
+
+    @step
     def store_in(self, memory: str) -> None:
         """Chooses "registers", "shared" or "global". Readers of a stage in global memory run in a later launch."""
         offered = ["registers", "global"] + ["shared"] * (not isinstance(self.schedule.machine, Cpu))
@@ -368,6 +378,11 @@ class Stage:
     @property
     def reads(self) -> list[Read]:
         return [value for value in walk(self.bodies + self.initial) if isinstance(value, Read)]
+
+    def plain_loads(self, buffer: str) -> list[Load]:
+        """Its loads from the input of that name, but for gathers."""
+        loads = (value for value in walk(self.bodies) if isinstance(value, Load) and not value.loaded)
+        return [load for load in loads if load.buffer.name == buffer and load.buffer.memory is Memory.GLOBAL]
 
     def uses(self, value: Value | str) -> bool:
         return self.schedule.resolve(value) in walk(self.bodies)

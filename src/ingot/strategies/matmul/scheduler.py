@@ -42,7 +42,7 @@ class Form:
     cluster: int = 1  # blocks, stacked along M, that share the N operand by multicast
     slots: int = 4
     passes: int = 1  # of the epilogue, each over so many of the tile's columns as are staged at once
-    prefetch: bool = True  # whole inputs of the epilogue
+    prefetch: bool = True  # whole inputs of the epilogue into shared memory, and not only into the L2 cache
     turned: bool = False
     pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
 
@@ -68,6 +68,9 @@ def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
     others = [*fetches, *copies, *second_launch, *(stage for batch in batches for stage in batch)]
     finishers = [stage for stage in s.stages if stage not in others]
     last = finish(finishers, tiling)
+    for load in (load for load in group.whole_inputs if load not in wanted and not load.loaded):
+        reader = next(stage for stage in finishers if stage.uses(load))
+        reader.prefetch(load.buffer.name, reader.loops.index(tiling.trip))
     for batch in batches:
         products = [each for each in group.products if s.stage_of(each.func) in batch]
         multiply(batch, products, group, form, tiling)

@@ -51,6 +51,9 @@ class Instructions:
                 yield f"{wait}({_shared(signal)}, {index(parity)});"
             case gpu.Arrive():
                 yield guarded(instruction.mask, self._arrival(instruction))
+            case gpu.Prefetch(source, mask):
+                address = f'"l"(&{source.buffer}[{index(source.index)}])'
+                yield guarded(mask, ptx("prefetch.global.L2 [%0];", [address], memory=False))
             case gpu.ProxyFence():
                 yield PROXY_FENCE
             case gpu.BoxLoad(destination, tensor, corner, signal, mask, multicast):

@@ -82,14 +82,15 @@ class _Printer:
         resident = 1 if self.is_specialised else kernel.resident
         bounds = f"__launch_bounds__({kernel.thread.extent}{f', {resident}' * bool(resident)})"
         bounds += f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
-        head, body = (
-            f'extern "C" __global__ void {bounds}\n{kernel.name}',
-            [*self._prologue(), *self._block(kernel.body)],
-        )
+        head = f'extern "C" __global__ void {bounds}\n{kernel.name}'
+        # What precedes the roles touches no global memory, so it runs while the previous kernel drains.
+        first_role = next((at for at, each in enumerate(kernel.body) if isinstance(each, Specialise)), 0)
+        setup = [*self._prologue(), *self._block(kernel.body[:first_role])]
+        body = list(self._block(kernel.body[first_role:]))
         if kernel.batch > 1:
-            code = self._batched(head, parameters, body)
+            code = self._batched(head, parameters, [*setup, *body])
         else:
-            code = _function(head, parameters, [*self._start(), *body])
+            code = _function(head, parameters, [*setup, *self._start(), *body])
         asserts = 'extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);\n'
         return f"{preamble(code, self.instructions.helpers)}\n{asserts * bool(kernel.faults)}\n{code}"
 
@@ -134,6 +135,8 @@ class _Printer:
         thread = self.kernel.thread
         yield f"const int {thread} = threadIdx.x;"
         yield f"__builtin_assume({thread} < {thread.extent});"
+        for tensor in self.kernel.tensor_maps:
+            yield f"if ({thread} == 0) " + ptx("prefetch.tensormap [%0];", [f'"l"(&{tensor})'])
         if self.kernel.shared:
             yield "extern __shared__ __align__(1024) char shared[];"
         offset = 0

@@ -57,6 +57,10 @@ class Executor:
                 _store(statement, scope)
             case Move():
                 _move(statement, scope)
+            case special.Prefetch(source, mask):
+                at = scope.where(scope.holds(mask), scope.index(source.index))
+                if ((at < 0) | (at >= scope.index(source.buffer.size))).any():
+                    raise scope.misbehaviour(f"prefetches beyond the ends of {source.buffer}")
             case Declare(buffer):
                 scope.storage[buffer] = Registers(buffer, scope.wave)
             case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):

@@ -11,7 +11,7 @@ import numpy as np
 from ingot.errors import SimulationError
 from ingot.index import evaluate
 from ingot.ir.dtypes import DType
-from ingot.ir.instructions import BoxStore, Instruction, TensorMap
+from ingot.ir.instructions import BoxStore, Instruction, Prefetch, TensorMap
 from ingot.ir.loops import Barrier, Declare, Kernel, Specialise, statements
 from ingot.ir.machine import WARP
 from ingot.ir.memory import Buffer, Memory
@@ -87,6 +87,7 @@ def _is_plain(kernel: Kernel) -> bool:
     return kernel.cluster == 1 and not any(
         isinstance(s, Specialise | Instruction) or (isinstance(s, Barrier) and s.threads)
         for s in statements(kernel.body)
+        if not isinstance(s, Prefetch)
     )
 
 
