@@ -1,12 +1,20 @@
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import pytest
-from matmul_cases import precision
+from matmul_cases import FORMS, precision
 
 from ingot import compiler, strategies
 from ingot.schedule.roles import products
+from ingot.strategies import Recipe
+from ingot.strategies.matmul.forms import timed_forms
+from ingot.strategies.matmul.group import Matmuls
 from ingot.strategies.matmul.scheduler import tensor_cores
+
+
+def whole_forms(fusion, machine):
+    timed = [pair for turned in (False, True) for pair in timed_forms(Matmuls(fusion, turned), machine)]
+    return [form for _, form in sorted(timed, key=lambda pair: pair[0]) if form.pieces == 1]
 
 
 @dataclass
@@ -24,7 +32,10 @@ class Steering:
             return strategies.automatic(fusion, machine)
         machine = replace(machine, processors=self.processors or machine.processors)
         offered = strategies.recipes(fusion, machine)
-        self.recipes.append(next(each for each in offered if self.strategy in (None, each.strategy)).but(**self.knobs))
+        offered = [each for each in offered if self.strategy in (None, each.strategy)]
+        if self.knobs == FORMS["rule"]:  # its ring is as deep as fits with that number of pieces
+            offered = [Recipe(tensor_cores, **asdict(form)) for form in whole_forms(fusion, machine)]
+        self.recipes.append(offered[0].but(**self.knobs))
         self.schedules.append(self.recipes[-1].schedule(fusion, machine))
         return self.schedules[-1]
 

@@ -266,7 +266,7 @@ def test_a_loop_with_no_maximum_cannot_be_kept_on_the_chip():
 
 
 def test_operands_in_registers_must_lie_in_whole_words():
-    s = planned(product, matrix(64, 1024), matrix(8, 1024))
+    s = planned(product, matrix(2048, 2048), matrix(8, 2048))
     operand = next(stage for stage in s.stages if stage.name.startswith("cached"))
     backwards = list(range(len(operand.loops)))[::-1]
     steps = f"{s}\ns[{operand.name!r}].order_storage({backwards})"

@@ -26,6 +26,7 @@ CASES = {
         lambda x, a, b, c: x * a + b * c,
         [(2, 2**15 + 1, 36), (2, 1, 36), (36,), (36,)],
     ),
+    "colours to planes": ("deinterleave", lambda x: x.permute(0, 2, 1).contiguous() + 1, [(5, 70, 3)]),
     "transposed read": ("transpose", lambda x, y: x + y.t(), [(70, 131), (131, 70)]),
     "transposed write": ("transpose", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
     "transposed short axes": (
@@ -124,6 +125,7 @@ def norm_from_small_ops(x, w, b):
     ("f", "shape"),
     [
         (lambda x, w, b: F.silu(F.group_norm(x, 8, w, b)), (9, 80, 19, 21)),
+        (lambda x, w, b: F.group_norm(x.contiguous(), 8, w, b).relu(), (9, 80, 19, 21)),
         pytest.param(norm_from_small_ops, (5, 48, 33, 35), marks=pytest.mark.slow),
     ],
 )

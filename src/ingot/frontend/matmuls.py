@@ -13,7 +13,7 @@ from ingot.frontend.site import Layout, Position, Site, at
 from ingot.index import row_major
 from ingot.ir.combiners import folding
 from ingot.ir.dtypes import DType
-from ingot.ir.funcs import Func, Origin, View
+from ingot.ir.funcs import Func, Origin, Reduce, View
 from ingot.schedule.roles import to_tf32
 
 MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
@@ -49,5 +49,8 @@ def define_matmul(
     shape = (*a.shape[:-1], b.shape[-1])  # not the traced one, if the operands have been padded
     site = Site(origin, [replace(result, shape=shape, strides=row_major(shape))])
     (total,) = site.reduce(shape, a.shape[-1:], folding("add", DType.F32), term)
+    (product,) = site.funcs
+    assert isinstance(product, Reduce)
+    product.is_tiled = True
     site.map(element)
     return site.funcs

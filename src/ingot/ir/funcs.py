@@ -97,6 +97,7 @@ class Reduce(Func):
     reduced: tuple[Var, ...]
     combiner: Combiner
     elements: tuple[Value, ...]
+    is_tiled: bool = False  # a matmul: it computes an operand once for a whole tile of results
 
     @property
     def bodies(self) -> tuple[Value, ...]:

@@ -36,7 +36,8 @@ def candidates(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways) -
         if isinstance(machine, Gpu) and way in (Way.AUTO, Way.INGOT, Way.STORED) and fits_tensor_cores(call):
             awkward = not (_suits_library(call, sizes) and is_aligned(View.of(result)))
             computed = any(_is_prologue(call, at, Way.AUTO, sizes) for at in (-2, -1))
-            if way is not Way.AUTO or (machine.is_hopper and (result in was_read or awkward or computed)):
+            thin = min(_reuse(call, at, sizes) for at in (-2, -1)) <= THIN
+            if way is not Way.AUTO or (machine.is_hopper and (result in was_read or awkward or computed or thin)):
                 found.add(call)
     return found
 

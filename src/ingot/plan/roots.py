@@ -13,14 +13,14 @@ from itertools import product
 from ingot.index import ALWAYS, as_expr
 from ingot.ir.funcs import Func, Input, Map, Origin, Reduce
 from ingot.ir.fusion import domain
-from ingot.ir.ops import OPS, SLOW
+from ingot.ir.ops import LIBRARY, OPS
 from ingot.ir.rewrite import masked, rewrite, walk
 from ingot.ir.values import Apply, Cast, Read, Value
 from ingot.plan.sizes import Sizes
 
 MOST_NODES = 160  # in one inlined body
 MOST_RECOMPUTED = 32  # the cost of what is recomputed for several readers
-MOST_BROADCAST = 2 * SLOW + 4  # the cost of what is recomputed along a broadcast
+MOST_BROADCAST = LIBRARY - 1  # the cost of what is recomputed along a broadcast
 MOST_UNROLLED = 9  # elements of a reduction that is written out as a Map
 LAUNCH_ELEMENTS = 1 << 14  # recomputing this many elements costs less than a launch
 
@@ -135,7 +135,9 @@ class Inliner:
         widest = self._widest.get(func, 0)
         if widest > points:
             follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)
-            if (cost and follows_reduction) or (widest > LAUNCH_ELEMENTS and (cost > MOST_BROADCAST or len(reads) > 4)):
+            is_prologue = all(isinstance(reader, Reduce) and reader.is_tiled for reader in self._readers[func])
+            is_dear = widest > LAUNCH_ELEMENTS and (cost > MOST_BROADCAST or len(reads) > 4) and not is_prologue
+            if (cost and follows_reduction) or is_dear:
                 return True
         if len(self._uses[func]) < 2 or _widens(func):
             return False

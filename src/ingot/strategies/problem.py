@@ -102,7 +102,13 @@ class Problem:
             return 1
         limit = min(widest // max(access.buffer.dtype.size for access in moving), power_of_two_above(count(axes)))
         choices = [1 << bit for bit in range(limit.bit_length())]
-        return min(choices, key=lambda lanes: sum(access.bytes / access.width(axes, lanes) for access in moving))
+
+        def cost(access: Access, lanes: int) -> float:
+            width = access.width(axes, lanes)
+            is_gappy = access.value is None and width == access.buffer.dtype.size and access.leading(axes) is axes[-1]
+            return access.bytes / width * (lanes if is_gappy else 1)  # such stores fill their sectors piecemeal
+
+        return min(choices, key=lambda lanes: sum(cost(access, lanes) for access in moving))
 
     def aligned_lanes(self, axes: Sequence[Var]) -> int:
         """The same, if each long row may start early, so as to fall on whole vectors."""

@@ -62,7 +62,7 @@ def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
     loads = [access for access in problem.accesses if access.value is not None]
     kept = 4 * sum(access.address.leaves.isdisjoint(problem.columns) for access in loads)
     streamed = sum(access.buffer.dtype.size for access in loads if access in problem.heavy)
-    for resident, unroll in ((4, 4), (3, 4)):
+    for resident, unroll in ((4, 4), (3, 4)) if streamed < 4 else ((3, 2),):
         registers = lanes * (state + kept + unroll * streamed) / 4 + SPARE_REGISTERS + problem.cost / 2
         if registers * THREADS * resident <= REGISTER_FILE:
             return resident, unroll

@@ -13,8 +13,8 @@ from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Read, Value
 from ingot.schedule import Schedule, Stage
-from ingot.strategies.common import bind, fixed, merged, split, whole_stages
-from ingot.strategies.problem import Problem, clamp, count
+from ingot.strategies.common import arrange, bind, fixed, merged, split, whole_stages
+from ingot.strategies.problem import Access, Problem, clamp, count
 from ingot.strategies.recipe import Recipe
 
 LONGEST_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction
@@ -46,7 +46,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return []
     sizes = {access.buffer.dtype.size for access in problem.heavy}
     lanes = ALIGNED // max(sizes)
-    for access in problem.heavy:
+    for access in (access for access in problem.heavy if access not in _planar(problem)):
         is_interleaved = stride_of(access.address, run) is ONE and stride_of(access.address, row) is run.extent
         if not is_interleaved or access.width([row, run], lanes) < lanes * access.buffer.dtype.size:
             return []
@@ -63,6 +63,12 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
                 tile = Recipe(interleaved_rows, lanes=lanes, together=together, blocks=blocks, deep=deep)
                 found += [tile.but(unroll=unroll) for unroll in (2, 4)]
     return found
+
+
+def _planar(problem: Problem) -> list[Access]:
+    """The results that lie along the lines instead, as those of a norm that also makes its image contiguous."""
+    along = problem.columns[-2:-1]
+    return [access for access in problem.heavy if access.value is None and access.leading(along) is not None]
 
 
 def _fetched(problem: Problem) -> list[Value]:
@@ -116,9 +122,17 @@ def interleaved_rows(
     moving = fetches + [stage for stage in whole_stages(s, problem) if stage.combiner is None]
     for stage in moving:
         bindings, member, line = cut_tile(stage)
-        trip, step, near = split(stage, line, unroll, deep)
-        vector, lane = split(stage, merged(stage, [member, run]), lanes)
-        y, x = split(stage, merged(stage, [near, vector]), together)
+        if any(access.func is stage.func for access in _planar(problem)):
+            # A thread transposes a word of each of `lanes` lines. Four threads fill two sectors of a plane.
+            far, near, lane = split(stage, line, 4, lanes)
+            word, part = split(stage, merged(stage, [member, run]), max(1, lanes // 4))
+            trip, step, y, x = split(stage, merged(stage, [far, word, near]), -(-unroll // 2), depth, together)
+            arrange(stage, [trip, step, y, x, lane, part])
+            lane = merged(stage, [lane, part])
+        else:
+            trip, step, near = split(stage, line, unroll, deep)
+            vector, lane = split(stage, merged(stage, [member, run]), lanes)
+            y, x = split(stage, merged(stage, [near, vector]), together)
         bindings[fixed(stage, trip)] = "unroll" if stage in fetches else "serial"
         bind(stage, bindings | {step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
     s.transform_like(total)

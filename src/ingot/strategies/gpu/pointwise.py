@@ -29,8 +29,6 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         flat, lanes=lanes, threads=clamp(-(-threads // 32) * 32, 32, THREADS if spare else 128), unroll=unroll
     )
     others = [plain.but(threads=t, unroll=u) for t, u in ((256, 1), (1024, 1), (128, 2), (256, 2), (256, 4), (128, 1))]
-    if any(access.width(problem.axes, lanes) < 8 for access in problem.heavy if problem.axes):
-        others += [plain.but(lanes=lanes * n, threads=256, unroll=u) for n, u in ((2, 1), (2, 2), (4, 1), (1, 8))]
     across = _transposed_axes(problem)
     if not across and _has_long_odd_rows(problem, lanes):
         lanes = problem.aligned_lanes(problem.axes[-1:])
@@ -40,6 +38,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
             else ((256, 8), (256, 4), (128, 16))
         )
         return [*(Recipe(along_rows, lanes=lanes, threads=t, unroll=u) for t, u in shapes), plain]
+    if not across and (fitted := _padded_recipes(problem, spare) or _interleaving_recipes(problem)):
+        return [*fitted, plain]
     if not across:
         repeated, at = max(
             ((_repeated_bytes(problem, at, lanes), at) for at in range(len(problem.axes) - 1)), default=(0, 0)
@@ -60,6 +60,48 @@ def flat(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -
         block, step, thread, lane = split(out, merged(out, problem.axes), unroll, threads, lanes)
         bind(out, {block: "block.x", step: "unroll", thread: "thread.x", lane: "vector"})
         s.transform_like(out)
+    s.inline_most()
+
+
+def _padded_recipes(problem: Problem, spare: int) -> list[Recipe]:
+    """For results whose rows are aligned, but not whole vectors long."""
+    lanes = ALIGNED // max(access.buffer.dtype.size for access in problem.heavy)
+    if len(problem.axes) < 2 or problem.axes[-1].extent.divisor % lanes == 0 or count(problem.axes[-1:]) < 8 * lanes:
+        return []
+    stores = [access for access in problem.heavy if access.value is None]
+    if not stores or any(a.width(problem.axes[-1:], lanes) < lanes * a.buffer.dtype.size for a in stores):
+        return []
+    shapes = [(lanes, 256, 1 + bool(spare)), (lanes, 256, 1), (lanes, 512, 1), (lanes, 128, 4), (lanes // 2, 256, 4)]
+    return [Recipe(padded_rows, lanes=n, threads=t, unroll=u) for n, t, u in dict.fromkeys(shapes)]
+
+
+def padded_rows(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -> None:
+    """Vectors start afresh in each row, so stores fill whole sectors. The cache makes up for narrow loads."""
+    out = s.stages[-1]
+    lines, vector, lane = split(out, problem.axes[-1], 8, lanes)
+    block, step, thread = split(out, merged(out, [*problem.axes[:-1], lines, vector]), unroll, threads)
+    bind(out, {block: "block.x", step: "unroll", thread: "thread.x", lane: "vector"})
+    s.transform_like(out)
+    s.inline_most()
+
+
+def _interleaving_recipes(problem: Problem) -> list[Recipe]:
+    """For an input in which a short outer axis is the contiguous one, as the colours of an image can be."""
+    for access in (access for access in problem.heavy if access.value is not None):
+        short = access.leading(problem.axes[:-1])
+        if short is not None and short.extent.constant and short.extent.constant < LEAST_TILED:
+            lanes, at = max(1, ALIGNED // 2 // access.buffer.dtype.size), problem.axes.index(short)
+            if stride_of(access.address, problem.axes[-1]) is short.extent and count(problem.axes[-1:]) >= WARP:
+                return [Recipe(deinterleave, at=at, lanes=n, threads=256) for n in (lanes, 2 * lanes, -(-lanes // 2))]
+    return []
+
+
+def deinterleave(s: Schedule, problem: Problem, at: int, lanes: int, threads: int) -> None:
+    """A thread takes all of the short axis `at` for each of its lanes, and so transposes in its registers."""
+    out, short = s.stages[-1], problem.axes[at]
+    block, thread, lane = split(out, merged(out, [axis for axis in problem.axes if axis is not short]), threads, lanes)
+    bind(out, {block: "block.x", thread: "thread.x", merged(out, [lane, short]): "vector"})
+    s.transform_like(out)
     s.inline_most()
 
 

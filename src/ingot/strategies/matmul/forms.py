@@ -1,4 +1,4 @@
-"""The forms that the pipelined scheduler can give a group, and how long each would keep the processors busy."""
+"""The forms that the pipelined scheduler can give a group, and how long each would take."""
 
 import math
 from collections.abc import Iterator
@@ -9,21 +9,13 @@ from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.machine import Gpu
 from ingot.schedule import Schedule
 from ingot.schedule.roles import Product, Role
+from ingot.strategies.matmul.estimates import pipelined_time
+from ingot.strategies.matmul.form import BAND, Form
 from ingot.strategies.matmul.group import Matmuls
-from ingot.strategies.matmul.rates import (
-    CACHE_RATE,
-    COMPUTED_RATE,
-    LANE_RATE,
-    LAUNCH,
-    LONE_CACHE_RATE,
-    MEMORY_LATENCY,
-    MEMORY_RATE,
-    TENSOR_RATE,
-)
-from ingot.strategies.matmul.scheduler import Form, chain_sums
+from ingot.strategies.matmul.scheduler import chain_sums
 from ingot.strategies.problem import count
 
-EXPOSED = 0.6  # of a ping-pong epilogue, since the other warp group's products slow down under it
+WIDE_ENOUGH = 0.6  # of a full band
 SIGNAL_BYTES = 256
 MOST_SLOTS = 8
 LEAST_STEPS = 4  # along K, in one piece of a split sum
@@ -37,8 +29,9 @@ def timed_forms(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Form]]:
     layout = [[each for each in group.products if any(s.func is each.func for s in batch)] for batch in batches]
     for whole in _forms(group, gpu, live=len(group.products) - len(started)):
         for form in dict.fromkeys((whole, _split(whole, group, gpu) if len(batches) == 1 else whole)):
-            if (fitted := _fitted(form, group, gpu, layout)) is not None:
-                yield _busy_time(fitted, group, gpu), fitted
+            for prefetch in (False, True)[: 1 + bool(group.prefetchable and len(batches) == form.pieces == 1)]:
+                if (fitted := _fitted(replace(form, prefetch=prefetch), group, gpu, layout)) is not None:
+                    yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
 
 
 def _forms(group: Matmuls, gpu: Gpu, live: int) -> Iterator[Form]:
@@ -51,14 +44,20 @@ def _forms(group: Matmuls, gpu: Gpu, live: int) -> Iterator[Form]:
         held = rows // (1 if ping_pong else groups) * columns * live // 128
         whole_lines = columns % 64 == 0 or along_k
         shares = cluster == 1 or (in_bulk and (along_k or columns % (64 * cluster) == 0))
-        in_step = not (ping_pong and group.fusion.updated)  # an update in place has a barrier for all warp groups
-        if held <= registers and whole_lines and shares and in_step:
-            yield Form(rows, columns, groups, ping_pong, cluster, turned=group.turned)
+        form = Form(rows, columns, groups, ping_pong, cluster, turned=group.turned)
+        # Ping-pong needs a second tile to overlap with, and an update in place has a barrier for all warp groups.
+        takes_turns = form.tiles(group) > gpu.processors and not group.fusion.updated
+        if held <= registers and whole_lines and shares and (takes_turns or not ping_pong):
+            yield form
 
 
-def _tiles(form: Form, group: Matmuls) -> int:
-    down = math.ceil(count(group.m) / (form.rows * form.cluster)) * form.cluster
-    return count(group.batch) * down * math.ceil(count(group.n) / form.columns) * form.pieces
+def _orders(form: Form, group: Matmuls) -> list[Form]:
+    """The form with its bands running each way that suits the cache: they are wide, or all that there is."""
+    ways = {}
+    for way, axes in ((form, group.m), (replace(form, down=False), group.n)):
+        ways[way] = min(1, way.band(group) * way.span(way.down) / min(BAND, count(axes)))
+    wide = [way for way, share in ways.items() if share >= min(WIDE_ENOUGH, max(ways.values()))]
+    return wide[:1] if form.cluster > 1 else list({way.shared_by_neighbours(group): way for way in wide}.values())
 
 
 def _split(form: Form, group: Matmuls, gpu: Gpu) -> Form:
@@ -67,7 +66,7 @@ def _split(form: Form, group: Matmuls, gpu: Gpu) -> Form:
     if form.ping_pong or group.reductions or group.extent(summed).constant is None:
         return form
     steps = math.ceil(count(summed) / group.line)
-    wanted = max(1, min(gpu.processors // _tiles(form, group), steps // LEAST_STEPS))
+    wanted = max(1, min(gpu.processors // form.tiles(group), steps // LEAST_STEPS))
     return replace(form, pieces=math.ceil(steps / math.ceil(steps / wanted)))
 
 
@@ -81,44 +80,8 @@ def _fitted(form: Form, group: Matmuls, gpu: Gpu, batches: list[list[Product]]) 
     staged, fetched = sum(map(group.is_staged, group.outputs)), len(group.prefetchable) * (len(batches) == 1)
     staged, fetched = (staged, fetched) if form.pieces == 1 else (0, 0)
     passes = [n for n in (1, 2, 3, 4) if n == 1 or form.columns % (64 * n) == 0]
-    for least, prefetch, number in product((4, 3, 2), (True, False), passes):
-        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched * prefetch
+    for least, number in product((4, 3, 2), passes):
+        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched * form.prefetch
         if room // slot >= least:
-            return replace(form, slots=min(room // slot, MOST_SLOTS), passes=number, prefetch=prefetch)
+            return replace(form, slots=min(room // slot, MOST_SLOTS), passes=number)
     return None
-
-
-def _busy_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
-    """How long the busiest processor works."""
-    tiles = _tiles(form, group)
-    turns, size = math.ceil(tiles / gpu.processors), group.dtype.size
-
-    def length(axes: tuple[object, ...]) -> int:
-        return math.ceil(count(axes) / (group.line * form.pieces)) * group.line
-
-    # An instruction also reads its 64 rows from shared memory, which holds up a narrow one.
-    width = form.columns * (len(group.products) if len(group.operands) < 2 * len(group.products) else 1)
-    flops = sum(2 * form.rows * form.columns * length(each.func.reduced) for each in group.products)
-    tensor = flops * size / 2 / TENSOR_RATE * max(0.97 + 8 / width, (64 + width) / (1.4 * width))
-    # Filling the ring competes with those reads, and a small tile fills more for the same work.
-    tensor *= 0.7 + 0.3 * max(1, (1 / form.rows + 1 / width) / (1 / 128 + 1 / 256))
-    rate = min(LONE_CACHE_RATE, CACHE_RATE * gpu.processors / min(tiles, gpu.processors))
-    fetch = sum(
-        (form.rows if o.role is Role.M else form.columns / form.cluster)
-        * length(o.summed)
-        * size
-        / (rate if o.in_bulk and gpu.is_hopper else COMPUTED_RATE)
-        for o in group.operands
-    )
-    if any(operand.is_computed for operand in group.operands):  # the producer waits for each step's loads
-        fetch += max(length(operand.summed) for operand in group.operands) / group.line * MEMORY_LATENCY
-    main = max(tensor, fetch) * (1 + 0.1 * max(0, 4 - form.slots) + 0.01 * (form.cluster - 1))
-    if form.pieces > 1:
-        partials = 4 * form.pieces * len(group.products) * count(group.results)
-        return turns * main + LAUNCH + 2 * partials / MEMORY_RATE
-    unfetched = len(group.whole_inputs) - len(group.prefetchable) * form.prefetch
-    cost = group.epilogue_cost / 2 + 3 * len(group.outputs) + 21 * unfetched + 2 * (form.passes - 1)
-    epilogue = 0.3 + form.rows * form.columns * cost / LANE_RATE * (2 if form.groups == 1 else 1)
-    if not form.ping_pong:
-        return turns * (main + epilogue)
-    return turns * (max(main, epilogue) + EXPOSED * min(main, epilogue)) + epilogue

@@ -13,7 +13,7 @@ from ingot.ir.values import Apply, Load, Read, Value
 from ingot.schedule.roles import Product, Role, before_tf32, products
 from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
-from ingot.strategies.problem import Access, cost_of, count
+from ingot.strategies.problem import Access, Problem, cost_of, count
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Matmuls:
         self.dtype = self.products[0].left.dtype
         self.line = SWIZZLE_BYTES // self.dtype.size  # also the length of K in one slot of the ring
         self._operands: dict[Product, tuple[Operand, Operand]] = {}
+        self._lanes: dict[tuple[Buffer, Expr], int] = {}
         own = {each.func for each in self.products}
         self.epilogue = [func for func in fusion.funcs if func not in own and set(domain(func)) == set(self.results)]
         self.prelude = prelude_of(fusion)
@@ -112,7 +113,10 @@ class Matmuls:
 
     def lanes(self, buffer: Buffer, address: Expr) -> int:
         """The longest vector along N that is aligned in every row."""
-        return Access(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size) // buffer.dtype.size
+        if (buffer, address) not in self._lanes:
+            width = Access(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size)
+            self._lanes[buffer, address] = width // buffer.dtype.size
+        return self._lanes[buffer, address]
 
     def lies_along_n(self, address: Expr) -> bool:
         return stride_of(address, self.n[-1]) is ONE
@@ -121,6 +125,10 @@ class Matmuls:
         """Whether an output leaves through shared memory. Pairs of 4-byte results fill sectors as they are."""
         is_alone = len(output.func.bodies) == 1 and self.lies_along_n(output.address)
         return is_alone and output.buffer.dtype.size == 2
+
+    @cached_property
+    def traffic(self) -> int:
+        return sum(access.bytes for access in Problem(self.fusion).accesses)
 
     @cached_property
     def epilogue_values(self) -> list[Value]:

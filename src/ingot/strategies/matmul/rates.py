@@ -1,15 +1,14 @@
-"""What the estimates rest on. Times are in microseconds, and the rates are an H100's. Only their ratios matter."""
+"""What the estimates rest on. Times are in microseconds, and the rates are fitted to an H100's times."""
 
-TENSOR_RATE = 6.3e6  # 16-bit FLOPs of one processor
-CACHE_RATE = 88e3  # bytes from L2 to one processor, while all are busy
-LONE_CACHE_RATE = 90e3
-COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
+TENSOR_RATE = 6.3e6  # 16-bit FLOPs that one processor sustains in a whole kernel
 LANE_RATE = 220e3  # scalar instructions of one processor
-MEMORY_RATE = 2.9e6  # bytes, for the whole card
+CACHE_RATE = 74e3  # bytes from L2 to one processor, while all are busy
+LONE_CACHE_RATE = 143e3
+MEMORY_RATE = 2.85e6  # bytes, for the whole card
 MEMORY_LATENCY = 0.8
-LAUNCH = 2.0
+LAUNCH = 2.4
 
 
-def overlapped(busy: float, traffic: float) -> float:
-    """A kernel's time, given how long its processors and its memory would take by themselves."""
-    return LAUNCH + max(busy, traffic) + 0.1 * min(busy, traffic)
+def together(*times: float) -> float:
+    """How long work takes that overlaps, given how long each part would take alone. Parts that are alike interfere."""
+    return float(sum(time**4 for time in times) ** (1 / 4))

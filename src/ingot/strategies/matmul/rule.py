@@ -9,15 +9,15 @@ from ingot.schedule.roles import products
 from ingot.strategies.matmul import tiny
 from ingot.strategies.matmul.forms import timed_forms
 from ingot.strategies.matmul.group import Matmuls, prelude_of
-from ingot.strategies.matmul.rates import LAUNCH, MEMORY_RATE, TENSOR_RATE, overlapped
+from ingot.strategies.matmul.rates import LAUNCH, MEMORY_RATE, TENSOR_RATE, together
 from ingot.strategies.matmul.scheduler import tensor_cores
 from ingot.strategies.matmul.thin import MOST_COLUMNS, streamed, timed_streams
 from ingot.strategies.problem import Problem, count
 from ingot.strategies.recipe import Recipe
 
-LIBRARY_SHARE = 0.95  # of the tensor cores' rate that the library reaches on aligned shapes
-UNALIGNED_SHARE = 0.25  # of its own speed, on others
-DOUBT = 0.06  # of what we estimate for our kernel beyond its traffic, which the library has too
+UNALIGNED_SHARE = 0.25  # of the library's own speed
+FOLLOWING_LAUNCH = 1.5  # a kernel of ours starts while its predecessor drains
+CACHED = 16e6  # bytes of a result that the next kernel finds in L2
 MOST_RECIPES = 8
 
 
@@ -43,39 +43,43 @@ def beats_library(fusion: Fusion, gpu: Gpu, computed: bool, aligned: bool) -> bo
     """`computed` says that the library would need an operand stored first, and `aligned` that they are aligned."""
     problem = Problem(fusion)
     if not products(fusion.funcs):  # one side is a single row, so this is a reduction at the speed of memory
-        return bool(problem.columns) and problem.along_rows and (computed or not aligned or len(fusion.funcs) > 2)
+        return bool(problem.columns) and problem.along_rows
     group = Matmuls(fusion)
-    plain, traffic = group.is_plain and not computed, sum(access.bytes for access in problem.accesses)
     aligned &= group.extent(group.n).divisor * group.dtype.size % 16 == 0
-    if plain and aligned:
+    if _streams_siblings(group) or group.prelude:
+        return True
+    if group.is_plain and aligned and not computed:
         return False
-    size = group.dtype.size
-    rate = TENSOR_RATE * gpu.processors * 2 / size * LIBRARY_SHARE
-    results, library = count(group.results), 0.0
+    ours = _ranked(fusion, gpu)[0][0] if _is_tiled(fusion) else LAUNCH + 1.5 * group.traffic / MEMORY_RATE
+    return ours < _library_time(group, gpu, aligned)
+
+
+def _streams_siblings(group: Matmuls) -> bool:
+    """Thin products are bound by memory, where a launch for each costs more than any kernel can gain."""
+    return len(group.products) > 1 and min(count(group.m), count(group.n)) <= MOST_COLUMNS
+
+
+def _library_time(group: Matmuls, gpu: Gpu, aligned: bool) -> float:
+    """It errs on the library's side: it takes tiles that fit perfectly, and passes that start in the cache."""
+    size, results = group.dtype.size, count(group.results)
+    rate, total = TENSOR_RATE * gpu.processors * 2 / size, 0.0
     for each in group.products:
         moved = (results + count(each.left.leaves) + count(each.right.leaves)) * size
-        ideal = max(2 * results * count(each.func.reduced) / rate, moved / MEMORY_RATE)
-        library += LAUNCH + ideal / (1 if aligned else UNALIGNED_SHARE)
-    library += sum(
-        LAUNCH + (operand.bytes + count(operand.value.leaves) * size) / MEMORY_RATE
-        for operand in group.operands
-        if operand.is_computed
-    )
+        ideal = together(2 * results * count(each.func.reduced) / rate, moved / MEMORY_RATE)
+        total += LAUNCH + ideal / (1 if aligned else UNALIGNED_SHARE)
+    passes = [operand.bytes + count(operand.value.leaves) * size for operand in group.operands if operand.is_computed]
     if not group.is_plain:
-        finishing = traffic - sum(operand.bytes for operand in group.operands) + len(group.products) * results * size
-        library += LAUNCH + max(0, finishing) / MEMORY_RATE
-    floor = traffic / MEMORY_RATE
-    ours = _ranked(fusion, gpu)[0][0] if _is_tiled(fusion) else LAUNCH + 1.5 * floor
-    return ours + DOUBT * (ours - floor) < library
+        finishing = group.traffic - sum(operand.bytes for operand in group.operands)
+        passes.append(max(0, finishing + len(group.products) * results * size))
+    return total + sum(FOLLOWING_LAUNCH + (moved - min(moved / 3, CACHED)) / MEMORY_RATE for moved in passes)
 
 
 def _ranked(fusion: Fusion, gpu: Gpu) -> list[tuple[float, Recipe]]:
-    traffic = sum(access.bytes for access in Problem(fusion).accesses) / MEMORY_RATE
     timed: list[tuple[float, Recipe]] = []
     for turned in (False, True):
         group = Matmuls(fusion, turned)
         if turned and count(group.n) > MOST_COLUMNS:
             break  # turning only helps to put a thin side where tiles can be narrow
-        timed += [(busy, Recipe(tensor_cores, **asdict(form))) for busy, form in timed_forms(group, gpu)]
-        timed += [(busy, Recipe(streamed, **asdict(form))) for busy, form in timed_streams(group, gpu)]
-    return sorted(((overlapped(busy, traffic), recipe) for busy, recipe in timed), key=lambda pair: pair[0])
+        timed += [(time, Recipe(tensor_cores, **asdict(form))) for time, form in timed_forms(group, gpu)]
+        timed += [(time, Recipe(streamed, **asdict(form))) for time, form in timed_streams(group, gpu)]
+    return sorted(timed, key=lambda pair: pair[0])

@@ -9,7 +9,6 @@ A block works through tiles of the result, and for each through K, a line at a t
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ingot.index import Var
@@ -23,28 +22,12 @@ from ingot.schedule.roles import Product, Role
 from ingot.schedule.sums import absorbable
 from ingot.strategies.common import arrange, bind, merged, split
 from ingot.strategies.gpu.columns import combine_partials
+from ingot.strategies.matmul.form import Form, band_width
 from ingot.strategies.matmul.group import Matmuls, Operand
 from ingot.strategies.matmul.tiling import Tiling, finish, nest, spread_over_lanes
 from ingot.strategies.problem import Problem, most
 
-BAND = 2048  # elements: the width of the strip of results that is under way at one time
 MOST_UNROLLED = 16
-
-
-@dataclass(frozen=True)
-class Form:
-    """`groups` warp groups share a tile of `rows` by `columns`. In ping-pong, each has such a tile to itself."""
-
-    rows: int
-    columns: int
-    groups: int = 2
-    ping_pong: bool = False
-    cluster: int = 1  # blocks, stacked along M, that share the N operand by multicast
-    slots: int = 4
-    passes: int = 1  # of the epilogue, each over so many of the tile's columns as are staged at once
-    prefetch: bool = True  # whole inputs of the epilogue into shared memory, and not only into the L2 cache
-    turned: bool = False
-    pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
 
 
 def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
@@ -144,13 +127,8 @@ def cut_tiles(stage: Stage, group: Matmuls, form: Form) -> tuple[list[Var], list
 
 def order_tiles(stage: Stage, m_tiles: Var, n_tiles: Var, form: Form) -> list[Var]:
     """Walks the tiles in bands, so that the blocks at work share their operands in the L2 cache."""
-    bands = []
-    for tiles, other, side in ((m_tiles, n_tiles, form.rows * form.cluster), (n_tiles, m_tiles, form.columns)):
-        width = max(n for n in range(1, 2 * BAND // side + 1) if n == 1 or tiles.extent.divisor % n == 0)
-        width = width // 2 if width % 2 == 0 and width * side > BAND * 3 // 2 else width
-        bands.append((min(width * side, BAND), width == most(tiles.extent), tiles, other, width))
-    _, _, tiles, other, width = max(bands, key=lambda band: band[:2])
-    band, within = split(stage, tiles, width)
+    tiles, other = (m_tiles, n_tiles) if form.down else (n_tiles, m_tiles)
+    band, within = split(stage, tiles, band_width(tiles.extent, form.span(form.down)))
     return [band, other, within]
 
 

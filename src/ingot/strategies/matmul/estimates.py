@@ -1,0 +1,72 @@
+"""How long a form of the pipelined scheduler takes."""
+
+import math
+
+from ingot.ir.instructions import SWIZZLE_BYTES
+from ingot.ir.machine import Gpu
+from ingot.schedule.roles import Role
+from ingot.strategies.matmul import rates
+from ingot.strategies.matmul.form import Form
+from ingot.strategies.matmul.group import Matmuls
+from ingot.strategies.problem import count
+
+PEAK_RATE = 7.57e6  # 16-bit FLOPs of one processor, if nothing else held it up
+IDLE_GAIN = 0.2  # the clock rises as processors fall idle
+COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
+NEIGHBOURS_SHARE, CLUSTER_SHARE = 0.43, 0.58  # of an operand's traffic, if adjacent blocks fetch the same tile
+ROUND_TRIP = 1.2  # of a slot, from its release until it is full again
+SHALLOW = 0.07  # for each slot short of four
+EXPOSED = 0.6  # of a ping-pong epilogue, since the other warp group's products slow down under it
+CLUSTER_LAUNCH, SECOND_LAUNCH = 1.2, 0.4
+PARTIALS_RATE = 1.0e6  # bytes that are written, and then read
+
+
+def pipelined_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
+    tiles = form.tiles(group)
+    turns = math.ceil(tiles / gpu.processors)
+    main = _main_loop(form, group, gpu, busy=tiles / turns / gpu.processors)
+    fixed = rates.LAUNCH + CLUSTER_LAUNCH * (form.cluster - 1)
+    if form.pieces > 1:
+        busy = turns * main
+        fixed += SECOND_LAUNCH + 4 * form.pieces * len(group.products) * count(group.results) / PARTIALS_RATE
+    elif form.ping_pong:
+        epilogue, turns = _epilogue(form, group), turns + turns % form.cluster
+        busy = main + epilogue + (turns - 1) * (max(main, (main + epilogue) / 2) + EXPOSED * min(main, epilogue))
+    else:
+        busy = turns * (main + _epilogue(form, group))
+    return fixed + rates.together(busy, group.traffic / rates.MEMORY_RATE)
+
+
+def _main_loop(form: Form, group: Matmuls, gpu: Gpu, busy: float) -> float:
+    """For one tile, while a share `busy` of the processors is at work."""
+
+    def steps(summed: tuple[object, ...]) -> int:
+        return math.ceil(count(summed) / (group.line * form.pieces))
+
+    # An instruction also reads its 64 rows from shared memory, which holds up a narrow one.
+    width = form.columns * (len(group.products) if len(group.operands) < 2 * len(group.products) else 1)
+    flops = sum(form.rows * form.columns * SWIZZLE_BYTES * steps(each.func.reduced) for each in group.products)
+    tensor = flops / PEAK_RATE * max(1, (64 + width) / (2 * width)) * (1 - IDLE_GAIN * (1 - busy))
+    shared = Role.N if form.cluster > 1 else form.shared_by_neighbours(group)
+    cache = own = computed = 0.0
+    for operand in group.operands:
+        side, axes = (form.rows, group.m) if operand.role is Role.M else (form.columns, group.n)
+        line = steps(operand.summed) * SWIZZLE_BYTES
+        share = 1 if operand.role is not shared else CLUSTER_SHARE if form.cluster > 1 else NEIGHBOURS_SHARE
+        cache += min(side, count(axes)) * line * share * busy / rates.CACHE_RATE
+        own += side * line / rates.LONE_CACHE_RATE
+        computed += 0 if operand.in_bulk and gpu.is_hopper else side * line / COMPUTED_RATE
+    if any(operand.is_computed for operand in group.operands):  # the producer waits for each step's loads
+        computed += max(steps(operand.summed) for operand in group.operands) * rates.MEMORY_LATENCY
+    waiting = sum(map(steps, {operand.summed for operand in group.operands})) * ROUND_TRIP / form.slots
+    return rates.together(tensor, cache, own, computed, waiting) * (1 + SHALLOW * max(0, 4 - form.slots))
+
+
+def _epilogue(form: Form, group: Matmuls) -> float:
+    """Its cost is in scalar instructions for each result."""
+    stored = sum(output.buffer.dtype.size for output in group.outputs)
+    narrow = sum(group.is_staged(out) and group.lanes(out.buffer, out.address) < 4 for out in group.outputs)
+    fetched = len(group.prefetchable) * form.prefetch
+    cost = 0.78 * group.epilogue_cost + 2.3 * stored + 10 * len(group.whole_inputs) + 9 * fetched + 12 * narrow
+    cost += 6 * len(group.reductions) + 1.7 * (form.passes - 1)
+    return 0.33 + form.rows * form.columns * cost / rates.LANE_RATE * (1.1 if form.ping_pong or form.groups == 1 else 1)
