@@ -33,7 +33,7 @@ def first_calls(names):
     logging.getLogger("ingot.tuning").addHandler(races := Races())
     for name in names:
         f, args = WORKLOADS[name].build(Make(device))
-        tangents = [torch.randn_like(o) for o in scoreboard.tensors(f(*args))]
+        tangents = [torch.randn_like(o) for o in scoreboard.tensors(f(*args)) if o.requires_grad]
         torch.compiler.reset()
         start = time.perf_counter()
         scoreboard.step(scoreboard.compiled(f, "ingot:max-autotune-no-cudagraphs"), args, tangents)

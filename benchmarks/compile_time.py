@@ -45,7 +45,7 @@ def first_call(name, contender):
     scoreboard.compiled(lambda x: (x @ x).cos().sum(), contender)(throwaway).backward()
     if name in WORKLOADS:
         f, args = WORKLOADS[name].build(Make(device))
-        tangents = [torch.randn_like(o) for o in scoreboard.tensors(f(*args))]
+        tangents = [torch.randn_like(o) for o in scoreboard.tensors(f(*args)) if o.requires_grad]
         eager, step = (
             lambda run=run: scoreboard.step(run, args, tangents) for run in (f, scoreboard.compiled(f, contender))
         )

@@ -119,7 +119,7 @@ def assert_right(results, f, args):
         assert error.norm() <= epsilon * want.norm()
 
 
-def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, turned=False, pieces=1):
+def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, turned=False, pieces=1, early=""):
     return dict(locals())
 
 
@@ -127,9 +127,9 @@ def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, t
 FORMS = {
     "rule": {"pieces": 1},
     "one_group": form(64, 64, 1, slots=2),
-    "cooperative": form(128, 64, 2),
-    "ping_pong": form(64, 64, 2, ping_pong=True, slots=4),
-    "two_passes": form(64, 128, 1, slots=2, passes=2),
+    "cooperative": form(128, 64, 2, early="shared"),
+    "ping_pong": form(64, 64, 2, ping_pong=True, slots=4, early="shared"),
+    "two_passes": form(64, 128, 1, slots=2, passes=2, early="cache"),
     "cluster": form(128, 128, 2, cluster=2, slots=2),
 }
 

@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from matmul_cases import DTYPES, FORMS, Case
+from matmul_cases import DTYPES, FORMS, Case, assert_right
 
 import ingot
 from ingot import compiler
 from ingot.errors import SimulationError
-from ingot.ir.instructions import AwaitProducts
+from ingot.ir.instructions import AwaitProducts, Prefetch
 from ingot.ir.loops import Barrier, For, If, Specialise
 from ingot.targets.cuda import nvrtc
+from ingot.targets.simulator.execute import Executor
 from ingot.targets.simulator.storage import Shared
 from ingot.targets.simulator.wave import Agent
 
@@ -121,3 +122,19 @@ def test_a_slot_that_is_released_early_is_noticed(steering, monkeypatch, target,
     steering.knobs = FORMS["one_group"]
     with pytest.raises(SimulationError, match=r"writes ring\[\d+\], in a race with a read"):
         run(Case(sizes=(64, 64, 320)), target)
+
+
+@pytest.mark.parametrize("depth", [64, 320, 1024])
+def test_a_prefetch_asks_for_each_line_of_a_residual(steering, monkeypatch, depth):
+    asked, step = [], Executor._step
+
+    def watched(executor, statement, scope):
+        if isinstance(statement, Prefetch):
+            asked.extend(scope.where(scope.holds(statement.mask), scope.index(statement.source.index)) // 64)
+        return step(executor, statement, scope)
+
+    monkeypatch.setattr(Executor, "_step", watched)
+    steering.knobs = FORMS["two_passes"] | {"early": "cache"}
+    case = Case(epilogue="residual", sizes=(70, 256, depth))
+    assert_right(run(case, "sm_90a"), case.function, case.arguments())
+    assert set(asked) == set(range(70 * 256 // 64))

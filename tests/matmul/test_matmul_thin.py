@@ -187,12 +187,11 @@ def in_batches(x, weight, gate, up):
 
 @pytest.mark.parametrize("f", [gated, after_a_residual, also_returned, in_batches])
 @WITH_TENSOR_CORES
-@pytest.mark.parametrize("knobs", [{}, {"rows": 16, "warps": 4, "stack": 3}], ids=["rule", "stacked"])
-def test_a_norm_shares_the_kernel_of_a_thin_product(steering, device, target, f, knobs):
+def test_a_norm_shares_the_kernel_of_a_thin_product(steering, device, target, f):
     torch.manual_seed(0)
     shapes = (6, 200), (200,), (128, 200), (128, 200)
     args = [(torch.randn(shape) / (1 + 9 * (shape[0] == 128))).to(device, torch.bfloat16) for shape in shapes]
-    steering.strategy, steering.knobs = None, knobs
+    steering.strategy = None
     assert_right(run(f, args, target), f, args)
     report = ingot.explain(f, *args, target="sm_90a")
     assert (len(report.kernels), report.library_calls) == (1, [])

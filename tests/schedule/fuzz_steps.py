@@ -52,7 +52,8 @@ class Drawer:
         if self.rng.random() < 0.3:
             stage.occupy(self.rng.choice([1, 2, 4]))
         else:
-            stage.prefetch(self.rng.choice(["in0", "in1"]), self.position(stage))
+            during = self.rng.choice(self.s.stages)
+            stage.prefetch(self.rng.choice(["in0", "in1"]), during, self.position(during))
 
     def bind(self, stage):
         at, kind = self.position(stage), self.rng.choice(["parallelize"] * 4 + ["unroll", "vectorize"])

@@ -17,6 +17,8 @@ from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import load
 from ingot.lower import lower
 from ingot.schedule import Schedule
+from ingot.strategies import Recipe
+from ingot.strategies.matmul.thin import streamed
 
 # Tiles of 64 by 64 for one warp group. The loops of `total` come to
 # [block, block, k/64, three of threads, 64, 8, 2, 2], and those of an operand to [block, k/64, 64, 64].
@@ -265,9 +267,9 @@ def test_a_loop_with_no_maximum_cannot_be_kept_on_the_chip():
         lower(s)
 
 
-def test_operands_in_registers_must_lie_in_whole_words():
-    s = planned(product, matrix(2048, 2048), matrix(8, 2048))
-    operand = next(stage for stage in s.stages if stage.name.startswith("cached"))
-    backwards = list(range(len(operand.loops)))[::-1]
-    steps = f"{s}\ns[{operand.name!r}].order_storage({backwards})"
-    assert_refused(s, steps, "`sum0` cannot give tensor cores its loops", "is not in whole words of fixed registers")
+def test_operands_in_registers_must_lie_in_whole_words(matmul):
+    inner = matmul.stages[0].schedule
+    thin = Recipe(streamed, rows=16, columns=8, warps=4, runs=1, run=8).schedule(inner.fusion, inner.machine)
+    backwards = list(reversed(range(len(thin["cached"].loops))))
+    steps = f"{thin}\ns['cached'].order_storage({backwards})"
+    assert_refused(matmul, steps, "`sum0` cannot give tensor cores its loops", "not in whole words of fixed registers")

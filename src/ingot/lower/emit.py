@@ -22,7 +22,7 @@ from ingot.lower.clusters import combine_blocks
 from ingot.lower.collectives import combine_threads
 from ingot.lower.grid import Grid
 from ingot.lower.nest import Level, Nest, Phase, Work, works_in
-from ingot.lower.prefetch import prefetch_lines, prefetching_level
+from ingot.lower.prefetch import prefetch_lines
 from ingot.lower.second_pass import Batch, find_batch
 from ingot.lower.small_integers import convert_cheaply
 from ingot.lower.storage import Point, Storage, fixed_room, make_buffers
@@ -56,14 +56,17 @@ class Emitter:
         return (*body, *self._prefetches(level), *(statement for item in level.items for statement in self.item(item)))
 
     def _prefetches(self, level: Level) -> Iterator[Statement]:
+        """A hint that names a loop which is not written out, or which holds the loads themselves, has no effect."""
         for stage in (stage for stage in self.nest.counters if stage.prefetched and not stage.slots):
             path = self.nest.paths[Work(stage, Phase.COMPUTE)]
-            for buffer, outer in stage.prefetched.items():
-                if prefetching_level(stage, outer, self.nest) is level:
+            for buffer, (other, loop) in stage.prefetched.items():
+                theirs = self.nest.paths.get(Work(other, Phase.COMPUTE), ())
+                if level.loop is loop and level in theirs and level not in path and level.kind is LoopKind.SERIAL:
+                    inner = [each.counter for each in path if each not in theirs and each.counter is not None]
                     point, guards = self._locate(stage, self.nest.counters[stage])
                     for source in self._values(tuple(stage.plain_loads(buffer)), point, guards):
-                        if isinstance(source, Load):
-                            yield from prefetch_lines(source, path[path.index(level) + 1 :], self._counter)
+                        if isinstance(source, Load) and level.counter is not None:
+                            yield from prefetch_lines(source, inner, level.counter)
 
     def item(self, item: Level | Work) -> Block:
         if (stage := self.tensorized_at(item)) is not None:

@@ -1,40 +1,36 @@
-"""Asks the L2 cache, at the start of an iteration, for what a stage will load during it."""
+"""Asks the L2 cache for what a stage will load, a few lines in each iteration of an earlier loop.
 
-from collections.abc import Callable
+All at once would not do: the blocks run in step, and their burst would hold up the loads that the loop waits for.
+"""
 
-from ingot.index import Expr, Var, ceildiv, stride_of
+import math
+
+from ingot.index import Expr, Var, at_most, ceildiv, less, stride_of, unflatten
 from ingot.ir.instructions import Place, Prefetch
-from ingot.ir.loops import Block, LoopKind
+from ingot.ir.loops import Block
 from ingot.ir.values import Load
-from ingot.lower import build
-from ingot.lower.nest import Level, Nest, Path, Phase, Work
-from ingot.schedule import Stage
 
 LINE_BYTES = 128
+MOST_AT_ONCE = 16
 
 
-def prefetching_level(stage: Stage, outer: tuple[Var, ...], nest: Nest) -> Level:
-    """The innermost of these loops that is written out as a loop, or else the root."""
-    unwritten = stage.tensorized[1] if stage.tensorized else ()
-    path = nest.paths[Work(stage, Phase.COMPUTE)]
-    own = [level for level in path if level.loop in outer and level.loop not in unwritten]
-    return next((level for level in reversed(own) if level.kind is not LoopKind.VECTOR), nest.root)
+def prefetch_lines(source: Load, inner: list[Var], step: Var) -> Block:
+    """`source` is in terms of counters. Those that are `inner` stride so as to meet each line about once."""
+    strides = [max(1, LINE_BYTES // _bytes_per_iteration(source, counter)) for counter in inner]
+    extents = [ceildiv(counter.extent, stride) for counter, stride in zip(inner, strides, strict=True)]
+    if any(extent.constant is None for extent in extents):
+        return ()
+    lines = math.prod(map(int, extents))
+    steps = max(1, step.extent.constant or lines)
+    pause, at_once = max(1, steps // lines), min(MOST_AT_ONCE, math.ceil(lines / steps))
+    requests = []
+    for line in (step // pause * at_once + n for n in range(at_once)):
+        at: dict[Var, Expr] = {c: i * s for c, i, s in zip(inner, unflatten(line, extents), strides, strict=True)}
+        due = less(line, lines) & at_most(step % pause, 0)
+        requests.append(Prefetch(Place(source.buffer, source.index.substitute(at)), source.mask.substitute(at) & due))
+    return tuple(requests)
 
 
-def prefetch_lines(source: Load, inner: Path, counter: Callable[[Expr], Var]) -> Block:
-    """`source` is in terms of the counters. Each of the `inner` loops strides so as to meet a line about once."""
-    strided: dict[Var, Expr] = {}
-    loops = []
-    for level in inner:
-        assert level.counter is not None
-        stride = stride_of(source.index, level.counter)
-        step = LINE_BYTES if stride is None or stride.constant is None else abs(stride.constant) * source.dtype.size
-        every = max(1, LINE_BYTES // max(1, step))
-        fresh = counter(ceildiv(level.counter.extent, every))
-        strided[level.counter] = fresh * every
-        loops.append((fresh, LoopKind.SERIAL if level.kind is LoopKind.SERIAL else LoopKind.UNROLLED))
-    place = Place(source.buffer, source.index.substitute(strided))
-    block: Block = (Prefetch(place, source.mask.substitute(strided)),)
-    for fresh, kind in reversed(loops):
-        block = build.loop(fresh, kind, block)
-    return block
+def _bytes_per_iteration(source: Load, counter: Var) -> int:
+    stride = stride_of(source.index, counter)
+    return LINE_BYTES if stride is None or stride.constant is None else max(1, abs(int(stride)) * source.dtype.size)

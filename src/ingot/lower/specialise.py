@@ -142,9 +142,11 @@ class _Consumer(_Role):
         if ring.turns > 1 and level is next(reversed(ring.stages)):
             after = (gpu.Arrive(Place(ring.signals("turn"), (turn + 1) % ring.turns), less(lane, 1)),)
         wait, work = gpu.Wait(ring.signal("full", step), step // ring.slots % 2), stack(self.emit(level))
+        hints = [statement for statement in work if isinstance(statement, gpu.Prefetch)]
+        work = tuple(statement for statement in work if statement not in hints)
         products = [statement for statement in statements(work) if isinstance(statement, gpu.GroupProduct)]
         if not products:
-            body: Block = (wait, *work, Barrier(WARP), release(step, ALWAYS))
+            body: Block = (*hints, wait, *work, Barrier(WARP), release(step, ALWAYS))
             return (*before, *build.loop(counter, LoopKind.SERIAL, body), *after)
         if len(products) < len(work):
             reason = "a loop that issues wgmma can hold no other work"
@@ -153,6 +155,7 @@ class _Consumer(_Role):
             )
         fence = [gpu.ProxyFence()] * self.roles.computes
         body = (
+            *hints,
             wait,
             *fence,
             gpu.BeginProducts(),

@@ -24,6 +24,7 @@ from ingot.strategies.matmul import beats_library
 from ingot.strategies.matmul.tiny import MOST_RESULTS
 
 MOST_CHUNKS = 4
+LAUNCH_BOUND = 1 << 21  # bytes of weights. With more, a norm is quicker in a launch of its own
 THIN = 64  # an operand that meets no more rows than this is used once, so computing it on the way in costs nothing
 
 
@@ -115,7 +116,10 @@ def adopt(graph: Graph, ours: set[Call], layouts: Layouts, ways: Ways) -> tuple[
         if isinstance(node, Input) and (call := node.handle) in ours:
             assert isinstance(call, Call) and call.define is not None
             funcs = call.define(*operands(call), **call.kwargs)
-            if node in chunked and isinstance(funcs[0], Reduce):
+            assert isinstance(funcs[0], Reduce)
+            weights = max(sizes.count(view.axes) * view.dtype.size for view in call.args[-2:])
+            funcs[0].takes_norm = ways.of(call) is Way.INGOT or weights <= LAUNCH_BOUND
+            if node in chunked:
                 definitions[node] = funcs
                 continue
             funcs[-1].strides, copy.twins[node] = layouts.strides.get(node, node.strides), funcs[-1]

@@ -131,6 +131,7 @@ def _is_thin_norm(
     )
     return (
         streams
+        and all(isinstance(member.func, Reduce) and member.func.takes_norm for member in products)
         and all(axis.extent.constant is not None for axis in rows | summed)
         and count(rows) <= MOST_NORMED_ROWS
         and count(rows | summed) <= MOST_NORMED

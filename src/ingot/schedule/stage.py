@@ -67,7 +67,7 @@ class Stage:
         self.tensorized: tuple[str, tuple[Var, ...]] | None = None  # an instruction, and the loops that it replaces
         self.slots = 0  # of the ring, if it is pipelined
         self.resident = 0  # how many blocks of its launch share a processor's registers, if that is settled
-        self.prefetched: dict[str, tuple[Var, ...]] = {}  # a buffer's name, and the loops outside the request
+        self.prefetched: dict[str, tuple[Stage, Var]] = {}  # a buffer's name, and the loop that asks for it
 
     # Loops
 
@@ -332,13 +332,14 @@ class Stage:
         return staged
 
     @step
-    def prefetch(self, buffer: str, position: int) -> None:
-        """At the start of each iteration of a loop, asks the L2 cache for what this stage will load from a buffer."""
-        loop, action = self.loop_at(position, "prefetch at"), f"prefetch {buffer!r} at loop {position}"
+    def prefetch(self, buffer: str, during: Stage, position: int) -> None:
+        """While an earlier stage runs a serial loop, asks the L2 cache for what this stage will load from a buffer."""
+        loop = during.loop_at(position, "prefetch during")
+        action = f"prefetch {buffer!r} during loop {position} of `{during.name}`"
         if isinstance(self.schedule.machine, Cpu) or not self.plain_loads(buffer):
             reason = "that takes a GPU, and an input that it loads at addresses which are known beforehand"
             self.refuse(action, reason, "See `s.definition` for its loads")
-        self.prefetched[buffer] = tuple(self.loops[: self.loops.index(loop) + 1])
+        self.prefetched[buffer] = during, loop
 
     @step
     def store_in(self, memory: str) -> None:

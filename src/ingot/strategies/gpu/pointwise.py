@@ -38,7 +38,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
             else ((256, 8), (256, 4), (128, 16))
         )
         return [*(Recipe(along_rows, lanes=lanes, threads=t, unroll=u) for t, u in shapes), plain]
-    if not across and (fitted := _padded_recipes(problem, spare) or _interleaving_recipes(problem)):
+    if not across and (fitted := _padded_recipes(problem) or _interleaving_recipes(problem)):
         return [*fitted, plain]
     if not across:
         repeated, at = max(
@@ -63,7 +63,7 @@ def flat(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -
     s.inline_most()
 
 
-def _padded_recipes(problem: Problem, spare: int) -> list[Recipe]:
+def _padded_recipes(problem: Problem) -> list[Recipe]:
     """For results whose rows are aligned, but not whole vectors long."""
     lanes = ALIGNED // max(access.buffer.dtype.size for access in problem.heavy)
     if len(problem.axes) < 2 or problem.axes[-1].extent.divisor % lanes == 0 or count(problem.axes[-1:]) < 8 * lanes:
@@ -71,7 +71,7 @@ def _padded_recipes(problem: Problem, spare: int) -> list[Recipe]:
     stores = [access for access in problem.heavy if access.value is None]
     if not stores or any(a.width(problem.axes[-1:], lanes) < lanes * a.buffer.dtype.size for a in stores):
         return []
-    shapes = [(lanes, 256, 1 + bool(spare)), (lanes, 256, 1), (lanes, 512, 1), (lanes, 128, 4), (lanes // 2, 256, 4)]
+    shapes = [(lanes, 256, 1), (lanes, 256, 2), (lanes, 128, 4), (max(1, lanes // 2), 256, 4)]
     return [Recipe(padded_rows, lanes=n, threads=t, unroll=u) for n, t, u in dict.fromkeys(shapes)]
 
 

@@ -10,14 +10,16 @@ from ingot.strategies.matmul.form import Form
 from ingot.strategies.matmul.group import Matmuls
 from ingot.strategies.problem import count
 
-PEAK_RATE = 7.57e6  # 16-bit FLOPs of one processor, if nothing else held it up
+PEAK_RATE = 7.34e6  # 16-bit FLOPs of one processor, if nothing else held it up
 IDLE_GAIN = 0.2  # the clock rises as processors fall idle
 COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
-NEIGHBOURS_SHARE, CLUSTER_SHARE = 0.43, 0.58  # of an operand's traffic, if adjacent blocks fetch the same tile
-ROUND_TRIP = 1.2  # of a slot, from its release until it is full again
-SHALLOW = 0.07  # for each slot short of four
-EXPOSED = 0.6  # of a ping-pong epilogue, since the other warp group's products slow down under it
-CLUSTER_LAUNCH, SECOND_LAUNCH = 1.2, 0.4
+NEIGHBOURS_SHARE, CLUSTER_SHARE = 0.42, 0.52  # of an operand's traffic, if adjacent blocks fetch the same tile
+ROUND_TRIP = 1.14  # of a slot, from its release until it is full again
+SHALLOW = 0.05  # for each slot short of four
+EXPOSED = 0.55  # of a ping-pong epilogue, since the other warp group's products slow down under it
+LOAD_COST = {"": 16, "shared": 16, "cache": 18}  # of an input of the epilogue
+LONE_GROUP = 1.15  # one warp group is slower than two on an operand that is contiguous along N
+CLUSTER_LAUNCH, SECOND_LAUNCH = 1.0, 0.85
 PARTIALS_RATE = 1.0e6  # bytes that are written, and then read
 
 
@@ -31,7 +33,7 @@ def pipelined_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
         fixed += SECOND_LAUNCH + 4 * form.pieces * len(group.products) * count(group.results) / PARTIALS_RATE
     elif form.ping_pong:
         epilogue, turns = _epilogue(form, group), turns + turns % form.cluster
-        busy = main + epilogue + (turns - 1) * (max(main, (main + epilogue) / 2) + EXPOSED * min(main, epilogue))
+        busy = main + epilogue + (turns - 1) * (max(main, epilogue) + EXPOSED * min(main, epilogue))
     else:
         busy = turns * (main + _epilogue(form, group))
     return fixed + rates.together(busy, group.traffic / rates.MEMORY_RATE)
@@ -59,14 +61,15 @@ def _main_loop(form: Form, group: Matmuls, gpu: Gpu, busy: float) -> float:
     if any(operand.is_computed for operand in group.operands):  # the producer waits for each step's loads
         computed += max(steps(operand.summed) for operand in group.operands) * rates.MEMORY_LATENCY
     waiting = sum(map(steps, {operand.summed for operand in group.operands})) * ROUND_TRIP / form.slots
-    return rates.together(tensor, cache, own, computed, waiting) * (1 + SHALLOW * max(0, 4 - form.slots))
+    along_n = any(operand.role is Role.N and not operand.along_k for operand in group.operands)
+    slowdown = LONE_GROUP if along_n and form.groups == form.cluster == 1 else 1
+    return rates.together(tensor, cache, own, computed, waiting) * slowdown * (1 + SHALLOW * max(0, 4 - form.slots))
 
 
 def _epilogue(form: Form, group: Matmuls) -> float:
     """Its cost is in scalar instructions for each result."""
     stored = sum(output.buffer.dtype.size for output in group.outputs)
     narrow = sum(group.is_staged(out) and group.lanes(out.buffer, out.address) < 4 for out in group.outputs)
-    fetched = len(group.prefetchable) * form.prefetch
-    cost = 0.78 * group.epilogue_cost + 2.3 * stored + 10 * len(group.whole_inputs) + 9 * fetched + 12 * narrow
-    cost += 6 * len(group.reductions) + 1.7 * (form.passes - 1)
-    return 0.33 + form.rows * form.columns * cost / rates.LANE_RATE * (1.1 if form.ping_pong or form.groups == 1 else 1)
+    cost = 0.76 * group.epilogue_cost + 2.2 * stored + LOAD_COST[form.early] * len(group.whole_inputs) + 20 * narrow
+    cost += 6.4 * len(group.reductions) + 2.2 * (form.passes - 1)
+    return 0.49 + form.rows * form.columns * cost / rates.LANE_RATE * (1.1 if form.ping_pong or form.groups == 1 else 1)

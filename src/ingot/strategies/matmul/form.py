@@ -22,7 +22,7 @@ class Form:
     cluster: int = 1  # blocks, stacked along M, that share the N operand by multicast
     slots: int = 4
     passes: int = 1  # of the epilogue, each over so many of the tile's columns as are staged at once
-    prefetch: bool = True  # whole inputs of the epilogue into shared memory, and not only into the L2 cache
+    early: str = ""  # where the epilogue's whole inputs go while the tensor cores work: "shared", "cache" or nowhere
     turned: bool = False
     pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
     down: bool = True  # consecutive blocks take consecutive tiles along M, and not along N

@@ -27,10 +27,12 @@ def timed_forms(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Form]]:
     batches = chain_sums(Schedule(group.fusion, gpu), group)
     started = {access.func for batch in batches for access in batch[0].reads}
     layout = [[each for each in group.products if any(s.func is each.func for s in batch)] for batch in batches]
+    can_stage = bool(group.prefetchable) and len(batches) == 1
     for whole in _forms(group, gpu, live=len(group.products) - len(started)):
         for form in dict.fromkeys((whole, _split(whole, group, gpu) if len(batches) == 1 else whole)):
-            for prefetch in (False, True)[: 1 + bool(group.prefetchable and len(batches) == form.pieces == 1)]:
-                if (fitted := _fitted(replace(form, prefetch=prefetch), group, gpu, layout)) is not None:
+            places = [""] + ["cache"] * bool(group.whole_inputs) + ["shared"] * can_stage
+            for early in places if form.pieces == 1 else places[:1]:
+                if (fitted := _fitted(replace(form, early=early), group, gpu, layout)) is not None:
                     yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
 
 
@@ -81,7 +83,7 @@ def _fitted(form: Form, group: Matmuls, gpu: Gpu, batches: list[list[Product]]) 
     staged, fetched = (staged, fetched) if form.pieces == 1 else (0, 0)
     passes = [n for n in (1, 2, 3, 4) if n == 1 or form.columns % (64 * n) == 0]
     for least, number in product((4, 3, 2), passes):
-        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched * form.prefetch
+        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched * (form.early == "shared")
         if room // slot >= least:
             return replace(form, slots=min(room // slot, MOST_SLOTS), passes=number)
     return None

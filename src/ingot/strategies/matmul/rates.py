@@ -2,11 +2,11 @@
 
 TENSOR_RATE = 6.3e6  # 16-bit FLOPs that one processor sustains in a whole kernel
 LANE_RATE = 220e3  # scalar instructions of one processor
-CACHE_RATE = 74e3  # bytes from L2 to one processor, while all are busy
-LONE_CACHE_RATE = 143e3
-MEMORY_RATE = 2.85e6  # bytes, for the whole card
+CACHE_RATE = 78e3  # bytes from L2 to one processor, while all are busy
+LONE_CACHE_RATE = 166e3
+MEMORY_RATE = 2.95e6  # bytes, for the whole card
 MEMORY_LATENCY = 0.8
-LAUNCH = 2.4
+LAUNCH = 1.8
 
 
 def together(*times: float) -> float:

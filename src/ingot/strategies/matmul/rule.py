@@ -1,5 +1,6 @@
 """Chooses among the matmul strategies, and between our kernel and the library's, from estimates of their times."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 
 from ingot.ir.funcs import Reduce
@@ -18,7 +19,8 @@ from ingot.strategies.recipe import Recipe
 UNALIGNED_SHARE = 0.25  # of the library's own speed
 FOLLOWING_LAUNCH = 1.5  # a kernel of ours starts while its predecessor drains
 CACHED = 16e6  # bytes of a result that the next kernel finds in L2
-MOST_RECIPES = 8
+SHAPING = {"rows", "columns", "ping_pong", "cluster", "warps"}  # the knobs whose effect is hardest to foresee
+MOST_SHAPES = 8
 
 
 def recipes(fusion: Fusion, gpu: Gpu) -> list[Recipe]:
@@ -26,8 +28,16 @@ def recipes(fusion: Fusion, gpu: Gpu) -> list[Recipe]:
     if not _is_tiled(fusion):
         return tiny.recipes(Problem(fusion), gpu) if products(fusion.funcs) else []
     ranked = [recipe for _, recipe in _ranked(fusion, gpu)]
-    best_of_each = {recipe.strategy: recipe for recipe in reversed(ranked)}.values()
-    return list(dict.fromkeys([*ranked[: MOST_RECIPES - 1], *best_of_each]))
+    shapes = _best_of_each(ranked, lambda recipe: [knob for knob in recipe.knobs if knob[0] in SHAPING])
+    strategies = _best_of_each(ranked, lambda recipe: recipe.strategy)
+    return list(dict.fromkeys([*ranked[:3], *shapes[:MOST_SHAPES], *strategies]))
+
+
+def _best_of_each(ranked: list[Recipe], kind: Callable[[Recipe], object]) -> list[Recipe]:
+    best: dict[str, Recipe] = {}
+    for recipe in ranked:
+        best.setdefault(str(kind(recipe)), recipe)
+    return list(best.values())
 
 
 def _is_tiled(fusion: Fusion) -> bool:

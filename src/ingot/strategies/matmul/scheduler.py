@@ -39,7 +39,7 @@ def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
         return
     batches = chain_sums(s, group)
     lead = batches[0][0]
-    wanted = group.prefetchable if form.prefetch and len(batches) == 1 else []
+    wanted = group.prefetchable if form.early == "shared" and len(batches) == 1 else []
     fetches = [next(stage for stage in s.stages if stage.uses(load)).cache(load) for load in wanted]
     copies = [s.stage_of(output.func) for output in group.outputs if group.is_staged(output)]
     staged = [copy.cache_write() for copy in copies]
@@ -51,13 +51,14 @@ def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
     others = [*fetches, *copies, *second_launch, *(stage for batch in batches for stage in batch)]
     finishers = [stage for stage in s.stages if stage not in others]
     last = finish(finishers, tiling)
-    for load in (load for load in group.whole_inputs if load not in wanted and not load.loaded):
-        reader = next(stage for stage in finishers if stage.uses(load))
-        reader.prefetch(load.buffer.name, reader.loops.index(tiling.trip))
     for batch in batches:
         products = [each for each in group.products if s.stage_of(each.func) in batch]
         multiply(batch, products, group, form, tiling)
         nest(batch[-1], last, tiling.trip)
+    for load in group.whole_inputs if form.early == "cache" else ():
+        reader = next(stage for stage in finishers if stage.uses(load))
+        if reader.plain_loads(load.buffer.name):
+            reader.prefetch(load.buffer.name, lead, lead.loops.index(tiling.trip) + 1)
     for copy, held in zip(copies, staged, strict=True):
         (output,) = copy.outputs
         in_bulk = machine.is_hopper and group.is_mappable(output.buffer, output.address, group.n, group.m)

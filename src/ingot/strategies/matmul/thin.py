@@ -22,20 +22,22 @@ from ingot.schedule import Schedule, Stage
 from ingot.schedule.roles import Role
 from ingot.strategies.common import arrange, bind, merged, split
 from ingot.strategies.matmul.group import Matmuls, Operand
-from ingot.strategies.matmul.rates import LANE_RATE, LAUNCH, LONE_CACHE_RATE, MEMORY_LATENCY, MEMORY_RATE, together
+from ingot.strategies.matmul.rates import LANE_RATE, LAUNCH, MEMORY_LATENCY, MEMORY_RATE, together
 from ingot.strategies.matmul.tiling import Tiling, finish, nest, spread_over_lanes
 from ingot.strategies.problem import Problem, clamp, cost_of, count, power_of_two_above
 
 MOST_COLUMNS = 64
 MOST_UNROLLED = 16
 MOST_REGISTERS = 128
-UNEVEN = 0.7
+EARLY, LATE_LOAD = 0.25, 0.02  # the assembler delays most loads, so each further one of a trip waits longer
+FETCH_RATE = 120e3  # bytes, into one processor's registers
+MEMORY_SHARE = 0.8  # of the memory's rate, since a warp reads short pieces of eight rows
 SPARE_REGISTERS = 28  # that a thread needs for addresses and for the values that it is working on
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A block has `stack` tiles of `rows` by `columns`. In a trip, each lane of a tile's `warps` takes `runs` of K."""
+    """A block has a tile of `rows` by `columns`. In each trip, each lane of its `warps` takes `runs` of K."""
 
     rows: int
     columns: int
@@ -43,7 +45,6 @@ class Stream:
     runs: int
     run: int  # elements
     turned: bool = False
-    stack: int = 1  # the tiles of a block share its prelude
 
 
 def streamed(s: Schedule, _: Problem, **knobs: Any) -> None:
@@ -72,13 +73,11 @@ def streamed(s: Schedule, _: Problem, **knobs: Any) -> None:
 
 def tile_results(stage: Stage, group: Matmuls, form: Stream) -> Tiling:
     outer = {merged(stage, group.batch): "block.z"} if group.batch else {}
-    m_tiles, tile, m = split(stage, merged(stage, group.m), form.stack, form.rows)
+    m_tiles, m = split(stage, merged(stage, group.m), form.rows)
     n_tiles, n = split(stage, merged(stage, group.n), form.columns)
     row_tiles, rows = split(stage, m, 16)
     passes, columns = split(stage, n, form.columns)
-    return Tiling(
-        outer | {m_tiles: "block.y", n_tiles: "block.x", tile: "thread.w"}, {}, row_tiles, rows, passes, columns
-    )
+    return Tiling(outer | {m_tiles: "block.y", n_tiles: "block.x"}, {}, row_tiles, rows, passes, columns)
 
 
 def cut_sum(stage: Stage, summed: tuple[Var, ...], form: Stream) -> list[Var]:
@@ -124,9 +123,9 @@ def go_over_rows(stage: Stage, group: Matmuls, form: Stream) -> None:
     loops = outer | {n_tiles: "block.x", y: "thread.y", passes: "unroll", eights: "unroll"}
     if summed := tuple(axis for axis in stage.roots if axis not in group.results):
         lanes = ALIGNED // group.dtype.size
-        steps = min(MOST_UNROLLED, math.ceil(count(summed) / (form.stack * form.warps * 4 * lanes)))
-        trip, step, tile, warp, x, lane = split(stage, merged(stage, summed), steps, form.stack, form.warps, 4, lanes)
-        loops |= {tile: "thread.w", warp: "thread.z", x: "thread.x", trip: "serial", step: "unroll", lane: "vector"}
+        steps = min(MOST_UNROLLED, math.ceil(count(summed) / (form.warps * 4 * lanes)))
+        trip, step, warp, x, lane = split(stage, merged(stage, summed), steps, form.warps, 4, lanes)
+        loops |= {warp: "thread.z", x: "thread.x", trip: "serial", step: "unroll", lane: "vector"}
     bind(stage, loops)
 
 
@@ -144,43 +143,33 @@ def timed_streams(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Stream]]:
     for rows, warps, runs, run in product(
         (16, 32, 64), (4, 8, 16), (1, 2, 4), sorted({longest, max(shortest, longest // 2), shortest})
     ):
-        filling = math.ceil(count(group.m) / (rows * gpu.processors))  # with these, a processor has one block
-        for stack in {1, filling, math.ceil(filling / 2)} if group.prelude else (1,):
-            form, threads = Stream(rows, columns, warps, runs, run, group.turned, stack), stack * warps * WARP
-            fits = _registers(form, group, size) <= min(MOST_REGISTERS, REGISTER_FILE / threads)
-            is_least = (rows, warps, runs, run, stack) == (16, 4, 1, shortest, 1)
-            if (fits and threads <= gpu.max_threads and warps * runs * 4 * run < 2 * depth) or is_least:
-                yield _time(form, group, gpu, size), form
+        form = Stream(rows, columns, warps, runs, run, group.turned)
+        fits = _registers(form, group, size) <= min(MOST_REGISTERS, REGISTER_FILE / (warps * WARP))
+        if (fits and warps * runs * 4 * run < 2 * depth) or (rows, warps, runs, run) == (16, 4, 1, shortest):
+            yield _time(form, group, gpu, size), form
 
 
-def _registers(form: Stream, group: Matmuls, size: float) -> float:
-    in_flight = sum(form.rows * size if o.role is Role.M else form.columns * group.dtype.size for o in group.operands)
-    return (
-        SPARE_REGISTERS + in_flight * form.runs * form.run / 32 + len(group.products) * form.rows * form.columns / WARP
-    )
+def _registers(form: Stream, group: Matmuls, size: float, early: float = 1) -> float:
+    """If a share `early` of a trip's loads is issued before any is used."""
+    loaded = sum(form.rows * size if o.role is Role.M else form.columns * group.dtype.size for o in group.operands)
+    sums = len(group.products) * form.rows * form.columns
+    return SPARE_REGISTERS + (early * loaded * form.runs * form.run + sums) / WARP
 
 
 def _time(form: Stream, group: Matmuls, gpu: Gpu, size: float) -> float:
-    blocks, warps = count(group.batch) * math.ceil(count(group.m) / (form.rows * form.stack)), form.warps * form.stack
-    turns = math.ceil(blocks / gpu.processors)
-    resident = clamp(int(REGISTER_FILE / (_registers(form, group, size) * warps * WARP)), 1, 64 // warps)
+    turns = math.ceil(count(group.batch) * math.ceil(count(group.m) / form.rows) / gpu.processors)
+    resident = clamp(
+        int(REGISTER_FILE / (_registers(form, group, size, EARLY) * form.warps * WARP)), 1, 64 // form.warps
+    )
     stretch = form.warps * form.runs * 4 * form.run
     trips = {operand.summed: math.ceil(count(operand.summed) / stretch) for operand in group.operands}
-    results = len(group.products) * form.rows * form.columns * form.warps
-    work, fetched = results * (2.0 * form.warps + group.epilogue_cost), 0.0
+    alone = loads = 0.0
     for operand in group.operands:
         elements = (form.rows if operand.role is Role.M else form.columns) * trips[operand.summed] * stretch
-        work += elements * cost_of(walk([operand.value])) / 2
-        fetched += elements * operand.bytes / count(operand.value.leaves)
+        alone += elements * cost_of(walk([operand.value])) / 2 / LANE_RATE
+        alone += elements * operand.bytes / count(operand.value.leaves) / FETCH_RATE
+        loads += form.runs * form.rows / 8 * max(1, form.run * size / ALIGNED) * (operand.role is Role.M)
     # A warp loads, waits and computes in turn, so only the other warps of its processor can hide its wait.
-    alone = form.stack * (work / LANE_RATE + fetched / LONE_CACHE_RATE)
-    waiting = (sum(trips.values()) + 1) * MEMORY_LATENCY
+    waiting = sum(trips.values()) * (MEMORY_LATENCY + LATE_LOAD * loads**2) + MEMORY_LATENCY
     busy = math.hypot(turns * alone, max(1, turns / resident) * (waiting + alone))
-    # Processors with fewer blocks finish early, and the rest cannot keep the memory busy.
-    memory = group.traffic / MEMORY_RATE * (1 + UNEVEN * (1 - blocks / (turns * gpu.processors)))
-    row = form.columns * count(group.operands[0].summed)
-    prelude = sum(
-        row * (group.dtype.size / LONE_CACHE_RATE + cost_of(walk(f.bodies)) / LANE_RATE) for f in group.prelude
-    )
-    loads = row * group.dtype.size / ALIGNED / (warps * WARP) * bool(group.prelude)  # by each thread
-    return LAUNCH + turns * prelude + math.ceil(loads / 8) * MEMORY_LATENCY + together(busy, memory)
+    return LAUNCH + together(busy, group.traffic / (MEMORY_SHARE * MEMORY_RATE))

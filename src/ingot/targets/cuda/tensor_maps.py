@@ -10,7 +10,7 @@ from ingot.ir.loops import Kernel
 
 BYTES, ALIGNMENT = 128, 64
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType by size: a copy only moves bits
-_TF32, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 11, 0, 3, 2, 0
+_TF32, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS = 11, 0, 3, 3, 0
 
 
 class Encoder:
@@ -53,5 +53,5 @@ class Encoder:
             words(*tensor.box),
             words(*[1] * len(tensor.box)),
         )
-        self._layout = (*shape, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS)
+        self._layout = (*shape, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS)
         self._offset, self._sizes = evaluate(tensor.offset, values) * size, sizes
