@@ -260,3 +260,11 @@ def test_missing_and_rival_files_are_errors(tmp_path):
     s.save(tmp_path / "b.json")
     with pytest.raises(Exception, match=r"a\.json and .*b\.json both schedule ingot_add_sum"):
         ingot.explain(row_sum, ramp(6, 40), options={"schedules": tmp_path})
+
+
+def test_a_value_keeps_its_name_where_a_dynamic_size_turns_out_to_be_fixed():
+    x, at = torch.randn(12, 4), torch.tensor([3, 0, 2])
+    s = ingot.Schedule(lambda x, at: x.index_select(1, at), x, at, target="sm_90a", dynamic={(0, 1): 4})
+    gathered = next(line.split()[0] for line in s.definition.splitlines() if "= in0[" in line)
+    s.stages[0].cache(gathered)
+    assert torch.equal(s.compile()(x, at), x[:, at])

@@ -4,6 +4,7 @@ Its Funcs read each other with `Read`, and everything outside with `Load` at a f
 that are the same `Var` are the same axis. Twelve identical layers give twelve fusions with one `text`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,6 +33,7 @@ class Fusion:
     funcs: tuple[Func, ...]  # producers first
     outputs: tuple[Output, ...]
     batch: int = 1  # how many sets of arguments it would like one launch to take: a power of two
+    counterpart: Callable[[Value], Value] | None = None  # what a value of the fusion that this specialises has become
 
     @cached_property
     def values(self) -> list[Value]:

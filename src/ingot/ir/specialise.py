@@ -46,4 +46,10 @@ def rebuilt(
         else:
             funcs[func] = Map(name=func.name, axes=own, body=bodies[0])
     outputs = [Output(funcs[o.func], o.part, buffers[o.buffer], o.address.substitute(leaves)) for o in fusion.outputs]
-    return replace(fusion, parameters=tuple(buffers.values()), funcs=tuple(funcs.values()), outputs=tuple(outputs))
+    return replace(
+        fusion,
+        parameters=tuple(buffers.values()),
+        funcs=tuple(funcs.values()),
+        outputs=tuple(outputs),
+        counterpart=lambda value: rewrite([value], relink, leaves)[0],
+    )

@@ -23,8 +23,9 @@ from ingot.schedule.steps import StageName, Step, step
 class Schedule:
     """Starts as one plain loop nest for each Func, on one thread."""
 
-    def __init__(self, fusion: Fusion, machine: Machine) -> None:
-        self.fusion = fusion
+    def __init__(self, fusion: Fusion, machine: Machine, named_as_in: Fusion | None = None) -> None:
+        """Values may go by their names in the fusion that this one specialises, where fewer of them are folded."""
+        self.fusion, self._named_as_in = fusion, named_as_in
         self.machine = machine
         self.steps: list[Step] = []
         self.stages = [Stage(self, func) for func in fusion.funcs]  # producers first
@@ -124,6 +125,10 @@ class Schedule:
         return {axis: role for product in products(self.fusion.funcs) for axis, role in product.roles.items()}
 
     def _original(self, value: Value | str) -> Value:
+        if self._named_as_in and self.fusion.counterpart and isinstance(value, str):
+            named = {name: candidate for candidate, name in self._named_as_in.value_names.items()}
+            if value in named:
+                return self.fusion.counterpart(named[value])
         for candidate, name in self.fusion.value_names.items():
             if candidate is value or name == value:
                 return candidate

@@ -125,7 +125,7 @@ class Schedule:
         def compile_variant(target: Target, fusion: Fusion) -> Future[Compiled]:
             if self._planned and (target.machine, definition(fusion)) != (machine, definition(own)):
                 return compile_fusion(self._options, target, fusion)
-            variant = schedule.Schedule(fusion, machine)
+            variant = schedule.Schedule(fusion, machine, named_as_in=None if self._planned else own)
             variant.replay(steps)
             built.append(prepare(variant, target)())
             done: Future[Compiled] = Future()
