@@ -12,6 +12,9 @@ usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
   scoreboard [NAME ...]   time workloads or groups, and hold them against their targets
   models [NAME ...]       time whole models
   compile-time [NAME ...] cold and warm compile times of workloads, groups or models
+  shapes [NAME ...]       our choice of matmul against the library, on transformer layers
+  sizes                   a matmul at every size from 1481 to 1544, with a plot
+  autotune-time [NAME ...] how long max-autotune takes, cold and in a second process
 
 RESULTS   the folder for the log and the figures (build/results)
 AGAINST   the contenders to time (eager ingot)
@@ -25,8 +28,8 @@ python=${PYTHON:-python3}
 jobs=${JOBS:-$((($(nproc) + 3) / 4))}
 read -ra against <<<"${AGAINST:-eager ingot}"
 
-is_stage() { [[ $1 =~ ^(install|tests|regressions)$ ]] || takes_names "$1"; }
-takes_names() { [[ $1 =~ ^(scoreboard|models|compile-time)$ ]]; }
+is_stage() { [[ $1 =~ ^(install|tests|regressions|sizes)$ ]] || takes_names "$1"; }
+takes_names() { [[ $1 =~ ^(scoreboard|models|compile-time|shapes|autotune-time)$ ]]; }
 
 # Runs benchmarks/$1.py on the names that follow, into a fresh $1.jsonl.
 benchmark() {
@@ -45,6 +48,9 @@ run_stage() {
     regressions) "$python" tests/cases/check.py tests/cases/regressions.py --backend ingot --device cuda ;;
     scoreboard) benchmark scoreboard "$@" && "$python" benchmarks/judge.py "$results/scoreboard.jsonl" "$@" ;;
     models) benchmark models "$@" ;;
+    shapes) flags=(--jobs "$jobs") && benchmark matmul_shapes "$@" ;;
+    sizes) flags=(--jobs "$jobs" --plot "$results/size_sweep.svg") && benchmark size_sweep ;;
+    autotune-time) flags=() && benchmark autotune_time "$@" ;;
     compile-time)
       flags=(--jobs "$jobs" --against)
       for contender in "${against[@]}"; do [[ $contender == eager ]] || flags+=("$contender"); done
@@ -70,7 +76,7 @@ run_all() {
   ((${#failed[@]} == 0))
 }
 
-(($#)) || set -- install tests regressions scoreboard models compile-time
+(($#)) || set -- install tests regressions scoreboard models compile-time shapes sizes autotune-time
 stage=
 for word; do
   if [[ $word == -h || $word == --help ]]; then

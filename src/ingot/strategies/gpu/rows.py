@@ -40,7 +40,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
     # Few rows want more threads each; many want more work for each thread, and so fewer exchanges.
     busy = power_of_two_above(gpu.processors * gpu.max_threads / 2 / rows)
-    per_row = power_of_two_above(max(min(vectors, 64 // lanes, 8), vectors * lanes / ELEMENTS_PER_THREAD))
+    most = ELEMENTS_PER_THREAD if revisits or lanes != 4 else ELEMENTS_PER_THREAD // 2  # four vectors, if read once
+    per_row = power_of_two_above(max(min(vectors, 64 // lanes, 8), vectors * lanes / most))
     per_row = min(max(per_row, min(busy, power_of_two_above(vectors))), gpu.max_threads)
     choices = [per_row] + [n for n in (per_row // 2, per_row * 2, per_row * 4) if 1 <= n <= gpu.max_threads]
 

@@ -17,7 +17,8 @@ NEIGHBOURS_SHARE, CLUSTER_SHARE = 0.42, 0.52  # of an operand's traffic, if adja
 ROUND_TRIP = 1.14  # of a slot, from its release until it is full again
 SHALLOW = 0.05  # for each slot short of four
 EXPOSED = 0.55  # of a ping-pong epilogue, since the other warp group's products slow down under it
-LOAD_COST = {"": 16, "shared": 16, "cache": 18}  # of an input of the epilogue
+LOAD_COST = {"": 16, "shared": 16, "cache": 6}  # of an input of the epilogue
+PREFETCH_STEP = 0.035  # what asking the cache for one adds to each step along K
 LONE_GROUP = 1.15  # one warp group is slower than two on an operand that is contiguous along N
 CLUSTER_LAUNCH, SECOND_LAUNCH = 1.0, 0.85
 PARTIALS_RATE = 1.0e6  # bytes that are written, and then read
@@ -63,7 +64,9 @@ def _main_loop(form: Form, group: Matmuls, gpu: Gpu, busy: float) -> float:
     waiting = sum(map(steps, {operand.summed for operand in group.operands})) * ROUND_TRIP / form.slots
     along_n = any(operand.role is Role.N and not operand.along_k for operand in group.operands)
     slowdown = LONE_GROUP if along_n and form.groups == form.cluster == 1 else 1
-    return rates.together(tensor, cache, own, computed, waiting) * slowdown * (1 + SHALLOW * max(0, 4 - form.slots))
+    slowdown *= 1 + SHALLOW * max(0, 4 - form.slots)
+    asking = (form.early == "cache") * PREFETCH_STEP * steps(group.products[0].func.reduced)
+    return rates.together(tensor, cache, own, computed, waiting) * slowdown + asking
 
 
 def _epilogue(form: Form, group: Matmuls) -> float:

@@ -30,7 +30,9 @@ def timed_forms(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Form]]:
     can_stage = bool(group.prefetchable) and len(batches) == 1
     for whole in _forms(group, gpu, live=len(group.products) - len(started)):
         for form in dict.fromkeys((whole, _split(whole, group, gpu) if len(batches) == 1 else whole)):
-            places = [""] + ["cache"] * bool(group.whole_inputs) + ["shared"] * can_stage
+            # Asking the cache pays only where an epilogue would otherwise hold up the block's next tile.
+            can_ask = bool(group.whole_inputs) and not form.ping_pong and form.tiles(group) > gpu.processors
+            places = [""] + ["cache"] * can_ask + ["shared"] * can_stage
             for early in places if form.pieces == 1 else places[:1]:
                 if (fitted := _fitted(replace(form, early=early), group, gpu, layout)) is not None:
                     yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
