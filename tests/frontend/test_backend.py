@@ -1,5 +1,7 @@
 """The backend's side of its contract with PyTorch, through the whole compiler."""
 
+import sys
+
 import pytest
 import torch
 
@@ -73,3 +75,23 @@ def test_a_custom_op_sees_the_traced_strides_and_may_mutate(place):
 def test_views_of_an_input_whose_size_is_at_most_one(place):
     x = torch.randn(5, 5, 5, device=place.device)
     torch.testing.assert_close(place.compile(lambda x: x.chunk(5, 1), dynamic=True)(x), x.chunk(5, 1))
+
+
+def test_only_a_plain_call_skips_the_wrappers_of_aot_autograd():
+    def is_wrapped(f, *args):
+        seen, compiled = set(), torch.compile(f, backend="ingot")
+        compiled(*args)
+        sys.setprofile(lambda frame, *_: seen.add(frame.f_code.co_name))
+        try:
+            compiled(*args)
+        finally:
+            sys.setprofile(None)
+        return "runtime_wrapper" in seen
+
+    x = torch.ones(4, 4)
+    assert not is_wrapped(lambda x: x + 1, x)
+    assert is_wrapped(lambda x: x.add_(1), x)  # its version counter must move
+    assert is_wrapped(lambda x: (x + 1, x[0]), x)
+    assert is_wrapped(lambda x: x.sort().indices, x.clone().requires_grad_())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert is_wrapped(lambda x: x @ x, x)

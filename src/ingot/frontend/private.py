@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 Compiler = Callable[..., Any]
@@ -51,14 +52,57 @@ def trace_autograd(
         note_split(*halves, num_fwd_outputs)
         return halves
 
-    return aot_autograd(
-        inference_compiler=inference,
+    bare: list[Callable[[list[Any]], Any]] = []
+
+    def compile_inference(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        run = inference(module, inputs)
+        bare.extend([run] * (is_plain and len(inputs) == len(example_inputs) and _wrappers_are_idle()))
+        return run
+
+    is_plain = _is_plain_call(gm, example_inputs)
+    wrapped = aot_autograd(
+        inference_compiler=compile_inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )(gm, example_inputs)
+    if not bare:
+        return wrapped
+    (run,) = bare
+    return lambda *arguments: run([*arguments])  # AOTAutograd's wrappers would take longer than a launch
+
+
+def _is_plain_call(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd passes on these inputs as they are, in the caller's modes. Dynamo guards all of this."""
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    return (
+        type(gm).__name__ != "GmWrapper"
+        and not any(isinstance(each, list | tuple | dict) for each in inputs)
+        and not any(True for _ in chain(gm.parameters(), gm.buffers()))
+        and not torch._C._is_any_autocast_enabled()
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not any(map(is_traceable_wrapper_subclass, tensors))
+    )
+
+
+def _wrappers_are_idle() -> bool:
+    """Whether the graph being compiled leaves AOTAutograd no mutation, alias, effect or dynamic size to see to."""
+    context = TracingContext.try_get()
+    if context is None or (facts := context.fw_metadata) is None:
+        return False
+    return (
+        not any(
+            each.mutates_data or each.mutates_metadata or each.mutates_storage_metadata for each in facts.input_info
+        )
+        and not any(each.mutation_inductor_storage_resize for each in facts.input_info)
+        and all(each.output_type.name == "non_alias" and not each.dynamic_dims for each in facts.output_info)
+        and all(type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta)
+        and not facts.tokens
+        and facts.grad_enabled_mutation is None
+        and not torch._functorch.config.functionalize_rng_ops
+    )
 
 
 def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
