@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
+from ingot.ir.funcs import Func, Input
 from ingot.ir.fusion import Fusion
-from ingot.ir.graph import Graph
+from ingot.ir.graph import Argument, Graph
+from ingot.ir.machine import Machine
 from ingot.ir.plan import Plan
 from ingot.lower import lower
 from ingot.options import Options
@@ -17,6 +19,7 @@ from ingot.plan.nesting import nest_tensors
 from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.devices import target_for
+from ingot.runtime.plans import cached_plan
 from ingot.runtime.program import Program
 from ingot.schedule import Schedule, saved
 from ingot.strategies import automatic
@@ -24,7 +27,11 @@ from ingot.targets.target import Target
 
 
 def compile_graph(graph: Graph, options: Options) -> Program:
-    return compile_plan(graph, plan_graph(graph, options), options, partial(compile_fusion, options))
+    made = (node for node in graph.nodes if not (isinstance(node, Input) and isinstance(node.handle, Argument)))
+    devices = sorted({node.device for node in made if isinstance(node, Func)})
+    settings = repr((options, [machine_for(device, options) for device in devices]))
+    plan = cached_plan(graph, settings, DiskCache.for_options(options), partial(plan_graph, graph, options))
+    return compile_plan(graph, plan, options, partial(compile_fusion, options))
 
 
 def compile_plan(
@@ -32,7 +39,7 @@ def compile_plan(
 ) -> Program:
     if graph.handover is not None:
         graph.handover.padded = plan.padded
-    plan = nest_tensors(batch_launches(plan, lambda device: target_for(device, options.target).machine))
+    plan = nest_tensors(batch_launches(plan, partial(machine_for, options=options)))
     program = Program(plan, partial(target_for, name=options.target), compile)
     if options.cuda_graphs:
         program.use_cuda_graphs()
@@ -40,7 +47,11 @@ def compile_plan(
 
 
 def plan_graph(graph: Graph, options: Options, ways: Mapping[str, Way] | None = None) -> Plan:
-    return make_plan(graph, lambda device: target_for(device, options.target).machine, Ways(options, ways or {}))
+    return make_plan(graph, partial(machine_for, options=options), Ways(options, ways or {}))
+
+
+def machine_for(device: str, options: Options) -> Machine:
+    return target_for(device, options.target).machine
 
 
 def compile_fusion(

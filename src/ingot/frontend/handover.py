@@ -1,8 +1,8 @@
 """Ties a forward graph to its backward, so that they can agree on the strides of what one saves for the other."""
 
-from functools import cache
+from functools import cache, partial
 
-from torch import fx
+from torch import Tensor, fx
 
 from ingot.frontend.translate import translate
 from ingot.ir.graph import Graph, Handover
@@ -28,7 +28,14 @@ class Pairing:
             position = {node.name: at for at, node in enumerate(placeholders) if node.name not in self._visible}
             saved = {at: position[name] for at, name in enumerate(_output_names(module)) if name in position}
             examples = [node.meta.get("val") for node in placeholders]
-            graph.handover = self._handover = Handover(saved, cache(lambda: translate(backward, examples)))
+            text = partial(_text, backward)
+            graph.handover = self._handover = Handover(saved, cache(lambda: translate(backward, examples)), text)
+
+
+def _text(module: fx.GraphModule) -> str:
+    values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    layouts = [(v.shape, v.stride(), v.dtype, v.device) if isinstance(v, Tensor) else v for v in values]
+    return f"{layouts}\n{module.code}"
 
 
 def _output_names(module: fx.GraphModule) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ingot.collection import collection_paused
 from ingot.frontend import private
 from ingot.frontend.attention import simplify_attention
 from ingot.frontend.decompositions import decompositions
@@ -37,7 +38,7 @@ def trace(
     def compile_phase(phase: str, module: GraphModule, inputs: Sequence[Any]) -> Runner:
         private.keep_saved_tensors()
         overwritten = write_in_place(module)
-        with private.real_tensors():
+        with private.real_tensors(), collection_paused():
             graph = translate(module, inputs)
             graph.overwritten = overwritten
             pairing.link(phase, module, graph)
@@ -46,4 +47,5 @@ def trace(
     compilers = (partial(compile_phase, phase) for phase in ("inference", "forward", "backward"))
     simplify_attention(gm, eager_random)
     table = decompositions() | ({} if eager_random else {torch.ops.aten.native_dropout.default: native_dropout})
-    return private.trace_autograd(gm, example_inputs, table, recompute_beside_sources, pairing.split, *compilers)
+    with collection_paused():  # tracing makes many objects and frees few, so each collection is a vain pass over all
+        return private.trace_autograd(gm, example_inputs, table, recompute_beside_sources, pairing.split, *compilers)

@@ -70,6 +70,7 @@ class Handover:
 
     positions: dict[int, int]  # for each output that is only saved, which of the backward's arguments it becomes
     backward: Callable[[], Graph]  # translated on demand, to see how it uses them
+    text: Callable[[], str]  # tells one backward from another
     padded: frozenset[int] = frozenset()  # the arguments that the forward's plan pads, once there is one
 
 

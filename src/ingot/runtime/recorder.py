@@ -1,14 +1,13 @@
 """Captures CUDA graphs, through PyTorch so that its allocator and its random generator take part."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from threading import Lock
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
+from ingot.collection import collection_paused
 from ingot.runtime import host
 
 _recorders: "WeakValueDictionary[tuple[int, int], CudaRecorder]" = WeakValueDictionary()
@@ -37,7 +36,7 @@ class CudaRecorder:
     def record(self, work: Callable[[], list[Any]]) -> tuple[Callable[[], None], list[Any]]:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.current_stream().synchronize()
-        with torch.cuda.stream(self._aside), _no_collection():
+        with torch.cuda.stream(self._aside), collection_paused():  # destroying another graph would spoil the capture
             with torch.inference_mode(False):  # it makes the generator's state, which every later replay updates
                 graph.capture_begin(pool=self._first.pool() if self._first else None, capture_error_mode="thread_local")
             try:
@@ -47,15 +46,3 @@ class CudaRecorder:
         self._aside.synchronize()
         self._first = self._first or graph
         return graph.replay, results
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying another graph in the middle of a capture would spoil it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
