@@ -74,6 +74,20 @@ def test_a_split_sum_is_added_up_by_a_second_launch(
     assert sum(stage.memory.value == "global" for stage in schedule.stages) == case.matmuls
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(24, 72, 384), (3, 5, 8192)], ids=["tiled", "tiny"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_split_sum_shares_its_kernel_with_a_result_that_does_not_need_it(steering, m, n, k, in_place):
+    def f(a, b, c):
+        keep = c > 0
+        return (a @ b) * keep + c, c.mul_(2) if in_place else keep
+
+    steering.strategy, steering.knobs = (None, {}) if m * n <= 32 else (steering.strategy, SPLITS["one_group"])
+    a, b, c = (torch.randint(-1, 2, shape).half() for shape in ((m, k), (k, n), (m, n)))
+    torch.testing.assert_close(run(f, (a, b, c.clone()), "sm_90a"), f(a, b, c), rtol=0, atol=0)
+    (schedule,) = steering.schedules
+    assert any(stage.memory.value == "global" for stage in schedule.stages)
+
+
 def test_few_tiles_and_a_long_sum_are_split_by_rule(steering):
     steering.strategy = None
     a, b = (torch.zeros(1 << 13, 128, dtype=torch.bfloat16) for _ in range(2))

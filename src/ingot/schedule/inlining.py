@@ -53,11 +53,14 @@ def launch_numbers(schedule: Schedule) -> dict[Stage, int]:
     """Which launch computes each stage: the earliest that can.
 
     A stage in global memory is complete only when its launch has ended, and any other lasts only until then.
+    A stage that nothing reads waits for the launch of its host.
     """
     reads = [(producer, stage) for stage in schedule.stages for producer in schedule.producers(stage)]
     gaps = [(producer, reader, int(producer.memory is Memory.GLOBAL)) for producer, reader in reads]
     gaps += [(reader, producer, 0) for producer, reader in reads if producer.memory is not Memory.GLOBAL]
     gaps += [(loader, stage, 0) for stage in schedule.stages for loader in schedule.stages if stage.overwrites(loader)]
+    was_read = {producer for producer, _ in reads}
+    gaps += [(stage.host[0], stage, 0) for stage in schedule.stages if stage.host and stage not in was_read]
     launch = _earliest(schedule.stages, gaps)
     if launch is None:
         # Without the demand to last, there is an order. It shows which stage would have to outlive its launch.

@@ -135,3 +135,6 @@ def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], p
     steps = {fixed(total, step): "unroll"} if count([step]) <= 32 else {step: "serial"}
     bind(total, {block: "block.x", x: "thread.x"} | steps | {y: "thread.y"})
     s.transform_like(total, stages)
+    for stage in stages:
+        if stage.outputs and not s.producers(stage):  # such as a dropout mask, which would run in the first launch
+            stage.compute_with(total, total.loops.index(x))
