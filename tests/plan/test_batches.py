@@ -7,6 +7,12 @@ import pytest
 import torch
 
 import ingot
+from ingot.frontend.trace import trace
+from ingot.ir.machine import GPUS
+from ingot.ir.memory import Memory
+from ingot.ir.plan import Launch
+from ingot.plan import make_plan
+from ingot.plan.nesting import nest_tensors
 
 SIZES = [1, 5, 64, 2048, 2051, 9000, 70000]
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -103,3 +109,32 @@ def test_a_piece_that_is_also_returned_keeps_its_own_memory():
     whole, piece = torch.compile(f, backend="ingot")(xs)
     piece += 1
     torch.testing.assert_close(whole, torch.stack(xs).sin())
+
+
+@pytest.mark.parametrize("viewed", [False, True])
+def test_a_later_call_leaves_a_large_concatenation_alone(viewed):
+    def join(xs):
+        whole = torch.cat([x * 2 for x in xs])
+        return whole[1:] if viewed else whole
+
+    compiled, xs = torch.compile(join, backend="ingot"), tensors(sizes=[512] * 65)
+    first = compiled(xs)
+    compiled([x + 1 for x in xs])
+    assert torch.equal(first, join(xs))
+
+
+def test_a_piece_that_a_gpu_kernel_takes_by_value_keeps_its_own_memory():
+    def f(x, steps):
+        pieces = [step * 2 for step in steps]
+        return torch.stack(pieces), x * pieces[3]
+
+    def build(traced):
+        plans.append(nest_tensors(make_plan(traced.graph, lambda _: GPUS["sm_90a"])))
+        return lambda _: [None, None]
+
+    plans = []
+    with torch._subclasses.FakeTensorMode():
+        args = torch.empty(8, device="cuda"), [torch.ones(()) for _ in range(65)]
+        torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build))(*args)
+    bound = [each for step in plans[0].steps if isinstance(step, Launch) for each in step.bound]
+    assert [held.shape for buffer, held, _ in bound if buffer.memory is Memory.ARGUMENT] == [()]

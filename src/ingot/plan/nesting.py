@@ -12,7 +12,7 @@ from typing import Any
 from ingot.index import ONE, Shape, as_expr, row_major, span, total
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Bind, Call, Handle, map_operands, operands_in
-from ingot.ir.memory import ALIGNED
+from ingot.ir.memory import ALIGNED, Memory
 from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor
 from ingot.ir.specialise import specialise
 
@@ -29,11 +29,17 @@ def nest_tensors(plan: Plan) -> Plan:
     calls = [step for step in plan.steps if isinstance(step, Call)]
     shown = Counter(operands_in([plan.outputs, *((call.args, call.kwargs) for call in calls)], Handle))
     shown.update(step.base for step in plan.steps if isinstance(step, Strided))
+    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    shown.update(held for launch in launches for b, held, _ in launch.bound if b.memory is Memory.ARGUMENT)
+    checks = {step.source: step for step in plan.steps if isinstance(step, Conformed)}
     places: dict[Handle, _Place] = {}
     joined: dict[Handle, Handle] = {}
     for call in calls:
-        if (whole := _concatenation(call)) is not None and all(shown[piece] == 1 for piece in call.args[0]):
-            joined[call] = whole
+        if (whole := _concatenation(call)) is None or any(shown[piece] > 1 for piece in call.args[0]):
+            continue
+        # The whole stands for the checked result too, so that the runtime can see where its memory goes.
+        if (check := checks.get(call)) is None or check.strides == whole.strides:
+            joined |= dict.fromkeys((call, check or call), whole)
             places |= _side_by_side(whole, {piece: _bytes(piece) for piece in call.args[0]})
     fresh: list[Tensor] = []
     for step in plan.steps:
