@@ -91,7 +91,7 @@ class Precedents:
 
     def _kind(self, func: Func) -> _Form:
         if func not in self._kinds:
-            folds = (func.reduced, func.combiner) if isinstance(func, Reduce) else ()
+            folds = (func.reduced, func.combiner, func.takes_norm) if isinstance(func, Reduce) else ()
             self._kinds[func] = _Form((type(func), func.axes, func.layout, func.dtypes, func.device, *folds))
         return self._kinds[func]
 
