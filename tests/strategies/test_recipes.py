@@ -121,9 +121,17 @@ def norm_from_small_ops(x, w, b):
     return (centred * variance.rsqrt()).flatten(1, 2) * w[:, None, None] + b[:, None, None], variance
 
 
+def norm_by_mean_distance(x, w, b):
+    """Its second reduction needs a value that the result needs too."""
+    groups = x.unflatten(1, (8, -1))
+    centred = groups - groups.mean((2, 3, 4), keepdim=True)
+    return (centred / centred.abs().mean((2, 3, 4), keepdim=True)).flatten(1, 2) * w[:, None, None] + b[:, None, None]
+
+
 @pytest.mark.parametrize(
     ("f", "shape"),
     [
+        (norm_by_mean_distance, (9, 80, 19, 21)),
         (lambda x, w, b: F.silu(F.group_norm(x, 8, w, b)), (9, 80, 19, 21)),
         (lambda x, w, b: F.group_norm(x.contiguous(), 8, w, b).relu(), (9, 80, 19, 21)),
         pytest.param(norm_from_small_ops, (5, 48, 33, 35), marks=pytest.mark.slow),

@@ -38,15 +38,23 @@ def deepest_nesting(schedule: Schedule, stages: list[Stage]) -> Iterator[tuple[S
         place = {stage: at for at, stage in enumerate(line)}
         depths = [_common_loops(stage, host) for stage, host in pairwise(line)]
         for reader in line:
-            for access in reader.reads:
-                producer = schedule.stage_of(access.func)
+            for producer, limit in _limits(schedule, reader, line):
                 between = range(place.get(producer, len(line)), place[reader])
-                limit = _shareable_loops(producer, access)
                 if between and min(depths[at] for at in between) > limit:
                     # Cut where the phase changes, so that the stages of one phase stay together.
                     cut = next((at for at in between if phase[line[at]] != phase[line[at + 1]]), between[0])
                     depths[cut] = limit
         yield from ((line[at], line[at + 1], depth) for at, depth in enumerate(depths) if depth)
+
+
+def _limits(schedule: Schedule, reader: Stage, line: list[Stage]) -> Iterator[tuple[Stage, int]]:
+    """The stages that a reader waits for, and how many loops it may share with each."""
+    for access in reader.reads:
+        producer = schedule.stage_of(access.func)
+        yield producer, _shareable_loops(producer, access)
+        if producer not in line and producer.host is None:  # it runs outside all their loops
+            sources = schedule.ancestors(producer)
+            yield from ((stage, 0) for stage in line if stage in sources)
 
 
 def launch_numbers(schedule: Schedule) -> dict[Stage, int]:
