@@ -88,6 +88,15 @@ def test_a_split_sum_shares_its_kernel_with_a_result_that_does_not_need_it(steer
     assert any(stage.memory.value == "global" for stage in schedule.stages)
 
 
+def test_the_sum_of_a_repeated_row_stays_out_of_its_product():
+    def f(row, w):
+        x = row.repeat_interleave(2, 0)
+        return ((x @ w.flip(-1).T) * x.sum(-1, keepdim=True)).abs().amax(-1)
+
+    row, w = (torch.randint(-1, 2, (rows, 8192)).half() for rows in (1, 3))
+    torch.testing.assert_close(run(f, (row, w), "sm_90a"), f(row, w), rtol=0, atol=0)
+
+
 def test_few_tiles_and_a_long_sum_are_split_by_rule(steering):
     steering.strategy = None
     a, b = (torch.zeros(1 << 13, 128, dtype=torch.bfloat16) for _ in range(2))

@@ -138,6 +138,8 @@ def _is_thin_norm(
         and any(member.definition.reduces for member in prelude)
         and any(access.func in funcs for member in products for access in member.reads)
         and all(member.axes in (rows, rows | summed) and member.destination is None for member in prelude)
+        # An axis that a member only broadcasts along would vanish from the operand once that member is inlined.
+        and all(any(axis in a.address.leaves for a in member.reads) for member in prelude for axis in member.axes)
         and all(member.kept == rows for member in prelude if member.definition.reduces)
         and not any(m.definition.reduces or any(access.func in funcs for access in m.reads) for m in epilogue)
     )
