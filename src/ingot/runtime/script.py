@@ -33,6 +33,13 @@ def _uses(step: Step) -> list[Handle]:
     return []
 
 
+def _owner(handle: Handle) -> Handle:
+    """The handle whose memory this one shows."""
+    if isinstance(handle, Strided | Conformed):
+        return _owner(handle.base if isinstance(handle, Strided) else handle.source)
+    return handle
+
+
 def _spares(plan: Plan) -> dict[Tensor, list[torch.Tensor]]:
     """The large CPU intermediates that nothing outside can keep, each with the list where it waits for the next call.
 
@@ -40,7 +47,7 @@ def _spares(plan: Plan) -> dict[Tensor, list[torch.Tensor]]:
     """
     calls = [step for step in plan.steps if isinstance(step, Call) and step.may_alias]
     lent = operands_in((plan.outputs, [(call.args, call.kwargs) for call in calls]), Handle)
-    escaping = {getattr(handle, "base", handle) for handle in lent}
+    escaping = set(map(_owner, lent))
     lists: dict[object, list[torch.Tensor]] = {}
     return {
         step: lists.setdefault((step.shape, step.strides, step.dtype), [])
