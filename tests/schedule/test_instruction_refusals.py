@@ -235,6 +235,11 @@ ON_A_ROW_SUM = [
         "`in0_cache` cannot be pipelined outside all loops: it must share one or two plain loops",
         "Compute it at the outer reduction loop",
     ),
+    (
+        'c = a.cache_read("in0"); c.reverse(1); c.pipeline(2)',
+        "`in0_cache` cannot be tensorized or pipelined: its loop r0 is reversed or aligned",
+        "Leave out one of the steps",
+    ),
     ('a.tensorize(0, "mma")', "`sum0` cannot run loop i0 as one instruction", "from a reduction loop on"),
     (
         'b.parallelize(0, "thread.x"); a.cache_read("in0").tensorize(0, "tma")',

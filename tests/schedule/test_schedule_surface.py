@@ -108,6 +108,12 @@ def test_dynamic_sizes_keep_to_their_range_and_to_each_other():
         (torch.sort, [ramp(4)], {}, "aten.sort.* is a library call.*Schedule.automatic"),
         (lambda x: x.add_(1), [ramp(4)], {}, "in place.*Schedule.automatic"),
         (lambda x: x[1:], [ramp(4)], {}, "nothing to schedule"),
+        (
+            lambda x: (x + 1, torch.arange(4, device="cuda") * 2),
+            [ramp(4)],
+            {"target": "sm_90a"},
+            "runs on cuda:0, and the kernel on cpu. Move it out",
+        ),
         (lambda x: x if x.sum() else -x, [ramp(4)], {}, "cannot be traced as one graph"),
         (torch.neg, [ramp(0)], {}, "Argument 0 is empty"),
         (torch.cat, [[ramp(4)]], {}, "Argument 0 is a list"),

@@ -126,8 +126,9 @@ def _kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Schedule)
 
 def _check_instructions(stages: list[Stage]) -> None:
     for stage in stages:
-        if (stage.tensorized or stage.slots) and any(isinstance(t, Reverse | Shift) for t in stage.history):
-            reason = "one of its loops is reversed or aligned"
+        moved = [transform.sources[0] for transform in stage.history if isinstance(transform, Reverse | Shift)]
+        if moved and (stage.tensorized or stage.slots):
+            reason = f"its loop {moved[0]} is reversed or aligned"
             stage.refuse("be tensorized or pipelined", reason, "Leave out one of the steps")
 
 
