@@ -43,6 +43,13 @@ class Strided(Handle):
     offset: Expr
 
 
+def owner(handle: Handle) -> Handle:
+    """The handle whose memory this one may show."""
+    if isinstance(handle, Strided | Conformed):
+        return owner(handle.base if isinstance(handle, Strided) else handle.source)
+    return handle
+
+
 @dataclass(eq=False)
 class Launch:
     fusion: Fusion

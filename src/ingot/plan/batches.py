@@ -14,7 +14,7 @@ from ingot.ir.fusion import Fusion, domain
 from ingot.ir.graph import Bind, Call, Handle, operands_in
 from ingot.ir.machine import Gpu, Machine
 from ingot.ir.memory import Buffer
-from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor
+from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor, owner
 from ingot.ir.specialise import rebuilt
 from ingot.plan.sizes import Sizes
 
@@ -30,7 +30,7 @@ def batch_launches(plan: Plan, machine_of: Callable[[str], Machine]) -> Plan:
 
 def _stretches(plan: Plan) -> Iterator[list[Step]]:
     """Runs of steps that may be reordered among themselves."""
-    sizes, returned = Sizes(plan.hints), {_base(handle) for handle in operands_in(plan.outputs, Handle)}
+    sizes, returned = Sizes(plan.hints), set(map(owner, operands_in(plan.outputs, Handle)))
     stretch: list[Step] = []
     held = 0
     for step in plan.steps:
@@ -42,10 +42,6 @@ def _stretches(plan: Plan) -> Iterator[list[Step]]:
         else:
             stretch.append(step)
     yield stretch
-
-
-def _base(handle: Handle) -> Handle:
-    return handle.base if isinstance(handle, Strided) else handle
 
 
 def _batched(stretch: list[Step], machine_of: Callable[[str], Machine]) -> list[Step]:
@@ -79,8 +75,7 @@ def _levels(launches: list[Launch]) -> Iterator[tuple[Launch, int]]:
     @cache
     def memory(handle: Handle) -> frozenset[Handle]:
         """The handles whose memory it may lie in."""
-        if isinstance(handle, Conformed | Strided):
-            return memory(handle.source if isinstance(handle, Conformed) else handle.base)
+        handle = owner(handle)
         if isinstance(handle, Call) and (handle.may_alias or not handle.is_library):
             return frozenset([handle]).union(*map(memory, operands_in((handle.args, handle.kwargs), Handle)))
         return frozenset([handle])

@@ -36,7 +36,7 @@ def candidates(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways) -
         machine, way = machine_of(result.device), ways.of(call)
         if isinstance(machine, Gpu) and way in (Way.AUTO, Way.INGOT, Way.STORED) and fits_tensor_cores(call):
             awkward = not (_suits_library(call, sizes) and is_aligned(View.of(result)))
-            computed = any(_is_prologue(call, at, Way.AUTO, sizes) for at in (-2, -1))
+            computed = _has_prologue(call, sizes)
             thin = min(_reuse(call, at, sizes) for at in (-2, -1)) <= THIN
             if way is not Way.AUTO or (machine.is_hopper and (result in was_read or awkward or computed or thin)):
                 found.add(call)
@@ -56,17 +56,15 @@ def unprofitable(
     plan: Plan, ours: set[Call], machine_of: Callable[[str], Machine], verdicts: dict[str, bool]
 ) -> set[Call]:
     """`verdicts` remembers each fusion's, since layers repeat and so do plans."""
-    calls, losers = {call.origin: call for call in ours}, set()
+    calls, sizes, losers = {call.origin: call for call in ours}, Sizes(plan.hints), set()
     for launch in (step for step in plan.steps if isinstance(step, Launch)):
         inside = {calls[origin] for origin in launch.origins if origin in calls}
         machine = machine_of(launch.device)
         if inside and isinstance(machine, Gpu):
             if (key := launch.fusion.text) not in verdicts:
-                traced = {symbol: ZERO + Sizes(plan.hints).of(symbol) for symbol in launch.fusion.symbols}
-                aligned = all(_suits_library(call, Sizes(plan.hints)) for call in inside)
-                computed = any(
-                    _is_prologue(call, at, Way.AUTO, Sizes(plan.hints)) for call in inside for at in (-2, -1)
-                )
+                traced = {symbol: ZERO + sizes.of(symbol) for symbol in launch.fusion.symbols}
+                aligned = all(_suits_library(call, sizes) for call in inside)
+                computed = any(_has_prologue(call, sizes) for call in inside)
                 verdicts[key] = beats_library(specialise(launch.fusion, traced, ()), machine, computed, aligned)
             losers |= set() if verdicts[key] else inside
     return losers
@@ -82,6 +80,10 @@ def _is_prologue(call: Call, position: int, way: Way, sizes: Sizes) -> bool:
     is_thin = _reuse(call, position, sizes) <= THIN < sizes.of(call.args[position].shape[position]) // 16
     func = call.args[position].func
     return isinstance(func, Map) and not is_pad(func) and (way is Way.INGOT or is_thin)
+
+
+def _has_prologue(call: Call, sizes: Sizes) -> bool:
+    return any(_is_prologue(call, at, Way.AUTO, sizes) for at in (-2, -1))
 
 
 def adopt(graph: Graph, ours: set[Call], layouts: Layouts, ways: Ways) -> tuple[Graph, set[Func]]:

@@ -14,7 +14,7 @@ from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Call, Handle, operands_in
 from ingot.ir.machine import Gpu
 from ingot.ir.memory import Memory
-from ingot.ir.plan import Batch, Launch, Plan, Tensor
+from ingot.ir.plan import Batch, Launch, Plan, Tensor, owner
 from ingot.runtime import host
 from ingot.runtime.batches import BatchVariants
 from ingot.runtime.compiled import Compiled
@@ -92,7 +92,7 @@ class Program:
             for kernel, source in zip(compiled.kernels, compiled.sources, strict=True):
                 kernels.append(KernelInfo(kernel.name, source, compiled.schedule, ops, launch.origins))
         calls = [step for step in self.plan.steps if isinstance(step, Call) and step.is_library]
-        returned = {getattr(handle, "base", handle) for handle in operands_in(self.plan.outputs, Handle)}
+        returned = set(map(owner, operands_in(self.plan.outputs, Handle)))
         buffers = [
             BufferInfo(step.name, _plain(step.shape), _plain(step.strides), host.torch_dtype(step.dtype))
             for step in self.plan.steps

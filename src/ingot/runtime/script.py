@@ -10,7 +10,7 @@ import torch
 from ingot.index import Expr, span
 from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, operands_in
 from ingot.ir.memory import ALIGNED, Memory
-from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor
+from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor, owner
 from ingot.runtime import host
 from ingot.runtime.compiled import define
 from ingot.runtime.variants import Variants
@@ -33,13 +33,6 @@ def _uses(step: Step) -> list[Handle]:
     return []
 
 
-def _owner(handle: Handle) -> Handle:
-    """The handle whose memory this one shows."""
-    if isinstance(handle, Strided | Conformed):
-        return _owner(handle.base if isinstance(handle, Strided) else handle.source)
-    return handle
-
-
 def _spares(plan: Plan) -> dict[Tensor, list[torch.Tensor]]:
     """The large CPU intermediates that nothing outside can keep, each with the list where it waits for the next call.
 
@@ -47,7 +40,7 @@ def _spares(plan: Plan) -> dict[Tensor, list[torch.Tensor]]:
     """
     calls = [step for step in plan.steps if isinstance(step, Call) and step.may_alias]
     lent = operands_in((plan.outputs, [(call.args, call.kwargs) for call in calls]), Handle)
-    escaping = set(map(_owner, lent))
+    escaping = set(map(owner, lent))
     lists: dict[object, list[torch.Tensor]] = {}
     return {
         step: lists.setdefault((step.shape, step.strides, step.dtype), [])

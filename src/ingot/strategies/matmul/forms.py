@@ -81,11 +81,11 @@ def _fitted(form: Form, group: Matmuls, gpu: Gpu, batches: list[list[Product]]) 
         sum(form.rows if o.role is Role.M else form.columns for o in batch) for batch in operands
     )
     tile = 2 * form.rows * form.columns * (form.groups if form.ping_pong else 1)
-    staged, fetched = sum(map(group.is_staged, group.outputs)), len(group.prefetchable) * (len(batches) == 1)
-    staged, fetched = (staged, fetched) if form.pieces == 1 else (0, 0)
+    staged = sum(map(group.is_staged, group.outputs)) if form.pieces == 1 else 0
+    fetched = len(group.prefetchable) if form.early == "shared" else 0
     passes = [n for n in (1, 2, 3, 4) if n == 1 or form.columns % (64 * n) == 0]
     for least, number in product((4, 3, 2), passes):
-        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched * (form.early == "shared")
+        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched
         if room // slot >= least:
             return replace(form, slots=min(room // slot, MOST_SLOTS), passes=number)
     return None

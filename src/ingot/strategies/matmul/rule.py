@@ -43,8 +43,10 @@ def _best_of_each(ranked: list[Recipe], kind: Callable[[Recipe], object]) -> lis
 def _is_tiled(fusion: Fusion) -> bool:
     """Tensor cores show only the sums, so nothing else may range over K, as a Func that keeps the terms does."""
     found = [each.func for each in products(fusion.funcs)]
-    others = [func for func in fusion.funcs if func not in (*found, *prelude_of(fusion))] if found else []
-    if not found or any(not set(domain(func)) <= set(found[0].axes) for func in others):
+    if not found:
+        return False
+    exempt = (*found, *prelude_of(fusion))
+    if any(not set(domain(func)) <= set(found[0].axes) for func in fusion.funcs if func not in exempt):
         return False
     return count(found[0].axes) > tiny.MOST_RESULTS or sum(isinstance(func, Reduce) for func in fusion.funcs) > 1
 
