@@ -6,10 +6,10 @@ byte `a` of a buffer lies at `a ^ (a // 128 % 8 * 16)`. The indices in these sta
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
-from ingot.index import Expr, Predicate
+from ingot.index import Expr, Predicate, Var
 from ingot.ir.memory import Buffer
 
 SWIZZLE_BYTES = 128
@@ -27,6 +27,17 @@ class Instruction:
         """Everything of one type in the named fields, or in all."""
         chosen = [field.name for field in fields(self)] if names is None else names
         return [part for name in chosen for part in _flat(getattr(self, name), kind)]
+
+    def substitute(self, counters: dict[Var, Expr]) -> Instruction:
+        return _substituted(self, counters)  # type: ignore[no-any-return]
+
+
+def _substituted(item: Any, counters: dict[Var, Expr]) -> Any:
+    if isinstance(item, Expr | Predicate):
+        return item.substitute(counters)
+    if isinstance(item, Instruction | Place | Matrix):
+        return replace(item, **{name: _substituted(part, counters) for name, part in vars(item).items()})
+    return tuple(_substituted(part, counters) for part in item) if isinstance(item, tuple) else item
 
 
 def _flat(item: Any, kind: Any) -> list[Any]:

@@ -35,14 +35,18 @@ class Emitter:
     def emit(self, level: Level | None = None) -> Block:
         """One iteration of a loop, or by default the whole nest."""
         level = level or self.nest.root
+        return self.opening(level) + self.items(level.items)
+
+    def opening(self, level: Level) -> Block:
+        """What comes before the items in each iteration."""
         body: list[Statement] = []
         for kept in self.storage.values():
             if kept.level is level and kept.stage.memory is Memory.REGISTERS:
                 body += map(Declare, kept.buffers)
-        body += prefetch_during(level, self.nest, self.accesses)
-        for item in level.items:
-            body += self.item(item)
-        return tuple(body)
+        return (*body, *prefetch_during(level, self.nest, self.accesses))
+
+    def items(self, items: list[Level | Work]) -> Block:
+        return tuple(statement for item in items for statement in self.item(item))
 
     def item(self, item: Level | Work) -> Block:
         if isinstance(item, Work):

@@ -6,13 +6,9 @@
 A GPU keeps a predicate for each guard, and NVRTC does not draw this conclusion by itself.
 """
 
-from dataclasses import replace
-
 from ingot.index import Expr, Symbol, Var, as_expr, provably_nonnegative
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Statement, Store, statements
-from ingot.ir.rewrite import substitute
-from ingot.ir.values import Load, load
-from ingot.lower.visit import map_blocks, margins
+from ingot.lower.visit import map_blocks, margins, substituted
 
 
 def peel_certain_iterations(block: Block) -> Block:
@@ -42,18 +38,4 @@ def _first_in_doubt(margin: Expr, counter: Var) -> int | None:
 
 def _part(loop: For, start: int, stop: int) -> Block:
     counter = Var(f"{loop.var}_{start}", as_expr(stop - start))
-    return (For(counter, loop.kind, _substituted(loop.body, {loop.var: counter + start})),)
-
-
-def _substituted(block: Block, counters: dict[Var, Expr]) -> Block:
-    body: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, Store):
-            place = substitute(load(statement.buffer, statement.index, statement.mask), counters)
-            if not isinstance(place, Load):  # the mask never holds
-                continue
-            statement = replace(statement, index=place.index, mask=place.mask)
-        if isinstance(statement, Let | Store):
-            statement = replace(statement, value=substitute(statement.value, counters))
-        body.append(map_blocks(statement, lambda inner: _substituted(inner, counters)))
-    return tuple(body)
+    return (For(counter, loop.kind, substituted(loop.body, {loop.var: counter + start})),)

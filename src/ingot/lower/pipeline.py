@@ -8,6 +8,7 @@ from ingot.ir.loops import Barrier, Block, Kernel
 from ingot.ir.memory import Buffer, Memory
 from ingot.lower.accesses import Accesses
 from ingot.lower.barriers import insert_barriers
+from ingot.lower.deferral import Deferral, find_deferral
 from ingot.lower.divisions import avoid_divisions
 from ingot.lower.edges import separate_edges
 from ingot.lower.emit import Emitter
@@ -57,8 +58,9 @@ def _lower_launch(name: str, schedule: Schedule, stages: list[Stage], storage: d
     order_work(nest, stages)
     storage |= allocate(schedule, stages, nest)
     ring = make_ring(stages, nest, grid, storage)
+    deferral = find_deferral(nest, ring, storage)
     emitter = Emitter(nest, Accesses(schedule, grid, storage))
-    body, thread = _specialised(emitter, ring) if ring else (_plain(emitter), grid.thread)
+    body, thread = _specialised(emitter, ring, deferral) if ring else (_plain(emitter), grid.thread)
     return make_kernel(name, avoid_divisions(body), thread, grid, schedule)
 
 
@@ -74,8 +76,8 @@ def _plain(emitter: Emitter) -> Block:
     return _polish(emitter, body, thread)
 
 
-def _specialised(emitter: Emitter, ring: Ring) -> tuple[Block, Var]:
-    roles = Roles(emitter, ring)
+def _specialised(emitter: Emitter, ring: Ring, deferral: Deferral | None) -> tuple[Block, Var]:
+    roles = Roles(emitter, ring, deferral)
     consumer, threads = _synchronise(emitter, roles.consumer.emit())
     consumer = narrow_barriers(consumer, threads)  # always, since the producer takes no part in them
     if contains(consumer, RemoteLoad) or (ring.turns > 1 and threads > WARP_GROUP):
@@ -83,7 +85,8 @@ def _specialised(emitter: Emitter, ring: Ring) -> tuple[Block, Var]:
         level, (stage, *_) = next(iter(ring.stages.items()))
         stage.refuse(f"be pipelined along {level.loop}", reason, "Keep each exchange within a warp group")
     producer = _polish(emitter, roles.producer.emit(), roles.producer_thread)
-    return roles.kernel_body(_polish(emitter, consumer, emitter.grid.thread), producer)
+    packed = deferral.carried if deferral else frozenset()
+    return roles.kernel_body(_polish(emitter, consumer, emitter.grid.thread, packed), producer)
 
 
 def _synchronise(emitter: Emitter, body: Block) -> tuple[Block, int]:
@@ -96,13 +99,13 @@ def _synchronise(emitter: Emitter, body: Block) -> tuple[Block, int]:
     return order_updates(insert_barriers(body), updated), threads
 
 
-def _polish(emitter: Emitter, body: Block, thread: Var) -> Block:
+def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer] = frozenset()) -> Block:
     accesses = emitter.accesses
     body = separate_edges(body, accesses.margins, thread)
     if accesses.on_gpu:
         if accesses.schedule.fusion.symbols:
             body = peel_certain_iterations(body)
-        body = widen_accesses(body)
+        body = widen_accesses(body, packed)
     else:
         body = hoist_tests(body)
     return name_values(body)

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from ingot.index import ALWAYS, ZERO, Counted, Expr, Predicate, Var, as_expr, at_most, less, nonnegative, stride_of
 from ingot.ir import instructions as gpu
 from ingot.ir.instructions import WARP_GROUP, Place
-from ingot.ir.loops import Barrier, Block, LoopKind, Move, Role, Specialise, Statement, statements
+from ingot.ir.loops import Barrier, Block, Declare, LoopKind, Move, Role, Specialise, Statement, statements
 from ingot.ir.machine import WARP, Gpu
 from ingot.ir.memory import Memory
 from ingot.ir.values import Load
 from ingot.lower import build
 from ingot.lower.boxes import Boxes, find_boxes, refuse_boxes
+from ingot.lower.deferral import Deferral, Trips, cleared
 from ingot.lower.emit import Emitter
 from ingot.lower.nest import ONCE, Level, Work, works_in
 from ingot.lower.ring import Ring
@@ -30,14 +31,15 @@ FETCHING_REGISTERS, COMPUTING_REGISTERS = 40, 88  # of a producer that only issu
 
 
 class Roles:
-    def __init__(self, plain: Emitter, ring: Ring) -> None:
+    def __init__(self, plain: Emitter, ring: Ring, deferral: Deferral | None) -> None:
         self.ring, self.grid = ring, plain.grid
         pipelined = [stage for stages in ring.stages.values() for stage in stages]
         self.boxes = {stage: _boxes(stage, plain) for stage in pipelined if stage.tensorized}
         self.computes = len(self.boxes) < len(pipelined)
         self.multicast = [stage for stage in self.boxes if self._is_same_across_cluster(stage)]
         self.in_range = self._tile_guard(plain)
-        self.consumer, self.producer = _Consumer(plain, self), _Producer(plain, self)
+        self.consumer = _DeferringConsumer(plain, self, deferral) if deferral else _Consumer(plain, self)
+        self.producer = _Producer(plain, self)
         self.is_hopper = isinstance(machine := plain.accesses.schedule.machine, Gpu) and machine.is_hopper
 
     def _is_same_across_cluster(self, stage: Stage) -> bool:
@@ -60,7 +62,7 @@ class Roles:
 
         def cuts_off_the_end(margin: Expr) -> bool:
             """Whether it is one value for a cluster and a warp group, and only falls from turn to turn."""
-            coarse = margin.substitute(digits)
+            coarse = margin.substitute(digits) // grid.cluster  # of the same sign, and perhaps rid of the rank
             by_trip, by_turn = stride_of(coarse, trip), stride_of(coarse, group)
             is_uniform = {leaf for leaf in coarse.leaves if isinstance(leaf, Counted)} <= {trip, cluster, group}
             if not is_uniform or by_trip is None or by_turn is None:
@@ -130,8 +132,13 @@ class _Consumer(_Role):
         return super().item(item)
 
     def _steps(self, level: Level) -> Block:
+        turn = self.grid.thread // WARP_GROUP if self.ring.turns > 1 else ZERO
+        step, closing = self._step(level, turn)
+        return self._in_turn(level, turn, build.loop(level.counter, LoopKind.SERIAL, step)) + closing
+
+    def _step(self, level: Level, turn: Expr) -> tuple[Block, Block]:
+        """One iteration of a step loop, and what follows the last."""
         ring, counter = self.ring, level.counter
-        turn = self.grid.thread // WARP_GROUP if ring.turns > 1 else ZERO
         step, last = (ring.step(level, ring.trip, turn, at) for at in (counter * 1, counter.extent - 1))
         emitted = stack_products(self.emit(level))
         hints = [statement for statement in emitted if isinstance(statement, gpu.Prefetch)]
@@ -139,8 +146,7 @@ class _Consumer(_Role):
         products = [statement for statement in statements(work) if isinstance(statement, gpu.GroupProduct)]
         body: list[Statement] = [*hints, gpu.Wait(ring.signal("full", step), step // ring.slots % 2)]
         if not products:
-            body += [*work, Barrier(WARP), self._release(step, ALWAYS)]
-            return self._in_turn(level, turn, build.loop(counter, LoopKind.SERIAL, tuple(body)))
+            return (*body, *work, Barrier(WARP), self._release(step, ALWAYS)), ()
         if len(products) < len(work):
             action, reason = f"be pipelined along {level.loop}", "a loop that issues wgmma can hold no other work"
             ring.stages[level][0].refuse(action, reason, "Compute the other stages outside it")
@@ -148,11 +154,7 @@ class _Consumer(_Role):
             body.append(gpu.ProxyFence())
         body += [gpu.BeginProducts(), *work, gpu.AwaitProducts(True, 1), self._release(step - 1, less(0, counter))]
         accumulators = tuple(dict.fromkeys(place.buffer for each in products for place in each.accumulators))
-        return (
-            *self._in_turn(level, turn, build.loop(counter, LoopKind.SERIAL, tuple(body))),
-            gpu.AwaitProducts(False, 0, accumulators),
-            self._release(last, less(0, counter.extent)),
-        )
+        return tuple(body), (gpu.AwaitProducts(False, 0, accumulators), self._release(last, less(0, counter.extent)))
 
     def _release(self, step: Expr, mask: Predicate) -> gpu.Arrive:
         """One lane of each warp signals. If the cluster fills the slot together, one for each of its blocks."""
@@ -175,11 +177,40 @@ class _Consumer(_Role):
         return steps
 
 
+class _DeferringConsumer(_Consumer):
+    def __init__(self, plain: Emitter, roles: Roles, deferral: Deferral) -> None:
+        super().__init__(plain, roles)
+        self.deferral = deferral
+        self.share: Block = ()  # of the next tile's steps, in each piece
+
+    def emit(self, level: Level | None = None) -> Block:
+        if level is not self.deferral.pieces[-1]:
+            return super().emit(level)
+        fetches, rest = level.items[: self.deferral.fetches], level.items[self.deferral.fetches :]
+        return self.opening(level) + self.items(fetches) + self.share + self.items(rest)
+
+    def item(self, item: Level | Work) -> Block:
+        if item is not (tiles := self.ring.around):
+            return super().item(item)
+        (steps,), trips = self.ring.stages, Trips(tiles.counter, self.roles.in_range, self.accesses.margins)
+        at, (step, closing) = tiles.items.index(steps), self._step(steps, ZERO)
+        self.share = trips.of_this_tile(self.deferral.share_of(steps.counter, step))
+        opening = self.opening(tiles)
+        carried = [each for each in opening if isinstance(each, Declare) and each.buffer in self.deferral.carried]
+        body = (
+            *trips.start(tuple(each for each in opening if each not in carried) + self.items(tiles.items[:at])),
+            *trips.of_previous_tile(self.items(tiles.items[-1:]), self.share),
+            *closing[:1],  # on every path, or the assembler would have each product wait for the one before
+            *trips.of_this_tile(closing[1:] + self.items(tiles.items[at + 1 : -1]), cleared(carried)),
+        )
+        return (*carried, *build.loop(trips.late, LoopKind.SERIAL, body))
+
+
 class _Producer(_Role):
     def emit(self, level: Level | None = None) -> Block:
         level = level or self.nest.root
         own = [item for item in level.items if any(work.stage.slots for work in works_in(item))]
-        body = tuple(statement for item in own for statement in self.item(item))
+        body = self.items(own)
         if level is not self.ring.around:
             return body
         turn = self.grid.turn if self.ring.turns > 1 else Var("turn", as_expr(1))

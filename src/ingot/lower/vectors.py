@@ -102,17 +102,18 @@ def _digits(index: Expr, lane: Var) -> tuple[Expr, list[_Digit]] | None:
     return base, sorted(digits, key=lambda digit: digit.stride.lo)
 
 
-def widen_accesses(block: Block) -> Block:
-    return _widen(block, count())
+def widen_accesses(block: Block, packed: frozenset[Buffer] = frozenset()) -> Block:
+    """The `packed` buffers of registers are filled by moves too, so that narrow elements share a register."""
+    return _widen(block, count(), packed)
 
 
-def _widen(block: Block, serials: Iterator[int]) -> Block:
+def _widen(block: Block, serials: Iterator[int], packed: frozenset[Buffer]) -> Block:
     body: list[Statement] = []
     for statement in block:
         if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
-            body += _as_copy(statement) or _staged(statement, serials)
+            body += _as_copy(statement) or _staged(statement, serials, packed)
         else:
-            body.append(map_blocks(statement, lambda inner: _widen(inner, serials)))
+            body.append(map_blocks(statement, lambda inner: _widen(inner, serials, packed)))
     return tuple(body)
 
 
@@ -153,7 +154,7 @@ def _as_copy(loop: For) -> Block:
     return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in pieces)
 
 
-def _staged(loop: For, serials: Iterator[int]) -> Block:
+def _staged(loop: For, serials: Iterator[int], packed: frozenset[Buffer]) -> Block:
     before: list[Statement] = []
     after: list[Statement] = []
     fetched: dict[Value, Value] = {}
@@ -183,8 +184,8 @@ def _staged(loop: For, serials: Iterator[int]) -> Block:
         if isinstance(store, Let):
             body.append(Let(store.temp, value))
             continue
-        in_memory = store.buffer.memory is not Memory.REGISTERS
-        runs = _runs_of(loop, store.buffer, store.index, store.mask) if in_memory else None
+        is_moved = store.buffer.memory is not Memory.REGISTERS or (store.buffer in packed and store.mask is ALWAYS)
+        runs = _runs_of(loop, store.buffer, store.index, store.mask) if is_moved else None
         if runs is None:
             body.append(Store(store.buffer, store.index, value, store.mask))
             continue

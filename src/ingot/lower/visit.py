@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ingot.index import Expr, Loaded, Predicate
+from ingot.index import Expr, Loaded, Predicate, Var
 from ingot.ir.instructions import Instruction
 from ingot.ir.loops import Block, Declare, For, If, Let, Move, Statement, Store, statements
 from ingot.ir.memory import Buffer
-from ingot.ir.rewrite import walk
-from ingot.ir.values import Load, Value
+from ingot.ir.rewrite import substitute, walk
+from ingot.ir.values import Load, Value, load
 
 
 def own_indexing(statement: Statement) -> tuple[Expr | Predicate, ...]:
@@ -76,3 +76,22 @@ def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statem
     if isinstance(statement, If):
         return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
     return statement
+
+
+def substituted(block: Block, counters: dict[Var, Expr]) -> Block:
+    """For a block that has no `Move`s yet, and in which no loop's extent depends on those counters."""
+    body: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Store):
+            place = substitute(load(statement.buffer, statement.index, statement.mask), counters)
+            if not isinstance(place, Load):  # the mask never holds
+                continue
+            statement = replace(statement, index=place.index, mask=place.mask)
+        if isinstance(statement, Let | Store):
+            statement = replace(statement, value=substitute(statement.value, counters))
+        elif isinstance(statement, If):
+            statement = replace(statement, condition=statement.condition.substitute(counters))
+        elif isinstance(statement, Instruction):
+            statement = statement.substitute(counters)
+        body.append(map_blocks(statement, lambda inner: substituted(inner, counters)))
+    return tuple(body)

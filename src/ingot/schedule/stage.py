@@ -61,6 +61,7 @@ class Stage(LoopNest):
         self.swizzled: Swizzle | None = None
         self.tensorized: Tensorized | None = None
         self.slots = 0  # of the ring, if it is pipelined
+        self.deferred: Var | None = None  # the loop whose iterations run between the next tile's steps
         self.resident = 0  # how many blocks of its launch share a processor's registers, if that is settled
         self.prefetched: dict[str, tuple[Stage, Var]] = {}  # a buffer's name, and the loop that asks for it
         self.ahead: dict[str, tuple[int, int]] = {}  # a buffer's name, and the distance and pages of `read_ahead`
@@ -238,6 +239,16 @@ class Stage(LoopNest):
         if self._on_cpu or slots < 2:
             self.refuse(f"be pipelined over {slots} slots", "that takes a GPU and two slots", "Use compute_at alone")
         self.memory, self.slots = Memory.SHARED, slots
+
+    @step
+    def defer(self, position: int) -> None:
+        """Runs the loops that end a tile's work one tile late, with some of that tile's pipelined steps in each
+        iteration of this one. The tensor cores then work on while an epilogue waits for memory.
+        """
+        loop = self.loop_at(position, "defer")
+        if self._on_cpu or self.is_parallel(loop):
+            self.refuse(f"defer loop {position}", "that takes a GPU and a loop of one thread", "Leave out the step")
+        self.deferred = loop
 
     # Hints, which change no loop and no value
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ingot.ir.instructions import SWIZZLE_BYTES
+from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
 from ingot.ir.machine import Gpu
 from ingot.schedule.roles import Role
 from ingot.strategies.matmul import rates
@@ -13,8 +13,8 @@ from ingot.strategies.problem import count
 PEAK_RATE = 7.34e6  # 16-bit FLOPs of one processor, if nothing else held it up
 IDLE_GAIN = 0.2  # the clock rises as processors fall idle
 COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
-# Of an operand's traffic, if adjacent blocks fetch the same tile. They gain less on one that is contiguous along M
-# or N, or that outgrows the cache.
+# Of an operand's traffic, if adjacent blocks fetch the same tile. They gain less on one that outgrows the cache,
+# or that is contiguous along M or N while epilogues interrupt the steps.
 NEIGHBOURS_SHARE, POOR_NEIGHBOURS_SHARE = 0.42, 0.8
 CACHE_BYTES = 50e6
 MULTICAST_COST = 1.04  # of a tile that a whole cluster gets
@@ -29,6 +29,12 @@ EPILOGUE_START = 0.49
 LONE_EPILOGUE = 1.1  # one warp group hides less latency than two
 PREFETCH_STEP = 0.035  # what asking the cache for one adds to each step along K
 LONE_GROUP = 1.15  # one warp group is slower than two on an operand that is contiguous along N
+# A deferred epilogue. Of each piece, as much can hide as the tensor cores have queued, and it still slows them down.
+SLACK, DEFERRED_EXPOSED = 0.57, 0.63
+HANDOVER, PIECE_START, PIECE_LATENCY, DEFERRED_NARROW_COST = 0.56, 0.03, 0.55, 15
+IN_STEP = 0.15  # of a piece, for which the other blocks of a cluster wait too
+CROWDED = 0.045  # what it adds to instructions half as wide, which leave it less of shared memory's time
+WIDEST = 256  # columns of one instruction
 CLUSTER_LAUNCH, SECOND_LAUNCH = 1.0, 0.85
 PARTIALS_RATE = 1.0e6  # bytes that are written, and then read
 
@@ -41,12 +47,27 @@ def pipelined_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
     if form.pieces > 1:
         busy = turns * main
         fixed += SECOND_LAUNCH + 4 * form.pieces * len(group.products) * count(group.results) / PARTIALS_RATE
+    elif form.deferred:
+        busy = _deferring(form, group, main, turns)
     elif form.ping_pong:
         epilogue, turns = _epilogue(form, group), turns + turns % form.cluster
         busy = main + epilogue + (turns - 1) * (max(main, epilogue) + EXPOSED * min(main, epilogue))
     else:
         busy = turns * (main + _epilogue(form, group))
     return fixed + rates.together(busy, group.traffic / rates.MEMORY_RATE)
+
+
+def _deferring(form: Form, group: Matmuls, main: float, turns: int) -> float:
+    """For all of a block's tiles. Only the last one's epilogue runs by itself."""
+    main *= 1 + CROWDED * (WIDEST / (form.columns * len(group.products)) - 1)
+    pieces = form.rows * form.columns / (form.groups * WARP_GROUP * form.deferred)
+    narrow = DEFERRED_NARROW_COST * len(group.outputs) * (group.epilogue_lanes < 4)
+    work = form.rows * form.columns * (_arithmetic(group) + narrow) / rates.LANE_RATE
+    slack = SLACK * min(pieces, count(group.products[0].func.reduced) / group.line / 2)  # two steps fill the queue
+    exposed = work * (1 + IN_STEP * (form.cluster > 1)) - min(work, slack) * (1 - DEFERRED_EXPOSED)
+    loading = pieces * PIECE_LATENCY * bool(group.whole_inputs)
+    overlapping = rates.together(main, loading) + exposed + pieces * PIECE_START
+    return main + (turns - 1) * overlapping + work + loading + turns * HANDOVER
 
 
 def _main_loop(form: Form, group: Matmuls, gpu: Gpu, busy: float) -> float:
@@ -82,17 +103,21 @@ def _share_of_traffic(form: Form, group: Matmuls, operand: Operand) -> float:
     if form.cluster > 1:
         return MULTICAST_COST / form.cluster
     drifts = form.ping_pong and len(group.whole_inputs) > 1  # out of step, as each block waits for its own loads
-    is_poor = drifts or not operand.along_k or operand.bytes > CACHE_BYTES
+    is_poor = drifts or not (operand.along_k or form.deferred) or operand.bytes > CACHE_BYTES
     return POOR_NEIGHBOURS_SHARE if is_poor else NEIGHBOURS_SHARE
 
 
-def _epilogue(form: Form, group: Matmuls) -> float:
+def _arithmetic(group: Matmuls) -> float:
+    """What each result costs, however the epilogue is arranged."""
     stored = sum(output.buffer.dtype.size for output in group.outputs)
+    return OP_COST * group.epilogue_cost + BYTE_COST * stored + REDUCTION_COST * len(group.reductions)
+
+
+def _epilogue(form: Form, group: Matmuls) -> float:
     narrow = sum(group.is_staged(out) and group.lanes(out.buffer, out.address) < 4 for out in group.outputs)
     loads = len(group.whole_inputs)
-    cost = OP_COST * group.epilogue_cost + BYTE_COST * stored + NARROW_STORE_COST * narrow
+    cost = _arithmetic(group) + NARROW_STORE_COST * narrow + PASS_COST * (form.passes - 1)
     if loads:
         cost += LOAD_COST[form.early] + (0 if form.ping_pong else FURTHER_LOAD_COST * (loads - 1))
-    cost += REDUCTION_COST * len(group.reductions) + PASS_COST * (form.passes - 1)
     slowdown = LONE_EPILOGUE if form.ping_pong or form.groups == 1 else 1
     return EPILOGUE_START + form.rows * form.columns * cost / rates.LANE_RATE * slowdown

@@ -28,6 +28,7 @@ class Form:
     early: str = ""  # where the epilogue's whole inputs go while the tensor cores work: "shared", "cache" or nowhere
     turned: bool = False
     pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
+    deferred: int = 0  # the epilogue runs under the next tile's steps, in pieces of so many results for each thread
     down: bool = True  # consecutive blocks take consecutive tiles along M, and not along N
 
     def span(self, down: bool) -> int:

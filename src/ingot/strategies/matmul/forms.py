@@ -18,6 +18,8 @@ from ingot.strategies.problem import count
 WIDE_ENOUGH = 0.6  # of a full band
 SIGNAL_BYTES = 256
 MOST_SLOTS = 8
+PIECES = 8, 16, 32  # of a deferred epilogue: results for each thread
+MOST_FETCHED = 64  # bytes of a piece's inputs, which a thread holds beside its sums
 LEAST_STEPS = 4  # along K, in one piece of a split sum
 
 
@@ -36,6 +38,9 @@ def timed_forms(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Form]]:
             for early in places if form.pieces == 1 else places[:1]:
                 if (fitted := _fitted(replace(form, early=early), group, gpu, layout)) is not None:
                     yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
+        for form in _deferring(whole, group, gpu) if len(batches) == 1 else ():
+            if (fitted := _fitted(form, group, gpu, layout)) is not None:
+                yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
 
 
 def _forms(group: Matmuls, gpu: Gpu, live: int) -> Iterator[Form]:
@@ -54,6 +59,17 @@ def _forms(group: Matmuls, gpu: Gpu, live: int) -> Iterator[Form]:
         takes_turns = form.tiles(group) > gpu.processors and not group.fusion.updated
         if held <= registers and whole_lines and shares and (takes_turns or not ping_pong):
             yield form
+
+
+def _deferring(form: Form, group: Matmuls, gpu: Gpu) -> list[Form]:
+    """The form with its epilogue under the next tile's steps. The rounded sums take the producer's spare registers."""
+    has_registers = gpu.is_hopper and all(operand.in_bulk for operand in group.operands)
+    is_wide = form.groups == 2 and not form.ping_pong and form.columns % 64 == 0
+    if not (has_registers and is_wide and group.can_defer and form.tiles(group) > form.processors(gpu)):
+        return []
+    fetched = sum(load.dtype.size for load in group.whole_inputs)
+    pieces = [form.rows // 8] if group.reductions else PIECES
+    return [replace(form, deferred=results) for results in pieces if results * fetched <= MOST_FETCHED]
 
 
 def _orders(form: Form, group: Matmuls) -> list[Form]:
@@ -82,7 +98,7 @@ def _fitted(form: Form, group: Matmuls, gpu: Gpu, batches: list[list[Product]]) 
         sum(form.rows if o.role is Role.M else form.columns for o in batch) for batch in operands
     )
     tile = 2 * form.rows * form.columns * (form.groups if form.ping_pong else 1)
-    staged = sum(map(group.is_staged, group.outputs)) if form.pieces == 1 else 0
+    staged = len(group.roundings) if form.deferred else sum(map(group.is_staged, group.outputs)) * (form.pieces == 1)
     fetched = len(group.prefetchable) if form.early == "shared" else 0
     passes = [n for n in (1, 2, 3, 4) if n == 1 or form.columns % (64 * n) == 0]
     for least, number in product((4, 3, 2), passes):

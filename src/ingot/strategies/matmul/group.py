@@ -9,11 +9,13 @@ from ingot.ir.fusion import Fusion, Output, domain
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import walk
-from ingot.ir.values import Apply, Load, Read, Value
+from ingot.ir.values import Apply, Cast, Load, Read, Value
 from ingot.schedule.roles import Product, Role, before_tf32, products
 from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
 from ingot.strategies.problem import Access, Problem, cost_of, count
+
+MOST_LANES = ALIGNED // 2  # of rounded sums
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,11 @@ class Matmuls:
             self._lanes[buffer, address] = width // buffer.dtype.size
         return self._lanes[buffer, address]
 
+    @cached_property
+    def epilogue_lanes(self) -> int:
+        """The longest vector along N that is aligned in all the outputs."""
+        return min([MOST_LANES, *(self.lanes(output.buffer, output.address) for output in self.outputs)])
+
     def lies_along_n(self, address: Expr) -> bool:
         return stride_of(address, self.n[-1]) is ONE
 
@@ -143,6 +150,30 @@ class Matmuls:
             if load.dtype.size == 2 and load.mask is ALWAYS and not load.loaded and self.lies_along_n(load.index)
             if load.buffer not in self.fusion.updated
         ]
+
+    @cached_property
+    def roundings(self) -> list[Value]:
+        """The 16-bit values through which alone the epilogue sees the sums, one for each. Or else there are none."""
+        sums = {each.func for each in self.products}
+        exact: set[Value] = set()  # what holds a sum that is not rounded yet
+        found: list[Value] = []
+        for value in self.epilogue_values:
+            if (isinstance(value, Read) and value.func in sums) or not exact.isdisjoint(value.children):
+                if isinstance(value, Cast) and value.dtype.is_half:
+                    found.append(value)
+                else:
+                    exact.add(value)
+        bodies = [body for func in self.epilogue for body in func.bodies]
+        escapes = not exact.isdisjoint(bodies) or any(output.func in sums for output in self.outputs)
+        is_early = set(walk(found)).isdisjoint(self.whole_inputs)
+        return found if is_early and not escapes and len(found) <= len(sums) else []
+
+    @cached_property
+    def can_defer(self) -> bool:
+        """Whether the epilogue can work from the rounded sums, along the rows of its outputs."""
+        if self.fusion.updated or (self.reductions and self.epilogue_lanes < MOST_LANES):
+            return False
+        return bool(self.roundings) and all(self.lies_along_n(output.address) for output in self.outputs)
 
     @property
     def is_plain(self) -> bool:

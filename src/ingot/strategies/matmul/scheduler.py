@@ -1,4 +1,4 @@
-"""The pipelined strategy, for one matmul or many. `chains`, `cuts`, `tiling` and `copies` have its moves.
+"""The pipelined strategy, for one matmul or many. `chains`, `cuts`, `tiling`, `copies` and `pieces` have its moves.
 
 A block works through tiles of the result, and for each through K, a line at a time:
 
@@ -7,6 +7,7 @@ A block works through tiles of the result, and for each through K, a line at a t
         for pass:        epilogue, in the accumulators' layout, into shared memory;  each warp copies its rows out
 """
 
+from dataclasses import replace
 from typing import Any
 
 from ingot.index import ONE, ZERO, Var, flatten
@@ -21,6 +22,7 @@ from ingot.strategies.matmul.copies import fetch_early, fetch_operand, store_sta
 from ingot.strategies.matmul.cuts import cut_sum, tile_results
 from ingot.strategies.matmul.form import Form
 from ingot.strategies.matmul.group import Matmuls
+from ingot.strategies.matmul.pieces import finish_in_pieces, hand_over
 from ingot.strategies.matmul.tiling import Tiling, finish, spread_over_lanes
 from ingot.strategies.problem import Problem
 
@@ -28,7 +30,7 @@ from ingot.strategies.problem import Problem
 def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
     form, gpu = Form(**knobs), s.machine
     assert isinstance(gpu, Gpu)
-    strategy = _split_sums if form.pieces > 1 else _whole_sums
+    strategy = _split_sums if form.pieces > 1 else _deferred_epilogue if form.deferred else _whole_sums
     strategy(s, Matmuls(s.fusion, form.turned), form, gpu)
 
 
@@ -60,6 +62,29 @@ def _whole_sums(s: Schedule, group: Matmuls, form: Form, gpu: Gpu) -> None:
     for fetch, load in fetches.items():
         fetch_early(fetch, load, group, tiling)
         nest(fetch, last, tiling.trip)
+
+
+def _deferred_epilogue(s: Schedule, group: Matmuls, form: Form, gpu: Gpu) -> None:
+    """The sums are rounded, which frees half their registers for the next tile's. `pieces` has the rest."""
+    (batch,) = chain_sums(s, group)
+    fetches = [user_of(load, s.stages).cache(load) for load in group.whole_inputs if not load.loaded]
+    staged = [user_of(value, s.stages).cache(value) for value in group.roundings]
+    rounded = [stage.cache_write() for stage in staged]
+
+    tiling = tile_results(batch[0], group, form, gpu)
+    in_vectors = replace(tiling, run=group.epilogue_lanes)
+    second_launch = _split_reductions(s, group, in_vectors, batch[0])
+    bind(batch[0], tiling.outer | tiling.warps)
+    s.transform_like(batch[0], without(s.stages, second_launch))
+    epilogue = without(s.stages, [*batch, *fetches, *staged, *rounded, *second_launch])
+    last, piece = finish_in_pieces(fetches, epilogue, in_vectors, form.deferred)
+    for stage in staged:
+        hand_over(stage, tiling)
+        nest(stage, last, tiling.passes)
+    nest(finish(rounded, tiling), last, tiling.trip)
+    _multiply(batch, group.products, group, form, tiling, gpu)
+    nest(batch[-1], last, tiling.trip)
+    last.defer(last.loops.index(piece))
 
 
 def _split_sums(s: Schedule, group: Matmuls, form: Form, gpu: Gpu) -> None:

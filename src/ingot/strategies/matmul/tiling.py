@@ -23,6 +23,7 @@ class Tiling:
     rows: Var  # those 16
     passes: Var
     columns: Var  # of one pass
+    run: int = 2  # adjacent columns that a thread holds
 
     @property
     def trip(self) -> Var:
@@ -39,15 +40,15 @@ class Lanes:
 
 def spread_over_lanes(stage: Stage, tiling: Tiling) -> Lanes:
     split(stage, tiling.rows, 8)
-    split(stage, tiling.columns, 4, 2)
-    return _lanes_of(tiling)
+    split(stage, tiling.columns, 4, tiling.run)
+    return lanes_of(tiling)
 
 
-def _lanes_of(tiling: Tiling) -> Lanes:
+def lanes_of(tiling: Tiling) -> Lanes:
     def halves(loop: Var, factor: int) -> tuple[Var, ...]:
         return Split(loop, loop.extent // factor, as_expr(factor)).results
 
-    (half, y), (pairs, pair) = halves(tiling.rows, 8), halves(tiling.columns, 2)
+    (half, y), (pairs, pair) = halves(tiling.rows, 8), halves(tiling.columns, tiling.run)
     eights, x = halves(pairs, 4)
     return Lanes({x: "thread.x", y: "thread.y"}, (eights, half, pair))
 
@@ -57,7 +58,7 @@ def finish(stages: list[Stage], tiling: Tiling) -> Stage:
     for stage in stages:
         if tiling.rows in stage.loops:  # partial results are spread already
             spread_over_lanes(stage, tiling)
-    lanes = _lanes_of(tiling)
+    lanes = lanes_of(tiling)
     eights, half, pair = lanes.registers
     inner = {tiling.passes: "unroll", tiling.row_tiles: "unroll", eights: "unroll", half: "unroll", pair: "vector"}
     for stage in stages:

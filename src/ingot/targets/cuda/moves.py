@@ -24,24 +24,27 @@ def move_text(move: Move, registers: Registers, op: str | None, gpu: Gpu) -> str
         return _into_registers(move, registers, start)
     if is_asynchronous(move):
         return _masked(move, f"copy_async_16({to}, {start});", to, start)
-    wide, in_registers = _WIDE[move.bytes], move.source.memory is Memory.REGISTERS
-    if in_registers:
-        words = registers.words(move.source, move.start, move.count)
-        vector = words[0] if move.bytes <= 4 else f"make_{wide}({', '.join(words)})"
-    else:
-        vector = f"*(const {wide}*){start}"
+    wide, vector = _WIDE[move.bytes], _vector(move, registers, start)
     if op is not None:
         whole = combine_vector(op, move.destination, to, "lanes", move.count, gpu)
-    elif in_registers and move.lane is not None:
+    elif move.source.memory is Memory.REGISTERS and move.lane is not None:
         whole = f"*({wide}*){to} = v;"
     else:
         return _masked(move, f"*({wide}*){to} = {vector};", to, start)
     return f"{{ {_union(move)} v = {vector}; {_masked(move, whole, to, 'lanes', op)} }}"
 
 
+def _vector(move: Move, registers: Registers, start: str) -> str:
+    wide = _WIDE[move.bytes]
+    if move.source.memory is not Memory.REGISTERS:
+        return f"*(const {wide}*){start}"
+    words = registers.words(move.source, move.start, move.count)
+    return words[0] if move.bytes <= 4 else f"make_{wide}({', '.join(words)})"
+
+
 def _into_registers(move: Move, registers: Registers, start: str) -> str:
     wide = _WIDE[move.bytes]
-    fetch = f"v = *(const {wide}*){start};"
+    fetch = f"v = {_vector(move, registers, start)};"
     if move.bytes == 2:
         unpack = f"put_half({move.destination}, {index(move.to // 2)}, v);"
     else:

@@ -9,19 +9,22 @@ from ingot.ir.instructions import TensorMap
 from ingot.ir.loops import Kernel
 
 BYTES, ALIGNMENT = 128, 128  # of a CUtensorMap. Before CUDA 13, 64 was enough
+MOST_REMEMBERED = 1024
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType by size: a copy only moves bits
 _TF32, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS = 11, 0, 3, 3, 0
 
 
 class Encoder:
-    """Keeps one descriptor up to date. Most launches repeat the last one's address, and then cost nothing."""
+    """Keeps one descriptor up to date. Layers share a kernel and steps repeat, so most addresses have been seen."""
 
     def __init__(self, tensor: TensorMap, kernel: Kernel, encode: Callable[..., int]) -> None:
         self.tensor, self.symbols, self.encode = tensor, kernel.symbols, encode
         self.position, self.first_symbol = kernel.parameters.index(tensor.buffer), len(kernel.parameters)
-        self._memory = ctypes.create_string_buffer(BYTES + ALIGNMENT)
-        self.address = -(-ctypes.addressof(self._memory) // ALIGNMENT) * ALIGNMENT
-        self._start: int | None = None
+        memory = ctypes.create_string_buffer(BYTES + ALIGNMENT)
+        skipped = -ctypes.addressof(memory) % ALIGNMENT
+        self.address = ctypes.addressof(memory) + skipped
+        self._descriptor = memoryview(memory).cast("B")[skipped : skipped + BYTES]
+        self._remembered: dict[int, bytes] = {}  # by the tensor's address, for these sizes
         self._sizes: tuple[int, ...] | None = None
         self._offset = 0
         self._layout: tuple[Any, ...] = ()
@@ -29,19 +32,23 @@ class Encoder:
     def update(self, arguments: tuple[Any, ...]) -> int:
         """Returns the driver's status."""
         start, sizes = arguments[self.position], arguments[self.first_symbol :]
-        if sizes == self._sizes and start == self._start:
-            return 0
-        self._start = None
         if sizes != self._sizes:
+            self._remembered.clear()
             self._lay_out(sizes)
+        elif known := self._remembered.get(start):
+            self._descriptor[:] = known
+            return 0
         if 0 in self._layout[0]:  # the driver refuses an empty tensor, from which no box is copied anyway
             return 0
         tensor = self.tensor
         kind = _TF32 if tensor.rounds else _UNSIGNED[tensor.buffer.dtype.size]
         where, first = ctypes.c_void_p(self.address), ctypes.c_void_p(start + self._offset)
-        status = self.encode(where, kind, len(tensor.box), first, *self._layout)
-        self._start = None if status else start
-        return status
+        if status := self.encode(where, kind, len(tensor.box), first, *self._layout):
+            return status
+        if len(self._remembered) == MOST_REMEMBERED:
+            self._remembered.clear()
+        self._remembered[start] = bytes(self._descriptor)
+        return 0
 
     def _lay_out(self, sizes: tuple[int, ...]) -> None:
         values, tensor = dict(zip(self.symbols, sizes, strict=True)), self.tensor
