@@ -120,11 +120,10 @@ def test_the_library_can_be_chosen():
         (8192, [640], 1024, False),  # its last wave is mostly idle
         (8192, [1024], 256, False),
         (512, [512], 512, False),
-        (8192, [4096], 4096, True),
-        (8192, [4096], 16384, False),
+        (8192, [4096], 4096, False),
     ],
 )
-def test_a_plain_product_is_ours_where_the_gaps_of_the_library_count(m, widths, k, is_ours):
+def test_a_plain_product_is_ours_where_the_gap_before_the_library_counts(m, widths, k, is_ours):
     def build(traced):
         plans.append(make_plan(traced.graph, lambda _: GPUS["sm_90a"]))
         return lambda _: [None] * len(widths)

@@ -15,7 +15,7 @@ from ingot.plan.sizes import Sizes
 from ingot.plan.strides import is_aligned, library_alignment
 from ingot.plan.thin import is_ours_on_cpu
 from ingot.plan.ways import Way, Ways, fits_tensor_cores, matmuls_in
-from ingot.strategies.matmul import beats_library, shows_gaps
+from ingot.strategies.matmul import beats_library, shows_gap
 from ingot.strategies.matmul.tiny import MOST_RESULTS
 
 LAUNCH_BOUND = 1 << 21  # bytes of weights. With more, a norm is quicker in a launch of its own
@@ -24,7 +24,7 @@ LEAST_WIDE = 16 * (THIN + 1)  # the rows of such an operand itself
 
 
 def candidates(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways) -> set[Call]:
-    """The calls worth a try. With nothing to fuse and nothing awkward, only the library's idle time can be saved."""
+    """The calls worth a try. With nothing to fuse and nothing awkward, only the gap between launches can be saved."""
     was_read = {access.func for node in graph.nodes if isinstance(node, Func) for access in reads_in(node.bodies)}
     sizes, found = Sizes(graph.hints), set()
     for call, result in matmuls_in(graph):
@@ -36,17 +36,17 @@ def candidates(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways) -
             awkward = not (_suits_library(call, sizes) and is_aligned(View.of(result)))
             computed = _has_prologue(call, sizes)
             thin = not all(is_reused(call, at, sizes) for at in (-2, -1))
-            may_gain = result in was_read or awkward or computed or thin or _has_gaps(call, machine)
+            may_gain = result in was_read or awkward or computed or thin or _is_short(call, machine)
             if way is not Way.AUTO or (machine.is_hopper and may_gain):
                 found.add(call)
     return found
 
 
-def _has_gaps(call: Call, gpu: Gpu) -> bool:
+def _is_short(call: Call, gpu: Gpu) -> bool:
     """Sizes that may change do not count, since the library then picks its tiles anew."""
     left, right = call.args[-2:]
-    results, summed = product((*left.shape[:-1], right.shape[-1])).constant, left.shape[-1].constant
-    return left.dtype.is_half and results is not None and summed is not None and shows_gaps(results, summed, gpu)
+    multiplications = product((*left.shape, right.shape[-1])).constant
+    return left.dtype.is_half and multiplications is not None and shows_gap(multiplications, gpu)
 
 
 def is_tiny(call: Call, sizes: Sizes) -> bool:

@@ -4,11 +4,12 @@ from ingot.index import Var, product, stride_of
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split, user_of, without
-from ingot.strategies.problem import Access, Problem, clamp, count, most
+from ingot.strategies.problem import Access, Problem, clamp, count, divide_up, most
 from ingot.strategies.recipe import Recipe
 
 LEAST_TILED = 16  # a shorter axis is contiguous enough within one warp's reach
 MOST_TURNED = 8  # tensors, each of which has a tile in shared memory
+WIDEST, LEAST_WIDEST_TILES, MOST_EXCESS = 128, 1024, 1.05
 BANK_ROW = 128  # bytes: one word from each bank of shared memory
 
 
@@ -41,12 +42,22 @@ def recipes(problem: Problem) -> list[Recipe]:
         return []
     sizes = [access.element_bytes for access in turned]
     is_large = max(sizes) * len(turned) <= 8 and min(count(across), most(problem.axes[-1].extent)) > 32
-    tile = 64 if is_large else 32
+    tile = WIDEST if _suits_widest(problem, across, sizes) else 64 if is_large else 32
     # A thread moves one whole vector of the narrowest type. More of them in turn take 1% longer.
     threads = clamp(tile * tile * min(access.element_bytes for access in problem.heavy) // ALIGNED, 256, 512)
     tiles = Recipe(transpose, across=tuple(map(problem.axes.index, across)), tile=tile, threads=threads)
-    others = tiles.but(threads=256), tiles.but(threads=128), tiles.but(tile=32, threads=128)
+    smaller = tiles.but(tile=min(tile, 64))
+    others = smaller, smaller.but(threads=256), smaller.but(threads=128), tiles.but(tile=32, threads=128)
     return list(dict.fromkeys([tiles, *others]))
+
+
+def _suits_widest(problem: Problem, across: list[Var], sizes: list[int]) -> bool:
+    """Memory is 1% faster in runs of 256 bytes than of 128. That takes many tiles, and nearly whole ones."""
+    sides = [problem.axes[-1:], across]
+    is_fixed = all(axis.extent.constant for axis in problem.axes)
+    is_whole = all(divide_up(count(side), WIDEST) * WIDEST <= MOST_EXCESS * count(side) for side in sides)
+    is_light = len(problem.heavy) <= 3 and {access.element_bytes for access in problem.heavy} == {2}
+    return sizes == [2] and is_light and is_fixed and is_whole and count(problem.axes) >= LEAST_WIDEST_TILES * WIDEST**2
 
 
 def transpose(s: Schedule, problem: Problem, across: tuple[int, ...], tile: int, threads: int) -> None:

@@ -3,7 +3,7 @@
 import math
 
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
-from ingot.ir.machine import Gpu
+from ingot.ir.machine import WARP, Gpu
 from ingot.schedule.roles import Role
 from ingot.strategies.matmul import rates
 from ingot.strategies.matmul.form import Form
@@ -43,7 +43,7 @@ def pipelined_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
     tiles = form.tiles(group)
     turns = math.ceil(tiles / form.processors(gpu))
     main = _main_loop(form, group, gpu, busy=tiles / turns / gpu.processors)
-    fixed = rates.LAUNCH + CLUSTER_LAUNCH * (form.cluster > 1)
+    fixed = rates.LAUNCH + CLUSTER_LAUNCH * (form.cluster > 1) + _partial_results(form, group) / PARTIALS_RATE
     if form.pieces > 1:
         busy = turns * main
         fixed += SECOND_LAUNCH + 4 * form.pieces * len(group.products) * count(group.results) / PARTIALS_RATE
@@ -55,6 +55,19 @@ def pipelined_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
     else:
         busy = turns * (main + _epilogue(form, group))
     return fixed + rates.together(busy, group.traffic / rates.MEMORY_RATE)
+
+
+def _partial_results(form: Form, group: Matmuls) -> float:
+    """The bytes that an epilogue's reductions leave for a second launch. Each warp reduces its part of a pass."""
+    warps = WARP_GROUP // WARP * (1 if form.ping_pong else form.groups)
+    spans = {group.m: form.rows // warps, group.n: form.columns // form.passes}
+    return sum(
+        4
+        * count(group.results)
+        * len(func.bodies)
+        / math.prod(spans[axes] for axes in spans if axes[-1] in func.reduced)
+        for func in group.reductions
+    )
 
 
 def _deferring(form: Form, group: Matmuls, main: float, turns: int) -> float:

@@ -19,6 +19,7 @@ WIDE_ENOUGH = 0.6  # of a full band
 SIGNAL_BYTES = 256
 MOST_SLOTS = 8
 PIECES = 8, 16, 32  # of a deferred epilogue: results for each thread
+BY_COLUMNS = 16  # the only piece of one that reduces: a vector in each of a thread's two rows
 MOST_FETCHED = 64  # bytes of a piece's inputs, which a thread holds beside its sums
 LEAST_STEPS = 4  # along K, in one piece of a split sum
 
@@ -68,7 +69,7 @@ def _deferring(form: Form, group: Matmuls, gpu: Gpu) -> list[Form]:
     if not (has_registers and is_wide and group.can_defer and form.tiles(group) > form.processors(gpu)):
         return []
     fetched = sum(load.dtype.size for load in group.whole_inputs)
-    pieces = [form.rows // 8] if group.reductions else PIECES
+    pieces = [BY_COLUMNS] * (form.rows == 128) if group.reductions else PIECES
     return [replace(form, deferred=results) for results in pieces if results * fetched <= MOST_FETCHED]
 
 

@@ -23,7 +23,6 @@ LEAST_GAIN = 1.01  # a tie goes to the library
 UNALIGNED_SHARE = 0.25  # of the library's own speed
 FOLLOWING_LAUNCH = 1.5  # a kernel of ours starts while its predecessor drains
 LIBRARY_GAP = 3.0  # one of the library's does not, and may first clear its workspace
-TILE_GAP = 1.0  # between two tiles, which a deferred epilogue saves
 LEAST_GAP_SHARE = 0.025  # of a product's time. Less is lost among the differences between two good kernels
 LARGEST_TILE, LEAST_FILLED, LEAST_SUMMED = 128 * 256, 0.93, 512  # with these, our kernel is as fast as the library's
 CACHED = 16e6  # bytes of a result that the next kernel finds in L2
@@ -82,21 +81,16 @@ def beats_library(fusion: Fusion, gpu: Gpu, computed: bool, aligned: bool, fixed
     return ours * LEAST_GAIN < _library_time(group, gpu, aligned)
 
 
-def shows_gaps(results: int, summed: int, gpu: Gpu) -> bool:
-    """Whether a 16-bit product is work for the whole card, and the library's tensor cores idle enough to count.
-
-    They do so before its launch, and while it stores each tile.
-    """
-    time = 2 * results * summed / (TENSOR_RATE * gpu.processors)
-    idle = LIBRARY_GAP + TILE_GAP * max(0, results / (LARGEST_TILE * gpu.processors) - 1)
-    return summed >= LEAST_SUMMED and LIBRARY_GAP <= time <= idle / LEAST_GAP_SHARE
+def shows_gap(multiplications: int, gpu: Gpu) -> bool:
+    """Whether a 16-bit product is work for the whole card, and yet short enough for the gap before it to count."""
+    return LIBRARY_GAP <= 2 * multiplications / (TENSOR_RATE * gpu.processors) <= LIBRARY_GAP / LEAST_GAP_SHARE
 
 
 def _saves_gaps(group: Matmuls, gpu: Gpu) -> bool:
     """With nothing to fuse, that is all there is to gain. So our kernel must be known to keep up with the library's."""
     summed = [count(each.func.reduced) for each in group.products]
-    is_known = group.dtype.is_half and not group.batch and _is_tiled(group.fusion)
-    if not (is_known and all(shows_gaps(count(group.results), length, gpu) for length in summed)):
+    is_known = group.dtype.is_half and not group.batch and min(summed) >= LEAST_SUMMED and _is_tiled(group.fusion)
+    if not (is_known and all(shows_gap(count(group.results) * length, gpu) for length in summed)):
         return False
     time, form = min(timed_forms(group, gpu), key=lambda pair: pair[0])
     is_largest = form.rows * form.columns * len(summed) == LARGEST_TILE and form.pieces == 1
