@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import ingot.compiler
 from ingot.strategies import recipes
+from ingot.strategies.gpu import transposes
 
 
 def numbers(*shape, dtype=torch.float32):
@@ -118,6 +119,17 @@ def test_a_long_row_is_held_by_a_cluster(columns, choose):
     compiled = torch.compile(lambda x: F.softmax(x, 1), backend="ingot", options={"target": "sm_90a", "cache": False})
     torch.testing.assert_close(compiled(x), x.softmax(1), rtol=1e-5, atol=0)
     assert [found[0].strategy.__name__ for found in offered] == ["rows_in_shared"]
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x, y: x + y.t(), lambda x, y: (x * 2).t().contiguous()], ids=["turned read", "turned write"]
+)
+def test_a_large_transpose_of_16_bits_has_wide_tiles(f, place, choose, monkeypatch):
+    monkeypatch.setattr(transposes, "LEAST_WIDEST_TILES", 4)
+    offered, given = choose(0), [numbers(*shape, dtype=torch.bfloat16) for shape in ((250, 376), (376, 250))]
+    given = [each.to(place.device) for each in given]
+    assert torch.equal(place.compile(f, {"cache": False})(*given), f(*given))
+    assert place.name == "cpu" or [dict(found[0].knobs)["tile"] for found in offered] == [128]
 
 
 def image(*shape, dtype=torch.float32):

@@ -191,6 +191,24 @@ def test_an_empty_tensor_gets_no_descriptor(cuda):
     assert min(cuda.extents)[0] > 0
 
 
+def test_a_descriptor_is_encoded_once_for_each_address_and_size():
+    def encode(where, kind, rank, start, extents, *rest):
+        encoded.append(start.value)
+        (ctypes.c_uint64 * 2).from_address(where.value)[:] = start.value, sum(extents)
+        return 0
+
+    def descriptor(start, rows):
+        assert encoder.update((*[start] * len(kernel.parameters), *[rows] * len(kernel.symbols))) == 0
+        return tuple((ctypes.c_uint64 * 2).from_address(encoder.address))
+
+    x, encoded = torch.ones(256, 128, dtype=torch.bfloat16), []
+    kernel = kernel_of(product_of_chosen_rows, x, x[:, 0] > 0, matmul="ingot")
+    encoder = tensor_maps.Encoder(next(t for t in kernel.tensor_maps if t.extents[1].constant is None), kernel, encode)
+    calls = [(1024, 8), (2048, 8), (1024, 8), (2048, 8), (2048, 9), (1024, 9), (2048, 9)]
+    assert [descriptor(*call) for call in calls] == [(start, 128 + rows) for start, rows in calls]
+    assert encoded == [1024, 2048, 2048, 1024]
+
+
 def test_a_product_over_no_rows(place):
     compiled = place.compile(
         product_of_chosen_rows, {"matmul": "auto" if place.name == "cpu" else "ingot"}, fullgraph=True
