@@ -2,19 +2,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 
 import pytest
-from matmul_cases import FORMS, precision
+from matmul_cases import FORMS, precision, whole_forms
 
 from ingot import compiler, strategies
 from ingot.schedule.roles import products
 from ingot.strategies import Recipe
-from ingot.strategies.matmul.forms import timed_forms
-from ingot.strategies.matmul.group import Matmuls
 from ingot.strategies.matmul.scheduler import tensor_cores
-
-
-def whole_forms(fusion, machine):
-    timed = [pair for turned in (False, True) for pair in timed_forms(Matmuls(fusion, turned), machine)]
-    return [form for _, form in sorted(timed, key=lambda pair: pair[0]) if form.pieces == 1]
 
 
 @dataclass

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+from ingot.strategies.matmul.forms import timed_forms
+from ingot.strategies.matmul.group import Matmuls
+
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
 EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-10}
 LAYOUTS = ("kk", "kn", "mk", "mn")  # the axis along which the left operand, and then the right, is contiguous
@@ -133,6 +136,11 @@ FORMS = {
     "cluster": form(128, 128, 2, cluster=2, slots=2),
     "cluster_of_four": form(64, 64, 1, cluster=4, slots=2),
 }
+
+
+def whole_forms(fusion, machine):
+    timed = [pair for turned in (False, True) for pair in timed_forms(Matmuls(fusion, turned), machine)]
+    return [form for _, form in sorted(timed, key=lambda pair: pair[0]) if form.pieces == 1]
 
 
 def forms_of(target):

@@ -1,9 +1,11 @@
 """Epilogues that run one tile late, under the next tile's products."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from matmul_cases import LAYOUTS, assert_right, covering, form, matrix
+from matmul_cases import LAYOUTS, assert_right, covering, form, matrix, whole_forms
 
 import ingot
 from ingot.targets.cuda import nvrtc
@@ -77,6 +79,18 @@ def test_an_output_may_be_narrower_than_the_sums(steering):
     y, positive = flags(a, b)
     assert_right(y, torch.mm, (a, b))
     assert torch.equal(positive, y > 0)
+
+
+def test_a_sum_that_is_rounded_only_after_it_has_met_another_is_not_deferred(steering):
+    def chained(a, b, c, row, full, other):
+        return (y := (a @ b).relu()), torch.addmm(y, a, c)
+
+    args = arguments((300, 136, 40))
+    assert_right(torch.compile(chained, backend="ingot", options={"target": "sm_90a"})(*args), chained, args)
+    (schedule,) = steering.schedules
+    offered = whole_forms(schedule.fusion, replace(schedule.machine, processors=2))
+    assert offered
+    assert not any(each.deferred for each in offered)
 
 
 REDUCING = {

@@ -165,7 +165,10 @@ class Matmuls:
                     exact.add(value)
         bodies = [body for func in self.epilogue for body in func.bodies]
         escapes = not exact.isdisjoint(bodies) or any(output.func in sums for output in self.outputs)
-        is_early = set(walk(found)).isdisjoint(self.whole_inputs)
+        # All are computed before any of the epilogue's own work, so none may wait for that or for another.
+        needed = set(walk(child for value in found for child in value.children))
+        late = [value for value in needed if isinstance(value, Read) and value.func not in sums]
+        is_early = needed.isdisjoint([*found, *self.whole_inputs, *late])
         return found if is_early and not escapes and len(found) <= len(sums) else []
 
     @cached_property
