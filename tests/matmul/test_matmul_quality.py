@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from matmul_cases import DTYPES, FORMS, Case, assert_right
+from matmul_cases import DTYPES, FORMS, Case, assert_right, whole_forms
 
 import ingot
 from ingot import compiler
@@ -42,6 +42,20 @@ def test_the_rules_choice_neither_spills_nor_serialises(steering, target, case):
     log = nvrtc.compile_source(schedule.compile().source, target).log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
     assert "C75" not in log, log
+
+
+@pytest.mark.parametrize(("columns", "most_results"), [(266, 64), (264, 64), (256, 128)])
+def test_an_epilogue_is_short_where_each_access_is_a_branch(steering, columns, most_results):
+    def gated(a, b, gate, up):
+        return (a @ b) * gate * up
+
+    torch.manual_seed(0)
+    a, b = torch.randn(72, 40).bfloat16(), torch.randn(columns, 40).bfloat16().T
+    args = a, b, *torch.randn(2, 72, columns).bfloat16()
+    assert_right(torch.compile(gated, backend="ingot", options={"target": "sm_90a"}, dynamic=True)(*args), gated, args)
+    (schedule,) = steering.schedules
+    unrolled = [each for each in whole_forms(schedule.fusion, schedule.machine) if not each.deferred]
+    assert max(each.results for each in unrolled) == most_results
 
 
 def ways(access, size):

@@ -73,7 +73,7 @@ def _partial_results(form: Form, group: Matmuls) -> float:
 def _deferring(form: Form, group: Matmuls, main: float, turns: int) -> float:
     """For all of a block's tiles. Only the last one's epilogue runs by itself."""
     main *= 1 + CROWDED * (WIDEST / (form.columns * len(group.products)) - 1)
-    pieces = form.rows * form.columns / (form.groups * WARP_GROUP * form.deferred)
+    pieces = form.results / form.deferred
     narrow = DEFERRED_NARROW_COST * len(group.outputs) * (group.epilogue_lanes < 4)
     work = form.rows * form.columns * (_arithmetic(group) + narrow) / rates.LANE_RATE
     slack = SLACK * min(pieces, count(group.products[0].func.reduced) / group.line / 2)  # two steps fill the queue

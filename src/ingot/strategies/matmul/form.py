@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ingot.index import Expr, ceildiv
+from ingot.ir.instructions import WARP_GROUP
 from ingot.ir.machine import Gpu
 from ingot.schedule.roles import Role
 from ingot.strategies.matmul.group import Matmuls
@@ -30,6 +31,11 @@ class Form:
     pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
     deferred: int = 0  # the epilogue runs under the next tile's steps, in pieces of so many results for each thread
     down: bool = True  # consecutive blocks take consecutive tiles along M, and not along N
+
+    @property
+    def results(self) -> int:
+        """How many of a tile's each thread holds."""
+        return self.rows * self.columns // (WARP_GROUP * (1 if self.ping_pong else self.groups))
 
     def span(self, down: bool) -> int:
         """Of a cluster's tile."""

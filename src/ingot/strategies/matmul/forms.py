@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
+from ingot.index import ZERO
+from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.machine import Gpu
 from ingot.schedule import Schedule
 from ingot.schedule.roles import Product, Role
@@ -21,6 +22,7 @@ MOST_SLOTS = 8
 PIECES = 8, 16, 32  # of a deferred epilogue: results for each thread
 BY_COLUMNS = 16  # the only piece of one that reduces: a vector in each of a thread's two rows
 MOST_FETCHED = 64  # bytes of a piece's inputs, which a thread holds beside its sums
+FEWEST_RESULTS, MOST_BRANCHES = 32, 256  # in a thread's epilogue. Some layouts have no form with fewer results
 LEAST_STEPS = 4  # along K, in one piece of a split sum
 
 
@@ -33,6 +35,8 @@ def timed_forms(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Form]]:
     can_stage = bool(group.prefetchable) and len(batches) == 1
     for whole in _forms(group, gpu, live=len(group.products) - len(started)):
         for form in dict.fromkeys((whole, _split(whole, group, gpu) if len(batches) == 1 else whole)):
+            if form.pieces == 1 and not _assembles_quickly(form, group):
+                continue
             # Asking the cache pays only where an epilogue would otherwise hold up the block's next tile.
             can_ask = bool(group.whole_inputs) and not form.ping_pong and form.tiles(group) > gpu.processors
             places = [""] + ["cache"] * can_ask + ["shared"] * can_stage
@@ -52,14 +56,22 @@ def _forms(group: Matmuls, gpu: Gpu, live: int) -> Iterator[Form]:
     registers = 128 if in_bulk or live >= 3 else 64
     shapes = [(64, 1, False), (128, 2, False), (256, 2, False), (64, 2, True), (128, 2, True)]
     for (rows, groups, ping_pong), columns, cluster in product(shapes, (256, 192, 128, 64, 32, 16), (1, 2, 4)):
-        held = rows // (1 if ping_pong else groups) * columns * live // WARP_GROUP
         whole_lines = columns % 64 == 0 or along_k
         form = Form(rows, columns, groups, ping_pong, cluster, turned=group.turned)
         shares = cluster == 1 or (in_bulk and columns >= 8 * cluster)
         # Ping-pong needs a second tile to overlap with, and an update in place has a barrier for all warp groups.
         takes_turns = form.tiles(group) > gpu.processors and not group.fusion.updated
-        if held <= registers and whole_lines and shares and (takes_turns or not ping_pong):
+        if form.results * live <= registers and whole_lines and shares and (takes_turns or not ping_pong):
             yield form
+
+
+def _assembles_quickly(form: Form, group: Matmuls) -> bool:
+    """Where a symbolic N cuts a tile, each access of the unrolled epilogue is a branch. Hundreds take minutes."""
+    length = group.extent(group.n)
+    if length.constant is not None or length % form.columns is ZERO:
+        return True
+    accesses = len(group.whole_inputs) + len(group.outputs) + len(group.reductions)
+    return form.results <= FEWEST_RESULTS or form.results * accesses <= MOST_BRANCHES
 
 
 def _deferring(form: Form, group: Matmuls, gpu: Gpu) -> list[Form]:
