@@ -123,7 +123,7 @@ def assert_right(results, f, args):
 
 
 def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, turned=False, pieces=1, early=""):
-    return dict(locals())
+    return dict(locals(), deferred=0)
 
 
 # Each has room for three accumulators and their operands.
