@@ -6,15 +6,20 @@ that together exceed the L2 cache, and the graphs are replayed in turn, so the f
 `error` is the distance from a float64 run, relative to its norm, for the first call and for a replay
 into spoilt outputs. `!` marks outputs whose dtypes or strides are not eager's. `floor` is the larger of
 the least bytes over the measured copy rate and the matmul FLOPs over the measured peak.
+
+A workload's function may state its own `flops` and `bytes`, where a mask or a narrow type makes them fewer. It may
+also have an `expert`: the same computation as a specialist would write it. `CONTENDER@expert` runs that instead.
 """
 
 import argparse
 import ctypes
+import gc
 import importlib
 import json
 import math
 import statistics
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -124,22 +129,30 @@ def measure(build, contenders, device, rates):
     f, args = build(Make(device))
     training = any(a.requires_grad for a in tensors(args))
     tangents = [torch.randn_like(o) for o in tensors(f(*args))] if training else []
-    with FlopCounterMode(display=False) as counter:
+    with nullcontext() if hasattr(f, "flops") else FlopCounterMode(display=False) as counter:
         results = step(f, args, tangents)
-    least_bytes = size_of((args, tangents, results)) + (size_of(args) if training else 0)
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
+    least_bytes = getattr(f, "bytes", size_of((args, tangents, results)) + (size_of(args) if training else 0))
+    widens = [a.is_floating_point() and a.element_size() > 1 for a in args]
+    wide = [a.detach().double().requires_grad_(a.requires_grad) if w else a for a, w in zip(args, widens)]
     exact = step(f, wide, tangents)
     copies = 1 if device == "cpu" else max(4, min(12, math.ceil(ROTATED_BYTES / least_bytes)))
     sets = [args] + [build(Make(device))[1] for _ in range(copies - 1)]
 
-    floor = max(least_bytes / rates[0], counter.get_total_flops() / rates[1])
+    floor = max(least_bytes / rates[0], (counter.get_total_flops() if counter else f.flops) / rates[1])
     row = {"floor_us": floor, "first_call_s": {}, "error": {}, "layout_kept": {}}
     samplers = {}
     torch.compiler.reset()
     for contender in contenders:
-        run = compiled(f, contender)
+        name, _, spelling = contender.partition("@")
+        if spelling and not hasattr(f, spelling):
+            continue
+        run = compiled(getattr(f, spelling) if spelling else f, name)
         start = time.perf_counter()
-        results = step(run, args, tangents)
+        try:
+            results = step(run, args, tangents)
+        except Exception as failure:
+            print(f"{contender} FAILED {failure!r:.300}", flush=True)
+            continue
         row["first_call_s"][contender] = time.perf_counter() - start
         row["error"][contender] = error(results, exact)
         row["layout_kept"][contender] = layouts(run(*args)) == layouts(f(*args))
@@ -180,8 +193,13 @@ def main():
         except Exception as failure:  # one broken workload must not cost the rest of the run
             print(f"{name:22} FAILED {failure!r:.300}", flush=True)
             continue
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
         cells = (
             f"{row['us'][c]:9.1f} {row['first_call_s'][c]:5.1f}s {row['error'][c]:.0e}{' ' if row['layout_kept'][c] else '!'}"
+            if c in row["us"]
+            else f"{'-':>23}"
             for c in options.against
         )
         print(f"{name:22} floor {row['floor_us']:7.1f} |", " | ".join(cells), flush=True)

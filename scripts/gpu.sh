@@ -11,6 +11,7 @@ usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
   regressions             tests/cases/regressions.py against eager
   scoreboard [NAME ...]   time workloads or groups, and hold them against their targets
   models [NAME ...]       time whole models
+  zoo [NAME ...]          time the zoo of models, and say how far each is from float32
   compile-time [NAME ...] cold and warm compile times of workloads, groups or models
   shapes [NAME ...]       our choice of matmul against the library, on transformer layers
   sizes                   a matmul at every size from 1481 to 1544, with a plot
@@ -29,7 +30,7 @@ jobs=${JOBS:-$((($(nproc) + 3) / 4))}
 read -ra against <<<"${AGAINST:-eager ingot}"
 
 is_stage() { [[ $1 =~ ^(install|tests|regressions|sizes)$ ]] || takes_names "$1"; }
-takes_names() { [[ $1 =~ ^(scoreboard|models|compile-time|shapes|autotune-time)$ ]]; }
+takes_names() { [[ $1 =~ ^(scoreboard|models|zoo|compile-time|shapes|autotune-time)$ ]]; }
 
 # Runs benchmarks/$1.py on the names that follow, into a fresh $1.jsonl.
 benchmark() {
@@ -46,7 +47,11 @@ run_stage() {
     install) "$python" -m ingot doctor ;;
     tests) "$python" -m pytest -q -m "gpu and not slow" -n "$jobs" --dist worksteal --tb=short ;;
     regressions) "$python" tests/cases/check.py tests/cases/regressions.py --backend ingot --device cuda ;;
-    scoreboard) benchmark scoreboard "$@" && "$python" benchmarks/judge.py "$results/scoreboard.jsonl" "$@" ;;
+    scoreboard)
+      flags+=(--import frontier)
+      benchmark scoreboard "$@" && "$python" benchmarks/judge.py "$results/scoreboard.jsonl" "$@"
+      ;;
+    zoo) flags+=(--jobs "$jobs") && benchmark zoo "$@" ;;
     models) benchmark models "$@" ;;
     shapes) flags=(--jobs "$jobs") && benchmark matmul_shapes "$@" ;;
     sizes) flags=(--jobs "$jobs" --plot "$results/size_sweep.svg") && benchmark size_sweep ;;
@@ -76,7 +81,7 @@ run_all() {
   ((${#failed[@]} == 0))
 }
 
-(($#)) || set -- install tests regressions scoreboard models compile-time shapes sizes autotune-time
+(($#)) || set -- install tests regressions scoreboard models zoo compile-time shapes sizes autotune-time
 stage=
 for word; do
   if [[ $word == -h || $word == --help ]]; then

@@ -45,7 +45,7 @@ def compile_plan(
     if graph.handover is not None:  # the backward is compiled for the strides that this plan saves with
         graph.handover.padded = plan.padded
     plan = nest_tensors(batch_launches(plan, partial(machine_for, options=options)))
-    if graph.donated and not options.cuda_graphs:  # a replay holds on to its arguments
+    if graph.donated:
         plan = overwrite_saved(plan, graph.donated)
     return load_plan(plan, options, compile)
 

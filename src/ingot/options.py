@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ingot.errors import OptionError
@@ -22,25 +22,28 @@ _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false":
 
 @dataclass(frozen=True)
 class Options:
-    """Each field can also come from the environment, as `INGOT_` and its name in capitals."""
+    """Each field can also come from the environment, as `INGOT_` and its name in capitals.
+
+    The `repr` is part of the cache's keys. It leaves the paths out, so that a cache still serves once it has moved.
+    """
 
     target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
     matmul: str = "auto"  # our tensor-core kernels, or the library's; "auto" chooses by rule
     force_shape_pad: bool = False  # pad every M, N and K that is unaligned, whatever it costs
     k_threshold_to_pad: int = 8388608  # before Hopper, the K from which a bfloat16 product with an odd N is padded
-    cache_dir: str = ""  # empty for the user's cache folder
+    cache_dir: str = field(default="", repr=False)  # empty for the user's cache folder
     cache: bool = True
     autotune: bool = False  # choose schedules and matmuls by timing them
     cuda_graphs: bool = False  # replay a call's launches as one CUDA graph
     eager_random: bool = False  # dropout draws the masks that eager would, in a kernel of its own
-    schedules: str = ""  # a file that `Schedule.save` wrote, or a folder of them
+    schedules: str = field(default="", repr=False)  # a file that `Schedule.save` wrote, or a folder of them
 
     @staticmethod
     def resolve(mode: str | None = None, given: Mapping[str, Any] | None = None) -> "Options":
         """What is given wins over the mode, and the mode over the environment."""
         if mode is not None and mode not in MODES:
             raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
-        kinds = {field.name: field.type for field in fields(Options)}
+        kinds = {each.name: each.type for each in fields(Options)}
         chosen = {name: os.environ[key] for name in kinds if os.environ.get(key := f"INGOT_{name.upper()}")}
         chosen |= MODES[mode or "default"] | dict(given or {})
         for name in chosen:

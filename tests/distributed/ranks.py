@@ -1,6 +1,7 @@
-"""What each rank runs: `torchrun --nproc-per-node 2 ranks.py CASE ...`. Each case compares compiled with eager."""
+"""What each rank runs: `torchrun --nproc-per-node 2 ranks.py BACKEND CASE ...`. A case compares with eager."""
 
 import copy
+import os
 import sys
 
 import torch
@@ -31,7 +32,7 @@ def compiled(f, **keywords):
 
 
 def mesh():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+    return init_device_mesh(torch.get_default_device().type, (dist.get_world_size(),))
 
 
 def assert_trains_alike(distribute, same_batch=False):
@@ -124,8 +125,12 @@ def shared_cache():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for case in sys.argv[1:]:
+    backend, *cases = sys.argv[1:]
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device("cuda")
+    dist.init_process_group(backend)
+    for case in cases:
         torch.compiler.reset()
         globals()[case]()
         print(f"rank {dist.get_rank()} passed {case}\n", end="", flush=True)

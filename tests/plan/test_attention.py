@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
+from ingot.frontend.edits import known
 from ingot.frontend.trace import trace
 
 N = 12
@@ -65,6 +67,15 @@ def edited_by_assignment(given):
     return mask
 
 
+def edited_through(part):
+    def mask(given):
+        causal = torch.ones(N, N, dtype=torch.bool).tril()
+        part(causal).fill_(True)
+        return causal
+
+    return mask
+
+
 @pytest.mark.parametrize("mask", [packed, filled_in_place, lambda _: torch.full((N, N), -torch.inf).triu(1)])
 def test_a_causal_mask_becomes_a_flag(mask):
     assert kernel_call(attend(mask)) == (False, True, 4)
@@ -81,6 +92,10 @@ def test_a_full_mask_is_dropped(mask):
         lambda given: given,
         edited_by_an_input,
         edited_by_assignment,
+        edited_through(lambda mask: mask.split([3, N - 3], dim=1)[0]),
+        edited_through(lambda mask: mask.chunk(2)[0]),
+        edited_through(lambda mask: mask.unbind(1)[5]),
+        edited_through(lambda mask: mask.detach().t()[5]),
         lambda _: torch.ones(N, N, dtype=torch.bool).tril(1),
         lambda _: torch.full((N, N), -5.0).triu(1),
         lambda _: torch.rand(N, N) < 0.9999,
@@ -103,6 +118,68 @@ REPEATS = [
 @pytest.mark.parametrize("repeat", REPEATS)
 def test_repeated_heads_are_shared(repeat):
     assert kernel_call(attend(packed, repeat), heads=2) == (False, True, 2)
+
+
+def test_heads_that_change_after_their_repeat_stay():
+    def repeat(x):
+        repeated = REPEATS[1](own := x * 1)
+        own.mul_(2)
+        return repeated
+
+    assert kernel_call(attend(packed, repeat), heads=2) == (False, True, 4)
+
+
+def test_a_checkpoint_sees_a_mask_from_outside():
+    def f(q, k, v, given):
+        return checkpoint(F.scaled_dot_product_attention, q, k, v, packed(given), use_reentrant=False)
+
+    has_mask, *_ = kernel_call(f)
+    assert not has_mask
+
+
+@pytest.mark.parametrize("change", [lambda y: y.squeeze_(0), lambda y: y.transpose_(1, 2), lambda y: y.unsqueeze_(2)])
+def test_a_result_whose_shape_changes_in_place(change, place):
+    def f(q):
+        return change(F.scaled_dot_product_attention(q, q, q, q.new_ones(6, 6, dtype=torch.bool).tril())) + 1
+
+    q = torch.randn(1, 4, 6, 8, device=place.device)
+    torch.testing.assert_close(place.compile(f, fullgraph=True)(q), f(q), rtol=1e-4, atol=1e-4)
+
+
+def test_each_step_of_a_mask_is_evaluated_once(monkeypatch):
+    """However often it is edited and used."""
+    evaluated, run = [], known.run
+    monkeypatch.setattr(known, "run", lambda node, values: evaluated.append(node) or run(node, values))
+
+    def f(q, k, v, given):
+        mask = torch.ones(N, N, dtype=torch.bool).tril()
+        for row in range(N):
+            mask[row, 0] = True
+            q = F.scaled_dot_product_attention(q, k, v, mask)
+        return q
+
+    assert kernel_call(f) == (False, True, 4)
+    assert len(evaluated) == len(set(evaluated)) > N
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.1, 0.5])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
+def test_cudnns_backward_beside_eagers(order, dropout):
+    """Its plans are cached without the gradient's strides. Neither side may be given the other's."""
+
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+
+    length = 128 * (1 + order.index(2))  # so that each case has its own plans
+    tensors = [torch.randn(4, length, 4, 64, device="cuda").bfloat16().transpose(1, 2).requires_grad_() for _ in "qkv"]
+    gradient = torch.empty_permuted(tensors[0].shape, order, dtype=torch.bfloat16, device="cuda").normal_()
+    compiled = torch.compile(f, backend="ingot", options={"eager_random": True})
+    outcomes = []
+    for run in (f, compiled, f) if dropout == 0.1 else (compiled, f, compiled):
+        torch.manual_seed(1)
+        outcomes.append([y := run(*tensors), *torch.autograd.grad(y, tensors, gradient)])
+    torch.testing.assert_close(outcomes[1:], outcomes[:2], rtol=0.05, atol=0.05)
 
 
 def test_heads_repeated_in_another_order_stay():

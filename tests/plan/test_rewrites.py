@@ -1,6 +1,7 @@
 """Rewrites save the passes that they promise, and keep eager's values at the edges."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -23,7 +24,9 @@ def passes(f, *arguments):
         plan = make_plan(traced.graph, lambda _: GPUS["sm_90a"])
         for fusion in (step.fusion for step in plan.steps if isinstance(step, Launch)):
             if large := sum(buffer.size.constant == size for buffer in fusion.parameters):
-                names = [func.combiner.name.split("_")[0] for func in fusion.funcs if hasattr(func, "combiner")]
+                names = [
+                    re.sub("_[0-9a-f]+_$", "", func.combiner.name) for func in fusion.funcs if hasattr(func, "combiner")
+                ]
                 found.append((traced.phase, large, names))
         return lambda inputs: traced.module(*inputs)
 
@@ -98,7 +101,7 @@ SPREADS = [lambda x: x.var(0), lambda x: (x - x.mean(0)).square().mean(0), lambd
 @pytest.mark.parametrize("f", SPREADS)
 def test_a_long_variance_takes_one_pass(f):
     constant_rows = ["and", "or"] * (f is SPREADS[0])  # `var` also looks for those, in the same pass
-    assert passes(f, torch.ones(5000, 32)) == [("inference", 1, ["moments", *constant_rows])]
+    assert passes(f, torch.ones(5000, 32).double()) == [("inference", 1, ["pivoted_moments", *constant_rows])]
 
 
 def test_a_one_pass_variance_is_stable(place):
@@ -119,7 +122,7 @@ def test_a_group_norm_in_channels_last_sums_pixels_first(place):
     x = torch.randn(2, 40, 60, 60, generator=torch.Generator().manual_seed(0)).to(memory_format=torch.channels_last)
     assert passes(f, x.bfloat16()) == [("inference", 1, ["moments"]), ("inference", 2, [])]
     # In float32, the same pass finds out whether a group is constant.
-    assert passes(f, x) == [("inference", 1, ["moments", "and", "or"]), ("inference", 2, [])]
+    assert passes(f, x) == [("inference", 1, ["pivoted_moments", "and", "or"]), ("inference", 2, [])]
     torch.testing.assert_close(place.compile(f)(x.to(place.device)).cpu(), f(x))
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch._higher_order_ops import scan
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -486,6 +486,22 @@ def test_flex_attention_trains_a_bias(dynamic, place, randn, monkeypatch):
     args = *(randn(1, 2, 24, 16) for _ in "qkv"), randn(2, 24)
     got = outcome(place.compile(flexible, fullgraph=True, dynamic=dynamic), args)
     torch.testing.assert_close(got, outcome(plain, args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_full_blocks", [False, True])
+def test_flex_attention_follows_its_block_lists(has_full_blocks, place, randn, monkeypatch):
+    """Eager's flex attention ignores them, but the compiled one that users run does not."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    counts, blocks = torch.ones(1, 1, 3), torch.tensor([[[[0, 1, 2], [1, 0, 2], [2, 0, 1]]]])
+    lists = [counts, blocks, *[torch.tensor([[[0, 1, 1]]]), torch.zeros_like(blocks)] * has_full_blocks]
+    lists = [each.int().to(place.device) for each in lists]
+    mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=8, mask_mod=lambda b, h, q, k: (q + k) % 2 == 0)
+    i, j = torch.arange(24, device=place.device)[:, None], torch.arange(24, device=place.device)
+    sees = (i // 8 == j // 8) & ((i + j) % 2 == 0) | (i >= 8) & (j < 8) & has_full_blocks
+    args = [randn(2, 2, 24, 16) for _ in "qkv"]
+    got = outcome(place.compile(lambda *qkv: flex_attention(*qkv, block_mask=mask), fullgraph=True), args)
+    expected = outcome(lambda q, k, v: (q @ k.mT / 4).masked_fill(~sees, -torch.inf).softmax(-1) @ v, args)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_flex_attention_leaves_only_its_products_to_the_library():

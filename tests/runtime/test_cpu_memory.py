@@ -1,6 +1,8 @@
 """The CPU's pool of memory, and its queues of launches."""
 
 import gc
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -109,6 +111,42 @@ def test_sizes_that_grow_share_blocks(blocks):
     for elements in range(N + 1, N + 1000):
         own.take_roomy(elements, (elements,), (1,), torch.float32)
     assert len(blocks) == 1
+
+
+@pytest.mark.parametrize("laps", [1, 3])
+def test_results_of_many_sizes_are_not_kept(laps, blocks):
+    compiled, x = torch.compile(lambda x: x * 2 + 1, backend="ingot", dynamic=True), torch.randn(300_000)
+    for _ in range(laps):
+        for extra in range(200):
+            compiled(x[: 250_000 + extra].clone())
+    assert pool.POOL.bytes <= (pool.LEAST_SPARE + (6 << 20)) * (laps > 1)
+
+
+def test_a_collection_gives_back_what_was_dropped(blocks):
+    held = [take(pool.POOL) for _ in range(100)]
+    del held[1:]
+    gc.collect()
+    assert pool.POOL.bytes == 4 * N
+
+
+class Clips(torch.utils.data.Dataset):
+    def __init__(self, lengths):
+        self.lengths = lengths
+        self.scale = torch.compile(lambda x: (x - 0.5) * 2, backend="ingot", dynamic=True)
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, i):
+        return self.scale(torch.rand(48000 + i % self.lengths)), len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
+@pytest.mark.parametrize("lengths", [300, 100])
+def test_a_loaders_worker_keeps_no_descriptors(lengths):
+    gc.collect()
+    counts = [count for _, count in torch.utils.data.DataLoader(Clips(lengths), batch_size=None, num_workers=1)]
+    assert max(counts) < counts[5] + 20
 
 
 def chain(x):

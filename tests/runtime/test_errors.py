@@ -95,12 +95,31 @@ def test_a_fake_kernel_that_promises_more_bytes_than_come(shorter, place):
         place.compile(lambda x: narrower(x, shorter)[0] + 1)(torch.ones(9, device=place.device))
 
 
-def test_a_tensor_whose_storage_was_freed(place):
-    compiled, x = place.compile(lambda x: x * 2), torch.ones(9, device=place.device)
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_tensor_whose_storage_was_freed(place, offset):
+    compiled, x = place.compile(lambda x: x * 2), torch.ones(9, device=place.device)[offset:]
     compiled(x)
     x.untyped_storage().resize_(0)
     with pytest.raises(ingot.Error, match="no memory"):
         compiled(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("change", [lambda x: x[:8].clone(), lambda x: x[:, :8].clone(), torch.Tensor.flatten])
+def test_a_saved_tensor_whose_shape_changes(change, dynamic, place):
+    x, weight = torch.ones(64, 48, device=place.device, requires_grad=True), torch.ones(64, 48, device=place.device)
+    y = place.compile(lambda x, weight: (x * weight).sum(), dynamic=dynamic)(x, weight)
+    weight.data = change(weight.data)
+    with pytest.raises(ingot.Error, match=r"shape \(64, 48\) was saved for the backward, and came back"):
+        y.backward()
+
+
+def test_a_saved_tensor_that_comes_back_on_another_device(place):
+    x = torch.ones(9, device=place.device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.to("meta"), lambda saved: saved):
+        y = place.compile(lambda x: x.sin().sum())(x)
+    with pytest.raises(ingot.Error, match=r"came back torch\.float32 on meta"):
+        y.backward()
 
 
 def interrupted(work, after):

@@ -1,6 +1,7 @@
 """A warm start neither traces nor plans, and only what would compile alike gets one."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
@@ -271,6 +272,30 @@ def overlapping():
 )
 def test_what_a_key_cannot_spell_is_always_traced(is_warm, f, make):
     assert not is_warm(f, make) and not is_warm(f, make)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(F, "scaled_dot_product_attention"), (F, "linear"), (torch.Tensor, "contiguous")]
+)
+def test_a_function_that_one_of_pytorchs_calls_is_replaced(is_warm, monkeypatch, owner, name):
+    layer = torch.nn.MultiheadAttention(8, 2).requires_grad_(False)
+
+    def f(x):
+        return layer(x, x, x, need_weights=False)[0]
+
+    assert [is_warm(f, numbers((5, 2, 8))) for _ in range(2)] == [False, True]
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **named: stock(*args, **named) * 2)
+    assert not is_warm(f, numbers((5, 2, 8)))
+
+
+def test_a_copied_cache_is_warm(is_warm, tmp_path):
+    make = numbers((4, 5), (5, 3))
+    assert not is_warm(layer, make, cache_dir=tmp_path / "built")
+    copy = shutil.copytree(tmp_path / "built", tmp_path / "shipped")
+    before = sorted(copy.rglob("*"))
+    assert is_warm(layer, make, cache_dir=copy)
+    assert sorted(copy.rglob("*")) == before
 
 
 def test_a_hook_still_runs_after_a_second_start(is_warm):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ingot.frontend import private
 from ingot.frontend.eager_strides import with_eager_strides
+from ingot.frontend.range_checks import with_range_checks
 
 aten = torch.ops.aten
 
@@ -62,7 +63,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.nll_loss2d_backward.default: nll_loss_backward,
         **{op: partial(scatter_into_expanded, op) for op in _VIEW_SCATTERS},
     }
-    return table | with_eager_strides(table)
+    return with_range_checks(table | with_eager_strides(table))
 
 
 def _for_floats(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

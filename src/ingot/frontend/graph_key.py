@@ -4,9 +4,10 @@ Only what is known to be spelt in full gets a key. A custom op, for one, can cha
 """
 
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch import SymInt, Tensor, fx
 
 from ingot.compiler import machine_for
 from ingot.frontend import private
-from ingot.frontend.edits.known import traced
 from ingot.frontend.private import caching
 from ingot.options import Options
 from ingot.runtime.cache import source_fingerprint
@@ -29,6 +29,7 @@ _PURE_MODULES = """
 _PURE_FUNCTIONS = ("builtins.getattr", "torch._C._set_grad_enabled", "torch._C._log_api_usage_once")
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply")  # tracing runs their graphs in place
 _NATIVE = BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
+_PATCHABLE = (torch, torch.nn.functional, torch._C._nn, Tensor)
 _STEERING_NOTES = ("tensor_dict", "custom", "recompute", "ac_graph_id")  # of a node's `meta`
 
 
@@ -75,6 +76,7 @@ class _Speller:
     def __init__(self) -> None:
         self.numbers: dict[fx.Node, int] = {}
         self.devices: set[torch.device] = set()  # where the graph computes
+        self.entered: set[FunctionType] = set()
 
     def module(self, gm: fx.GraphModule) -> Iterator[str]:
         bodies = {str(node.target) for node in gm.graph.find_nodes(op="get_attr")}
@@ -88,8 +90,8 @@ class _Speller:
     def target(self, node: fx.Node) -> str:
         if node.op in ("placeholder", "output"):
             return node.op
-        if node.op == "call_method" and isinstance(traced(node.args[0]), Tensor):
-            return f"{node.target} {_function(getattr(Tensor, str(node.target), None))}"
+        if node.op == "call_method" and isinstance(_example(node.args[0]), Tensor):
+            return f"{node.target} {self.function(getattr(Tensor, str(node.target), None))}"
         if node.op == "get_attr" and isinstance(
             body := getattr(node.graph.owning_module, str(node.target)), fx.GraphModule
         ):
@@ -97,12 +99,26 @@ class _Speller:
         if private.higher_order_name(node.target) in _INLINED:
             return f"higher order {node.target}"
         if node.op == "call_function":
-            return _function(node.target)
+            return self.function(node.target)
         raise _Unknown
+
+    def function(self, target: Any) -> str:
+        return " ".join([_function(target), *self.callees(target)])
+
+    def callees(self, function: Any) -> Iterator[str]:
+        """Tracing runs a Python function, and so whatever a program has put in the place of those that it calls."""
+        if type(function) is not FunctionType or function in self.entered:
+            return
+        self.entered.add(function)
+        for callee in _reachable_from(function):
+            if type(callee) not in _NATIVE and not (type(callee) is FunctionType and _is_stock(callee)):
+                raise _Unknown
+            yield callee.__qualname__
+            yield from self.callees(callee)
 
     def result(self, node: fx.Node) -> str:
         parts = []
-        for value in private.flatten(traced(node))[0]:
+        for value in private.flatten(_example(node))[0]:
             if isinstance(value, Tensor):
                 if type(value).__name__ != "FakeTensor" or not _is_dense(value):
                     raise _Unknown
@@ -142,6 +158,35 @@ def _function(target: Any) -> str:
         if module in _PURE_MODULES or f"{module}.{target.__name__}" in _PURE_FUNCTIONS:
             return f"{module}.{target.__qualname__} {target.__name__}"
     raise _Unknown
+
+
+def _reachable_from(function: FunctionType) -> list[Any]:
+    """The functions that it wraps, and for one of PyTorch's ops, those that the names in its code may stand for."""
+    found = [cell.cell_contents for cell in function.__closure__ or ()]
+    if function.__globals__.get("__name__") in _PURE_MODULES:
+        scopes = [function.__globals__, *map(vars, _PATCHABLE)]
+        found += [scope[name] for name in _names_in(function.__code__) for scope in scopes if name in scope]
+    return [each for each in found if callable(each) and not _is_type(each)]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+def _is_type(thing: Any) -> bool:
+    return isinstance(thing, type) or type(thing).__module__ == "typing"
+
+
+def _is_stock(function: FunctionType) -> bool:
+    return _is_from_torch(function) or function.__globals__.get("__name__") in sys.stdlib_module_names
+
+
+def _example(node: Any) -> Any:
+    """The fake tensor, or whatever else, that Dynamo saw at a node."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
 def _is_from_torch(function: FunctionType) -> bool:

@@ -20,7 +20,7 @@ _IMPORTS = {
     "math.": "math",
     "operator.": "operator",
     "pathlib.": "pathlib",
-    "torch.ops.ingot.": "ingot.frontend.dropout",
+    "torch.ops.ingot.": "ingot.frontend.trace",
 }
 
 

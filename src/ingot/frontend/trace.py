@@ -12,10 +12,11 @@ from ingot.collection import collection_paused
 from ingot.frontend import private
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.dropout import native_dropout
-from ingot.frontend.edits.attention import simplify_attention
+from ingot.frontend.edits.attention import simplified_attention
 from ingot.frontend.edits.channels_last import use_channels_last
 from ingot.frontend.edits.collectives import overlap_collectives
 from ingot.frontend.edits.convolution_bias import split_off_biases
+from ingot.frontend.edits.cudnn_attention import isolate_cudnn_attention
 from ingot.frontend.edits.flex import spell_out_flex_attention
 from ingot.frontend.edits.in_place import write_in_place
 from ingot.frontend.edits.pooling import save_less_for_pooling
@@ -28,18 +29,19 @@ from ingot.frontend.handover import Pairing
 from ingot.frontend.nodes import Runner
 from ingot.frontend.translate import translate
 from ingot.frontend.unguarded import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
-from ingot.ir.graph import Graph
+from ingot.ir.graph import Graph, Phase
 from ingot.options import Options
 
 
 @dataclass(frozen=True)
 class Traced:
-    phase: str  # "inference", "forward", "backward", or "subgraph" for a branch or the body of a loop
+    phase: Phase
     module: GraphModule  # of ATen ops
     graph: Graph  # the same program, as Funcs
 
 
 def _edit_joint(graph: torch.fx.Graph, forward_ends: Sequence[torch.fx.Node]) -> None:
+    isolate_cudnn_attention(graph)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 
@@ -60,7 +62,7 @@ def trace(
     pairing = Pairing()
     is_deterministic = torch.are_deterministic_algorithms_enabled()  # now, since a backward is compiled later
 
-    def compile_phase(phase: str, module: GraphModule, inputs: Sequence[Any]) -> Runner:
+    def compile_phase(phase: Phase, module: GraphModule, inputs: Sequence[Any]) -> Runner:
         private.keep_saved_tensors()
         with faults.compiling(module):
             private.assert_assumptions(module)
@@ -72,7 +74,7 @@ def trace(
             run = faults.running(module, compile_module(phase, module, inputs))
         return private.boxed((guard_backward if phase == "backward" else guard_twins)(module, run))
 
-    def compile_module(phase: str, module: GraphModule, inputs: Sequence[Any]) -> Runner:
+    def compile_module(phase: Phase, module: GraphModule, inputs: Sequence[Any]) -> Runner:
         spell_out_flex_attention(module)
         # Autograd itself joins a backward with the streams around it.
         joined = join_streams(module) if phase in ("inference", "forward") else lambda run: run
@@ -81,6 +83,7 @@ def trace(
         overlap_collectives(module.graph)
         with private.real_tensors(), collection_paused():
             graph = translate(module, inputs, is_deterministic)
+            graph.phase = phase
             graph.overwritten = overwritten
             pairing.link(phase, module, graph)
             return joined(build(Traced(phase, module, graph)))
@@ -91,11 +94,10 @@ def trace(
         use_channels_last(forward, faults.options.target, backward, visible)
         pairing.split(forward, backward, visible)
 
-    compilers = (partial(compile_phase, phase) for phase in ("inference", "forward", "backward"))
-    with faults.tracing():
-        simplify_attention(gm, eager_random)
+    phases: tuple[Phase, ...] = "inference", "forward", "backward"
+    compilers = (partial(compile_phase, phase) for phase in phases)
     table = decompositions() | ({} if eager_random else {torch.ops.aten.native_dropout.default: native_dropout})
     # Tracing makes many objects and frees few, so each collection is a vain pass over all.
-    with faults.tracing(), collection_paused():
+    with faults.tracing(), collection_paused(), simplified_attention(gm, eager_random):
         run = private.trace_autograd(gm, example_inputs, table, _edit_joint, note_split, *compilers)
     return guard_zeros(example_inputs, run)

@@ -14,6 +14,7 @@ from ingot.frontend import private
 from ingot.frontend.aliases import base_of, is_bare_storage, needing_real_memory
 from ingot.frontend.matmuls import MATMULS, allows_tf32, define_matmul
 from ingot.frontend.nodes import outputs_of, value_of
+from ingot.frontend.range_checks import may_overflow
 from ingot.frontend.rules import rule_for
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Layout, NotLowered, Site, at
@@ -101,8 +102,12 @@ class _Translation:
         rule, traced = rule_for(node.target), value_of(node)
         if rule is None or node in self.needs_memory or node.kwargs.get("pin_memory"):
             raise NotLowered
-        results = [self.layout(part) for part in (traced if isinstance(traced, list | tuple) else [traced])]
+        parts = traced if isinstance(traced, list | tuple) else [traced]
+        results = [self.layout(part) for part in parts]
         if not results or not (private.is_view(node.target) or all(map(_is_writable, results))):
+            raise NotLowered
+        given = fx.map_arg((node.args, node.kwargs), value_of)
+        if any(may_overflow(node.target, *given, dtype) for dtype in {part.dtype for part in parts}):
             raise NotLowered
         site = Site(
             _origin(node),

@@ -37,17 +37,21 @@ def guard_backward(module: fx.GraphModule, run: Runner) -> Runner:
     tokens = {at for at in traced if placeholders[at].name.startswith("tangents_token")}  # these come as None
     strided = [at for at, value in traced.items() if value.layout is torch.strided and at not in tokens]
     gradients = [at for at in strided if placeholders[at].name.startswith("tangents")]
-    return partial(_run_backward, run, strided, gradients, [traced[at].dtype for at in strided])  # which pickles
+    kinds = [(traced[at].dtype, traced[at].device) for at in strided]
+    return partial(_run_backward, run, strided, gradients, kinds)  # which pickles
 
 
 def _run_backward(
-    run: Runner, strided: list[int], gradients: list[int], dtypes: list[torch.dtype], arguments: list[Any]
+    run: Runner, strided: list[int], gradients: list[int], kinds: list[tuple[Any, Any]], arguments: list[Any]
 ) -> Sequence[Any]:
+    """The program itself checks shapes and strides, since those may be symbolic."""
     for at in gradients:
         arguments[at] = spelt_out(arguments[at])
-    if (given := [arguments[at].dtype for at in strided]) != dtypes:
-        saved, found = next(pair for pair in zip(dtypes, given, strict=True) if pair[0] != pair[1])
-        raise Error(f"A {saved} tensor was saved for the backward, and came back {found}.")
+    if (given := [(arguments[at].dtype, arguments[at].device) for at in strided]) != kinds:
+        saved, found = next(pair for pair in zip(kinds, given, strict=True) if pair[0] != pair[1])
+        raise Error(
+            f"A {saved[0]} tensor on {saved[1]} was saved for the backward, and came back {found[0]} on {found[1]}."
+        )
     if private.autocast_is_on():  # the graph has its casts already
         with private.without_autocast():
             return run(arguments)

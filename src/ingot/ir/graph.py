@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ingot.index import Expr, Symbol
 from ingot.ir.funcs import Func, Input, Origin, View
@@ -73,6 +73,8 @@ class Mutation:
 
 
 Node = Func | Call | Bind
+# PyTorch guards the arguments of all but a backward, whose saved tensors a hook may have changed.
+Phase = Literal["inference", "forward", "backward", "subgraph"]  # the last is a branch, or the body of a loop
 
 
 @dataclass(eq=False)
@@ -98,6 +100,7 @@ class Graph:
     outputs: list[Any]
     hints: dict[Symbol, int] = field(default_factory=dict)  # each symbol's value when the program was traced
     overwritten: list[int] = field(default_factory=list)  # the positions of the arguments that Calls write to
+    phase: Phase = "inference"
     handover: Handover | None = None
     padded_arguments: frozenset[int] = frozenset()  # of a backward graph
     donated: frozenset[int] = frozenset()  # those of its arguments that the forward made only for it

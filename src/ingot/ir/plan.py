@@ -9,7 +9,7 @@ from ingot.index import Expr, Shape, Symbol
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Origin
 from ingot.ir.fusion import Fusion
-from ingot.ir.graph import Bind, Call, Handle, operands_in
+from ingot.ir.graph import Bind, Call, Handle, Phase, operands_in
 from ingot.ir.memory import Buffer
 
 
@@ -123,6 +123,7 @@ class Plan:
     outputs: list[Any]
     mutated: list[int]  # the positions of the arguments that launches and calls write to
     hints: dict[Symbol, int]
+    phase: Phase = "inference"
     notes: list[Note] = field(default_factory=list)
     padded: frozenset[int] = frozenset()  # the backward's arguments that it saves with padded strides
 

@@ -35,7 +35,8 @@ def list_steps(
             writer.steps.append(Bind(task.symbol, writer.for_host(task.source)))
     outputs = writer.for_host(graph.outputs, returned=True)
     updated = [target.handle.position for target in outline.updates.values() if isinstance(target.handle, Argument)]
-    return Plan(graph.argument_count, writer.steps, outputs, sorted({*updated, *graph.overwritten}), graph.hints)
+    mutated = sorted({*updated, *graph.overwritten})
+    return Plan(graph.argument_count, writer.steps, outputs, mutated, graph.hints, graph.phase)
 
 
 def _stored(outline: Outline, tasks: list[Task]) -> set[Part]:

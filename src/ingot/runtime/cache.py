@@ -118,8 +118,8 @@ def _folder(chosen: str) -> Path | None:
 
 
 def _require_private(status: os.stat_result) -> None:
-    """Entries are machine code that this process will run, so nobody else may be able to write them."""
-    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+    """Entries are machine code that this process will run, so nobody else but root may be able to write them."""
+    if hasattr(os, "geteuid") and (status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o022):
         raise PermissionError("other users can write to the folder")
 
 

@@ -3,9 +3,10 @@
 import sys
 from bisect import bisect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._C._dynamo import guards
@@ -13,6 +14,10 @@ from torch._C._dynamo import guards
 from ingot.errors import Error
 from ingot.ir.dtypes import DType
 from ingot.ir.memory import ALIGNED
+
+LOW_ADDRESSES = 1 << 38
+BROKEN_PROMISE = "An op returned a tensor of shape {found}, but its fake kernel promised {expected}."
+CHANGED_SHAPE = "A tensor of shape {expected} was saved for the backward, and came back with shape {found}."
 
 reinterpret: Callable[..., torch.Tensor] = guards._reinterpret_tensor  # type: ignore[attr-defined]
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -42,8 +47,15 @@ def restore_device() -> Callable[[int], int]:
     return torch._C._cuda_maybeExchangeDevice
 
 
-def refuse_freed() -> NoReturn:
-    raise Error("A tensor has elements but no memory. Was its storage freed, as FSDP frees a parameter's between uses?")
+def has_memory(tensor: torch.Tensor) -> bool:
+    return bool(tensor.untyped_storage().data_ptr()) or not tensor.numel()
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """A view of a freed storage gives its offset as its address. So one among the `LOW_ADDRESSES` needs this check."""
+    if not has_memory(tensor):
+        raise Error("A tensor has elements but no memory. Was its storage freed, as FSDP frees a parameter's?")
+    return tensor.data_ptr()
 
 
 def check_kind(tensor: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -53,13 +65,11 @@ def check_kind(tensor: Any, dtype: torch.dtype, device: torch.device) -> None:
         raise Error(f"An op returned a tensor of {found}, but its fake kernel promised {dtype} on {device}.")
 
 
-def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], for_kernels: bool) -> Any:
-    """`tensor` with these strides. See `ir.plan.Conformed`."""
+def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], complaint: str | None) -> Any:
+    """`tensor` with these strides. See `ir.plan.Conformed`. With a `complaint`, another shape is an error."""
     if tensor.shape != shape:
-        if for_kernels:
-            raise Error(
-                f"An op returned a tensor of shape {tuple(tensor.shape)}, but its fake kernel promised {shape}."
-            )
+        if complaint:
+            raise Error(complaint.format(found=tuple(tensor.shape), expected=shape))
         return tensor
     if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
         return tensor
@@ -139,3 +149,10 @@ def separate_overlaps(arguments: list[Any], mutated: Sequence[int], read: Sequen
 def _lie_apart(storages: set[torch.UntypedStorage]) -> bool:
     places = sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)
     return all(start + size <= following for (start, size), (following, _) in pairwise(places))
+
+
+def abandon_capture(device: int, pool: Any) -> None:
+    """PyTorch leaves a capture that the driver has spoilt half open: its allocator would go on filling the pool."""
+    with suppress(RuntimeError):  # a release that has seen to it
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)

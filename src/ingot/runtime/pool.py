@@ -6,10 +6,12 @@ kept, even through a view, is never overwritten.
 """
 
 import ctypes
+import gc
 import mmap
 import os
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from threading import Lock
 
@@ -20,7 +22,13 @@ from ingot.runtime import host
 LEAST_POOLED = 128 << 10  # bytes, from which the C library maps fresh pages
 LEAST_HUGE = 4 << 20
 BYTES_PER_LOOK = 64 << 10  # of a block, for each of its size that is tested: the search must cost less than its use
+BYTES_PER_SWEPT = 8 << 10  # that are allocated for each block that a sweep tests, for the same reason
 MOST_BYTES = 1 << 30
+LEAST_SPARE = 32 << 20  # idle bytes that may always stay
+MOST_SPARE = 3  # and beyond those, as a multiple of the most that has been in use at once
+MOST_REMEMBERED = 1 << 12  # sizes
+
+Kind = tuple[int, torch.dtype]  # so many elements
 
 
 class Block:
@@ -49,8 +57,12 @@ class Pool:
     """Refers to at most `limit` bytes, in use or not. It forgets first the size that was asked for longest ago."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.bytes = limit, 0
-        self._blocks: OrderedDict[tuple[int, torch.dtype], list[Block]] = OrderedDict()
+        self.limit = limit
+        self.bytes = 0
+        self._blocks: OrderedDict[Kind, list[Block]] = OrderedDict()
+        self._asked: dict[Kind, None] = {}
+        self._most_in_use = 0
+        self._unswept = 0  # the bytes that have been allocated since the last sweep
         self._lock = Lock()
 
     def take(self, elements: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -62,6 +74,17 @@ class Pool:
             return host.reinterpret(self._free_block(elements, dtype).whole, shape, strides, 0)
         finally:
             self._lock.release()
+
+    def take_varying(
+        self, elements: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """For a result whose size varies. Most such sizes never come again, so one is pooled only once it has."""
+        if (elements, dtype) in self._asked:
+            return self.take(elements, shape, strides, dtype)
+        if len(self._asked) >= MOST_REMEMBERED:
+            self._asked = {}
+        self._asked[elements, dtype] = None
+        return _empty(shape, strides, dtype)
 
     def take_roomy(
         self, elements: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
@@ -92,8 +115,39 @@ class Pool:
             alike.insert(-looks, alike.pop(0))
         alike.append(block := Block(elements, dtype))
         self.bytes += block.bytes
+        self._unswept += block.bytes
+        if self._unswept >= BYTES_PER_SWEPT * sum(map(len, self._blocks.values())):
+            self._sweep(block)
         self._keep_to_limit()
         return block
+
+    def _sweep(self, taken: Block) -> None:
+        """Forgets the blocks that their users have changed, and idle ones beyond what the program has shown to need."""
+        self._unswept = 0
+        self._keep_only(lambda block: block.is_intact())
+        idle = [block for alike in self._blocks.values() for block in alike if block is not taken and block.is_free()]
+        spare = sum(block.bytes for block in idle)
+        self._most_in_use = max(self._most_in_use, self.bytes - spare)
+        dropped = set()
+        for block in idle:
+            if spare > LEAST_SPARE + MOST_SPARE * self._most_in_use:
+                spare -= block.bytes
+                dropped.add(block)
+        self._keep_only(lambda block: block not in dropped)
+
+    def release(self) -> None:
+        """Gives back all that is idle."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._keep_only(lambda block: block.is_intact() and not block.is_free())
+                self._most_in_use = 0
+            finally:
+                self._lock.release()
+
+    def _keep_only(self, is_kept: Callable[[Block], bool]) -> None:
+        kept = ((kind, [*filter(is_kept, alike)]) for kind, alike in self._blocks.items())
+        self._blocks = OrderedDict((kind, alike) for kind, alike in kept if alike)
+        self.bytes = sum(block.bytes for alike in self._blocks.values() for block in alike)
 
     def _keep_to_limit(self) -> None:
         while self.bytes > self.limit:
@@ -116,5 +170,12 @@ def _limit() -> int:
     return MOST_BYTES // 4
 
 
+def _after_collection(phase: str, facts: dict[str, int]) -> None:
+    """`gc.collect()` is how a program asks for its memory back. Python's own full collections are rare."""
+    if phase == "stop" and facts["generation"] == 2:
+        POOL.release()
+
+
 _empty = host.allocator("cpu")
 POOL = Pool(_limit())  # one for the process, like the allocator that it stands before
+gc.callbacks.append(_after_collection)

@@ -80,7 +80,7 @@ class Program:
     def use_cuda_graphs(self) -> None:
         """Has calls replay a CUDA graph from now on, if the plan allows it."""
         if (device := device_to_replay(self.plan)) is not None:
-            self.run = Replayer(self.run, self.plan, device, current_recorder(device))
+            self.run = Replayer(self.run, self.run_watched, self.plan, device, current_recorder(device))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if self._on_cpu and host.is_profiling():

@@ -5,9 +5,11 @@ where it lies, and any other is copied into a buffer first. Results are copied o
 Nothing in a graph's memory therefore outlives a replay, and all the graphs of one stream share one pool.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,12 +19,19 @@ from ingot.ir.memory import ALIGNED
 from ingot.ir.plan import Launch, Plan, owner
 from ingot.ir.plan import Tensor as Allocation
 from ingot.runtime import host
+from ingot.runtime.footprint import Footprint, WatchedRun, measured
 
 Run = Callable[[list[Any]], list[Any]]
 
 MOST_SHAPES = 16  # that get a graph; further ones run launch by launch
 MOST_CAPTURES = 4  # for one shape, as more of its arguments turn out to move
 BYTES_PER_LAUNCH = 4 << 20  # that a GPU copies in the time that the host takes over a launch
+
+ROOM_SHARE = 1 / 16  # of the process's memory, that the graphs of training may add to it
+LEAST_ROOM = 64 << 20
+
+log = logging.getLogger("ingot")
+_training_graphs: "WeakKeyDictionary[Recorder, WeakKeyDictionary[_Graph, int]]" = WeakKeyDictionary()  # their bytes
 
 # These neither wait for the device nor read on the host what it computes.
 _CAPTURABLE = """
@@ -36,8 +45,11 @@ class Recorder(Protocol):
 
     lock: Any  # held from the copying in to the copying out
 
-    def record(self, work: Callable[[], list[Any]]) -> tuple[Callable[[], None], list[Any]]:
-        """Does none of the work. Returns what does it, and the results that it then fills."""
+    def reserved_bytes(self) -> int:
+        """What the process has taken of the device's memory."""
+
+    def record(self, work: Callable[[], list[Any]], needs: int) -> tuple[Callable[[], None], list[Any]]:
+        """Does none of the work, which allocates `needs` bytes. Returns what does it, and the results that it fills."""
 
 
 def device_to_replay(plan: Plan) -> str | None:
@@ -66,18 +78,30 @@ def _is_capturable(call: Call) -> bool:
 
 @dataclass
 class _Shape:
-    """What is known of the calls that share their symbols' values, and so their sizes and strides."""
+    """What is known of the calls whose tensors have the same sizes and strides."""
 
     addresses: list[int]  # at the last call that was not replayed
+    footprint: Footprint
     moving: set[int] = field(default_factory=set)  # among the tensors
     captures: int = 0
     graph: "_Graph | None" = None
 
 
 class Replayer:
-    def __init__(self, run: Run, plan: Plan, device: str, recorder: Callable[[], Recorder | None]) -> None:
+    """The first call of a shape measures its memory. The second runs too, and is then captured for later ones.
+
+    So nothing is captured that will be refused, and the thread that captures has set up the libraries for itself.
+    """
+
+    def __init__(
+        self, run: Run, run_watched: WatchedRun, plan: Plan, device: str, recorder: Callable[[], Recorder | None]
+    ) -> None:
         """`recorder` gives the current stream's, or None if the caller is capturing a graph of its own."""
-        self.run, self.device, self.recorder = run, torch.device(device), recorder
+        self.run = run
+        self.run_watched = run_watched
+        self.device = torch.device(device)
+        self.recorder = recorder
+        self.phase = plan.phase
         calls = [step for step in plan.steps if isinstance(step, Call)]
         written = [owner(call.args[0]) for call in calls if call.overwrites]  # all that can be captured write to that
         self.mutated = sorted({*plan.mutated, *(each.position for each in written if isinstance(each, Argument))})
@@ -95,44 +119,79 @@ class Replayer:
         numbers = [arguments[at] for at in others]
         if (recorder := self.recorder()) is None or not all(n is None or type(n) is int for n in numbers):
             return self.run(arguments)
+        key = recorder, *numbers, *self._layouts(arguments, tensors)
+        if (shape := self.shapes.get(key)) is None:
+            return self._first_call(key, arguments, tensors)
         with recorder.lock:
-            if (graph := self._graph(recorder, arguments, tensors, numbers)) is not None:
-                return graph.replay(arguments)
+            if shape.graph is not None and shape.graph.fits(arguments):
+                return shape.graph.replay(arguments)
+            if self._wants_graph(shape, recorder, arguments, tensors):
+                results = self.run(list(arguments))
+                self._capture(shape, recorder, arguments)
+                arguments.clear()
+                return results
         return self.run(arguments)
 
-    def _graph(
-        self, recorder: Recorder, arguments: list[Any], tensors: list[int], numbers: list[Any]
-    ) -> "_Graph | None":
-        key = recorder, *numbers, *(measure(arguments[at], dim) for measure, at, dim in self.measures)
-        if (shape := self.shapes.get(key)) is None:  # the first call compiles, and lets libraries set themselves up
-            if len(self.shapes) < MOST_SHAPES and all(self._is_plain(arguments[at]) for at in tensors):
-                self.shapes[key] = _Shape([arguments[at].data_ptr() for at in tensors])
-            return None
-        if shape.graph is not None and shape.graph.fits(arguments):
-            return shape.graph
+    def _layouts(self, arguments: list[Any], tensors: list[int]) -> list[Any]:
+        """What PyTorch does not guard."""
+        if self.phase == "backward":
+            strided = (arguments[at] for at in tensors if arguments[at].layout is torch.strided)
+            return [(tensor.shape, tensor.stride()) for tensor in strided]
+        return [measure(arguments[at], dim) for measure, at, dim in self.measures]
+
+    def _first_call(self, key: tuple[Any, ...], arguments: list[Any], tensors: list[int]) -> list[Any]:
+        if len(self.shapes) >= MOST_SHAPES or not all(self._is_plain(arguments[at]) for at in tensors):
+            return self.run(arguments)
+        addresses = [arguments[at].data_ptr() for at in tensors]
+        results, footprint = measured(self.run_watched, arguments)
+        self.shapes.setdefault(key, _Shape(addresses, footprint))
+        return results
+
+    def _wants_graph(self, shape: _Shape, recorder: Recorder, arguments: list[Any], tensors: list[int]) -> bool:
         if shape.captures == MOST_CAPTURES or not all(self._is_plain(arguments[at]) for at in tensors):
-            return None
+            return False
         addresses = [arguments[at].data_ptr() for at in tensors]
         shape.moving |= {at for at, old, new in zip(tensors, shape.addresses, addresses, strict=True) if old != new}
-        if any(address % ALIGNED for at, address in zip(tensors, shape.addresses, strict=True) if at in shape.moving):
-            shape.addresses = addresses
-            return None  # the copy will be aligned, and that variant may not be compiled yet
-        shape.addresses, shape.captures, shape.graph = addresses, shape.captures + 1, None
-        budget = self.launches * BYTES_PER_LAUNCH
-        if sum(_flat(arguments[at]).nbytes for at in shape.moving) <= budget:
-            graph = _Graph(self.run, recorder, arguments, sorted(shape.moving), self.mutated)
-            shape.graph = graph if graph.is_whole and graph.copied_bytes <= budget else None
-        if shape.graph is None:
+        shape.addresses = addresses
+        if any(arguments[at].data_ptr() % ALIGNED for at in shape.moving):
+            return False  # the copy will be aligned, and that variant may not be compiled yet
+        shape.graph = None
+        copied_in = sum(_flat(arguments[at]).nbytes for at in shape.moving)
+        pays = copied_in + shape.footprint.results <= self.launches * BYTES_PER_LAUNCH
+        wanted = pays and self._has_room(recorder, copied_in + shape.footprint.peak)
+        shape.captures = shape.captures + 1 if wanted else MOST_CAPTURES
+        return wanted
+
+    def _has_room(self, recorder: Recorder, needed: int) -> bool:
+        """In training, the allocator lends the same memory to each phase in turn, and a graph's comes on top."""
+        if self.phase == "inference":
+            return True
+        held = sum(_training_graphs.get(recorder, {}).values())
+        return held + needed <= max(LEAST_ROOM, ROOM_SHARE * (recorder.reserved_bytes() - held))
+
+    def _capture(self, shape: _Shape, recorder: Recorder, arguments: list[Any]) -> None:
+        """The same work has just run, so whatever fails here is the capture's doing, and launches still serve."""
+        try:
+            graph = _Graph(self.run, recorder, arguments, sorted(shape.moving), self.mutated, shape.footprint.peak)
+        except RuntimeError as error:
+            log.warning("A CUDA graph could not be captured, so its kernels are launched one by one: %s", error)
             shape.captures = MOST_CAPTURES
-        return shape.graph
+            return
+        if not graph.is_whole:
+            shape.captures = MOST_CAPTURES
+            return
+        shape.graph = graph
+        if self.phase != "inference":
+            held = shape.footprint.peak + sum(buffer.nbytes for buffer in graph.buffers.values())
+            _training_graphs.setdefault(recorder, WeakKeyDictionary())[graph] = held
 
     def _is_plain(self, tensor: Tensor) -> bool:
-        return tensor.device == self.device and tensor.layout is torch.strided
+        return tensor.device == self.device and tensor.layout is torch.strided and host.has_memory(tensor)
 
 
 class _Graph:
     def __init__(
-        self, run: Run, recorder: Recorder, arguments: list[Any], moving: list[int], mutated: Sequence[int]
+        self, run: Run, recorder: Recorder, arguments: list[Any], moving: list[int], mutated: Sequence[int], needs: int
     ) -> None:
         given = list(arguments)
         with torch.inference_mode(False), torch.no_grad():
@@ -143,11 +202,10 @@ class _Graph:
         self.fixed = [at for at in tensors if at not in self.buffers]
         self.addresses = [arguments[at].data_ptr() for at in self.fixed]
         self.written = {at: given[at] for at in mutated if at in self.buffers}
-        self.launch, results = recorder.record(lambda: run(list(given)))
+        self.launch, results = recorder.record(lambda: run(list(given)), needs)
         self.memory: list[Tensor] = []  # each storage that results lie in, whole
         self.is_whole = True  # whether every result can be rebuilt
         self.results = [self._locate(result, given, tensors) for result in results]
-        self.copied_bytes = sum(flat.nbytes for flat in (*self.memory, *self.buffers.values()))
 
     def _locate(self, result: Any, given: list[Any], tensors: list[int]) -> Callable[[list[Any], list[Tensor]], Any]:
         """How to rebuild a result from a call's arguments and the copies of `memory`, sharing memory as it does."""
@@ -169,7 +227,8 @@ class _Graph:
         return lambda arguments, copies: host.reinterpret(copies[at], *layout, offset)
 
     def fits(self, arguments: list[Any]) -> bool:
-        return [arguments[at].data_ptr() for at in self.fixed] == self.addresses
+        stays = [arguments[at].data_ptr() for at in self.fixed] == self.addresses
+        return stays and all(host.has_memory(arguments[at]) for at in self.buffers)
 
     def replay(self, arguments: list[Any]) -> list[Any]:
         for at, buffer in self.buffers.items():

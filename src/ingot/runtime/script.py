@@ -151,9 +151,10 @@ class _Script:
         dims = zip(step.shape, step.strides, row_major(step.shape), strict=True)
         is_dense = all(extent is ONE or own is dense for extent, own, dense in dims)
         fits = f"{name}.is_contiguous()" if is_dense else f"{name}.stride() == {strides}"
-        if isinstance(step.source, Call):
+        if isinstance(step.source, Call) or self.plan.phase == "backward":
             fits += f" and {name}.shape == {shape}"
-        fixed = f"conform({name}, {shape}, {strides}, {step.for_kernels})"
+        complaint = host.CHANGED_SHAPE if isinstance(step.source, Argument) else host.BROKEN_PROMISE
+        fixed = f"conform({name}, {shape}, {strides}, {self._spell(complaint if step.for_kernels else None)})"
         lines = [f"{self._name(step)} = {name} if {name} is None or {fits} else {fixed}"]
         if step.for_kernels and _comes_from_user(step.source):
             kind = map(self._object, (host.torch_dtype(step.dtype), torch.device(step.device)))
@@ -176,7 +177,9 @@ class _Script:
         layout = f"{self._spell(tensor.shape)}, {self._spell(tensor.strides)}, {dtype}"
         if tensor.device != "cpu" or elements.hi * tensor.dtype.size < LEAST_POOLED:
             return f"{self._object(host.allocator(tensor.device))}({layout})"
-        take = "take" if owner(tensor) in self.escaping else "take_roomy"
+        take = "take_roomy"
+        if owner(tensor) in self.escaping:
+            take = "take_varying" if elements.constant is None else "take"
         return f"{self._object(POOL)}.{take}({elements}, {layout})"
 
     def _queued(self, launch: Launch, opens: bool, closes: bool) -> list[str]:
@@ -190,7 +193,8 @@ class _Script:
         for buffer, handle, offset in launch.bound:
             argument = f"{self._name(handle)}.{'item' if buffer.memory is Memory.ARGUMENT else 'data_ptr'}()"
             if buffer.memory is Memory.GLOBAL and buffer.size.lo > 0 and isinstance(owner(handle), Argument):
-                argument = f"({argument} or {self._object(host.refuse_freed)}())"
+                slow = f"{self._object(host.address_of)}({self._name(handle)})"
+                argument = f"(at if (at := {argument}) > {host.LOW_ADDRESSES} else {slow})"
             if argument not in fetched and (buffer in variants.foreign or isinstance(launch, Batch)):
                 fetched[argument] = f"p{len(fetched)}"
                 lines.append(f"{fetched[argument]} = {argument}")

@@ -14,6 +14,8 @@ from ingot.frontend import private
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.nodes import value_of
 
+_NO_BLOCKS = 1 << 30  # the size of a block, where the call has no BlockMask
+
 
 def spell_out_flex_attention(module: fx.GraphModule) -> None:
     """Edits a graph of ATen ops."""
@@ -33,7 +35,10 @@ def _spell_out(module: fx.GraphModule, call: fx.Node) -> None:
     results = [(node, path) for node, path in picks if isinstance(value_of(node), Tensor)]
 
     def whole(*values: Any) -> list[Tensor]:
-        everything = reference(*fx.map_arg(call.args, (constants | dict(zip(operands, values, strict=True))).get))
+        args: list[Any] = list(fx.map_arg(call.args, (constants | dict(zip(operands, values, strict=True))).get))
+        at = private.block_mask_position(call)
+        args[at] = _following_block_lists(args[at], args[0], args[1])
+        everything = reference(*args)
         return [_laid_out(_picked(everything, path), node.meta["val"]) for node, path in results]
 
     traced = private.trace_aten(whole, [node.meta["val"] for node in operands], decompositions())
@@ -50,6 +55,34 @@ def _spell_out(module: fx.GraphModule, call: fx.Node) -> None:
         node.replace_all_uses_with(new)
     for node in [*reversed([node for node, _ in picks]), call]:
         graph.erase_node(node)
+
+
+def _following_block_lists(block_mask: tuple[Any, ...], query: Tensor, key: Tensor) -> tuple[Any, ...]:
+    """The reference looks only at the mask function. A compiled kernel visits the blocks that are listed, and applies
+    that function to those that are not listed as full.
+    """
+    _, _, partial_counts, partial_blocks, full_counts, full_blocks, *_, rows, columns, mask_mod = block_mask
+    if isinstance(rows, int) and rows == columns == _NO_BLOCKS:
+        return block_mask
+    shape = (*query.shape[:2], -(-query.shape[2] // rows), -(-key.shape[2] // columns))
+    is_partial = _listed(partial_counts, partial_blocks, shape)
+    is_full = None if full_counts is None else _listed(full_counts, full_blocks, shape)
+
+    def sees(b: Tensor, h: Tensor, m: Tensor, n: Tensor, *captured: Any) -> Tensor:
+        block = b, h, m // rows, n // columns
+        seen: Tensor = is_partial[block] & mask_mod(b, h, m, n, *captured)
+        return seen if is_full is None else seen | is_full[block]
+
+    return (*block_mask[:-1], sees)
+
+
+def _listed(counts: Tensor, blocks: Tensor, shape: tuple[Any, ...]) -> Tensor:
+    """For each batch, head, block of queries and block of keys: whether the last is among the first `counts`."""
+    counted = torch.arange(blocks.shape[-1], device=blocks.device) < counts[..., None]
+    wanted = torch.arange(shape[3], device=blocks.device)
+    table = (counted[..., None, :] & (blocks[..., None, :] == wanted[:, None])).any(-1)
+    batches, heads = (torch.arange(shape[dim], device=blocks.device) % table.shape[dim] for dim in (0, 1))
+    return table[batches[:, None], heads]
 
 
 def _picks(node: fx.Node, path: tuple[int, ...]) -> Iterator[tuple[fx.Node, tuple[int, ...]]]:

@@ -3,6 +3,8 @@
 AOTAutograd spells `cache[:, at] = x` as a changed copy of the whole cache, which it copies back at the end.
 """
 
+from functools import partial
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
@@ -29,31 +31,41 @@ LEAST_SPARED = 1 << 14  # elements; copying fewer, fused with the rest, beats a 
 
 def write_in_place(module: fx.GraphModule) -> list[int]:
     """Edits a graph of ATen ops. Returns the positions of the arguments that its calls now write to."""
-    graph, written = module.graph, []
-    arguments = graph.find_nodes(op="placeholder")
+    graph = module.graph
+    positions = {argument: at for at, argument in enumerate(graph.find_nodes(op="placeholder"))}
+    written = set()
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        argument, latest = copy.all_input_nodes[0], copy.all_input_nodes[-1]
-        updates: list[fx.Node] = []
-        while latest.target in _PARTS or latest.target in _IN_PLACE:
-            updates.insert(0, latest)
-            latest = latest.all_input_nodes[0]
-        if latest is not argument or argument not in arguments:
+        argument = copy.all_input_nodes[0]
+        versions = _versions(copy.all_input_nodes[-1])
+        if versions[0] is not argument or argument not in positions:
             continue
-        while updates and _may_overwrite(argument, updates[0], copy) and _overwrite(argument, updates[0]):
-            written.append(arguments.index(argument))
-            if len(updates := updates[1:]) == 0:
-                copy.replace_all_uses_with(argument)
-                graph.erase_node(copy)
+        # All are judged before any is written, since each write adds to the argument's users.
+        updates = [new for _, new in takewhile(partial(_may_overwrite, copy), pairwise(versions))]
+        done = list(takewhile(partial(_overwrite, argument), updates))
+        if done:
+            written.add(positions[argument])
+        if done and done[-1] is versions[-1]:
+            copy.replace_all_uses_with(argument)
+            graph.erase_node(copy)
     if written:
         module.recompile()
-    return sorted(set(written))
+    return sorted(written)
 
 
-def _may_overwrite(argument: fx.Node, update: fx.Node, copy: fx.Node) -> bool:
+def _versions(latest: fx.Node) -> list[fx.Node]:
+    """A tensor, and each changed copy of it up to `latest`."""
+    versions = [latest]
+    while versions[-1].target in _PARTS or versions[-1].target in _IN_PLACE:
+        versions.append(versions[-1].all_input_nodes[0])
+    return versions[::-1]
+
+
+def _may_overwrite(copy: fx.Node, versions: tuple[fx.Node, fx.Node]) -> bool:
     """Nothing may want the old contents afterwards, nor keep the new ones as a tensor of its own."""
-    if any(user > update and user is not copy for user in users_of_memory(argument, fresh={copy})):
+    old, new = versions
+    if any(user > new and user is not copy for user in users_of_memory(old, fresh={copy})):
         return False
-    return all(user.op != "output" for user in users_of_memory(update, fresh={copy}))
+    return all(user.op != "output" for user in users_of_memory(new, fresh={copy}))
 
 
 def _overwrite(argument: fx.Node, update: fx.Node) -> bool:

@@ -16,7 +16,12 @@ from ingot.frontend.private.autograd import (
     written_afterwards,
 )
 from ingot.frontend.private.dynamo import compiling_aside, numbered_stream, stream_number, uncompiled
-from ingot.frontend.private.higher_order import flex_reference, protected_operands, without_protection
+from ingot.frontend.private.higher_order import (
+    block_mask_position,
+    flex_reference,
+    protected_operands,
+    without_protection,
+)
 from ingot.frontend.private.operators import (
     draws_random_numbers,
     higher_order_name,
@@ -26,6 +31,7 @@ from ingot.frontend.private.operators import (
     mutates,
     named_arguments,
     qualified_name,
+    scalar_parameters,
     synchronises,
 )
 from ingot.frontend.private.sizes import (
@@ -53,18 +59,24 @@ from ingot.frontend.private.tensors import (
     is_plain,
     map_tensors,
     real_tensors,
-    refusing_random_ops,
-    same_storage,
     storage_identity,
     watching_ops,
     without_autocast,
 )
-from ingot.frontend.private.tracing import Tracer, trace_aten
+from ingot.frontend.private.tracing import (
+    Tracer,
+    stock_attention,
+    trace_aten,
+    traced_constant,
+    traced_node,
+    untraced_result,
+)
 
 __all__ = [
     "Tracer",
     "assert_assumptions",
     "autocast_is_on",
+    "block_mask_position",
     "boxed",
     "compiling_aside",
     "draws_random_numbers",
@@ -100,9 +112,9 @@ __all__ = [
     "protected_operands",
     "qualified_name",
     "real_tensors",
-    "refusing_random_ops",
-    "same_storage",
     "same_strides",
+    "scalar_parameters",
+    "stock_attention",
     "stock_decompositions",
     "storage_identity",
     "stream_number",
@@ -110,7 +122,10 @@ __all__ = [
     "synchronises",
     "trace_aten",
     "trace_autograd",
+    "traced_constant",
+    "traced_node",
     "uncompiled",
+    "untraced_result",
     "value_range",
     "watching_ops",
     "without_autocast",

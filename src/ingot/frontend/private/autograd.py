@@ -8,12 +8,11 @@ import torch
 import torch._functorch.config
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.compile_utils import fx_graph_cse
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten
 
+from ingot.frontend.private.partitioning import eliminate_common_subexpressions, split
 from ingot.frontend.private.tensors import autocast_is_on, is_fake
 
 Compiler = Callable[..., Any]
@@ -36,12 +35,11 @@ def trace_autograd(
 
     def partition(joint: torch.fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any) -> Any:
         joint.graph.eliminate_dead_code()
-        joint.graph = fx_graph_cse(joint.graph)  # first, or it would merge what the edit repeats on purpose
+        eliminate_common_subexpressions(joint)  # first, or it would merge what the edit repeats on purpose
         outputs = tree_flatten(joint.graph.output_node().args)[0][:num_fwd_outputs]
         results = [output for output in outputs if isinstance(output, torch.fx.Node)]
         edit_joint(joint.graph, results + _forward_effects(joint.graph))
-        with torch._functorch.config.patch(cse=False):
-            halves = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+        halves = split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
         note_split(*halves, num_fwd_outputs)
         return halves
 

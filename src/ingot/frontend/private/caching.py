@@ -7,11 +7,9 @@ cache is of no use to us: the key leaves out settings that change a trace, and t
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -25,6 +23,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from ingot.frontend import private
+from ingot.frontend.private.patching import replaced
 
 NEWEST_RELEASE = (2, 14)  # a later one may record otherwise, or let other state steer a trace
 
@@ -129,21 +128,11 @@ def recording(keep: Callable[[Record], None]) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(torch._functorch.config.patch(_RECORDING))
-        stack.enter_context(_replaced(autograd_cache, "autograd_cache_key", lambda *_, **__: ("ingot", [])))
-        stack.enter_context(_replaced(cache, "_lookup", lambda *_, **__: None))
-        stack.enter_context(_replaced(cache, "make_entry", make_record))
-        stack.enter_context(_replaced(cache, "save", save))
+        stack.enter_context(replaced(autograd_cache, "autograd_cache_key", lambda *_, **__: ("ingot", [])))
+        stack.enter_context(replaced(cache, "_lookup", lambda *_, **__: None))
+        stack.enter_context(replaced(cache, "make_entry", make_record))
+        stack.enter_context(replaced(cache, "save", save))
         yield
-
-
-def _replaced(owner: Any, name: str, ours: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """For this thread only: another may be compiling a backward for Inductor."""
-    thread, theirs = threading.get_ident(), getattr(owner, name)
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
-
-    return mock.patch.object(owner, name, either)
 
 
 def restore(record: Record, gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any] | None:

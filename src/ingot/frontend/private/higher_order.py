@@ -52,3 +52,8 @@ def flex_reference(call: torch.fx.Node) -> Any:
         return sdpa_dense_backward(*first, tuple(marked), last)  # type: ignore[call-arg]
 
     return sdpa_dense if name == "flex_attention" else backward
+
+
+def block_mask_position(call: torch.fx.Node) -> int:
+    """Among the arguments of flex attention or its backward."""
+    return 4 if higher_order_name(call.target) == "flex_attention" else 9

@@ -1,5 +1,7 @@
 """What an op declares."""
 
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,6 +36,21 @@ def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
     """Those that a call of an op gives."""
     names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def scalar_parameters(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The numbers that a call's kernel converts to its dtype. A second operand is promoted instead."""
+    found: list[Any] = []
+    for at, name in _scalar_parameters(op):
+        given = args[at] if at < len(args) else kwargs.get(name)
+        found += given if isinstance(given, list | tuple) else [given]
+    return found
+
+
+@cache
+def _scalar_parameters(op: OpOverload) -> list[tuple[int, str]]:
+    declared = enumerate(op._schema.arguments)
+    return [(at, each.name) for at, each in declared if "number" in str(each.type) and each.name != "other"]
 
 
 def qualified_name(target: Any) -> str:

@@ -10,8 +10,6 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ingot.frontend.private.operators import draws_random_numbers
-
 autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 has_no_memory: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
@@ -32,10 +30,6 @@ def is_fake(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
-def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined,no-any-return]
-
-
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -50,14 +44,6 @@ class watching_ops(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.watch(op)
         return op(*args, **kwargs or {})
-
-
-def refusing_random_ops() -> watching_ops:
-    def refuse(op: Any) -> None:
-        if draws_random_numbers(op):
-            raise RuntimeError(f"{op} draws random numbers")
-
-    return watching_ops(refuse)
 
 
 def real_tensors() -> AbstractContextManager[Any]:

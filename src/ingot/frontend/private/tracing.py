@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot.frontend.private.tensors import without_autocast
+
+stock_attention = torch._C._nn.scaled_dot_product_attention  # whatever has replaced it in `torch.nn.functional`
 
 
 class _Traced(Exception):
@@ -66,11 +71,35 @@ def trace_aten(
 ) -> torch.fx.GraphModule:
     """The functional graph of `f`, for arguments from a graph that is being compiled."""
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-    from torch.fx.experimental.proxy_tensor import make_fx
 
     mode = next(each.fake_mode for each in traced if hasattr(each, "fake_mode"))
     with _disable_current_modes(), mode, enable_python_dispatcher(), torch.no_grad(), without_autocast():
         module = make_fx(dispatch_functionalize(f, FunctionalTensorMode()), decompositions)(*traced)
     module.graph.eliminate_dead_code()
     return module
+
+
+def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """While AOTAutograd records a graph, the node that holds what a plain tensor now holds."""
+    if (mode := get_proxy_mode()) is None or not isinstance(tensor, FunctionalTensor):
+        return None
+    inner: Any = from_fun(tensor)
+    slot = get_proxy_slot(inner, mode.tracer, None)
+    return None if slot is None else slot.proxy.node
+
+
+def traced_constant(node: torch.fx.Node) -> torch.Tensor | None:
+    """While a graph is being recorded, the tensor that the program spells out at a `get_attr` node."""
+    mode: Any = get_proxy_mode()
+    found = getattr(mode.tracer.root, str(node.target), None) if mode and node.op == "get_attr" else None
+    is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+    return found if type(found) is torch.Tensor and is_literal else None
+
+
+def untraced_result(f: Callable[..., torch.Tensor], given: Mapping[str, Any]) -> torch.Tensor:
+    """A fake tensor like `f(**given)`, which leaves no trace in the graph that is being recorded."""
+    fakes: dict[str, Any] = {name: from_fun(each) for name, each in given.items() if isinstance(each, torch.Tensor)}
+    with _disable_current_modes(), next(iter(fakes.values())).fake_mode:
+        for name, fake in fakes.items():
+            fakes[name] = fake.detach().requires_grad_(given[name].requires_grad)
+        return f(**{**given, **fakes})

@@ -7,11 +7,12 @@ from ingot.errors import OutOfRange
 from ingot.frontend.rules.places import extent_of, indexed_dims
 from ingot.frontend.scalars import Scalar, where
 from ingot.frontend.site import NotLowered, Position, Site, at, axis, lowers, replaced
-from ingot.index import ZERO, Expr, product, unflatten
+from ingot.index import ALWAYS, ZERO, Expr, dot, product, unflatten
 from ingot.ir.dtypes import DType
-from ingot.ir.funcs import View
+from ingot.ir.funcs import Input, View
 from ingot.ir.rewrite import index_from
-from ingot.ir.values import Fault, checked
+from ingot.ir.values import Fault, Read, checked
+from ingot.plan.rewrites.editing import sources
 
 
 class Lookup:
@@ -35,13 +36,18 @@ class Lookup:
         return index
 
     def read(self, x: View, position: Sequence[Expr]) -> Scalar:
-        """An index along a dim of size 1, or an expanded one, drops out of the read. Its check must not."""
+        """An index drops out of the read if `x` is the same all along that dim. Its check must not."""
         value = at(x, position).value
-        used = value.loaded
+        addresses = [dot(access.indices, access.func.layout) for access in sources(value) if _is_stored(access)]
         for index, ok in self.indices:
-            if index not in used:
+            if not any(index in address.leaves for address in addresses):
                 value = checked(value, ok.value, self.fault)
         return Scalar(value)
+
+
+def _is_stored(access: Read) -> bool:
+    """Whether it is sure to stay a read of memory. Any other Func may be inlined."""
+    return isinstance(access.func, Input) and access.mask is ALWAYS
 
 
 @lowers("embedding")

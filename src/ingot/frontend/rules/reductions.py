@@ -14,8 +14,8 @@ from ingot.index import ZERO, Shape, axes_of, flatten, less, product
 from ingot.ir.combiners import folding, locating
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import View
-from ingot.ir.values import FALSE, Cast, Read, bitcast
-from ingot.plan.rewrites.editing import opened
+from ingot.ir.values import Read, bitcast
+from ingot.plan.rewrites.editing import is_widened
 
 Dims = int | Sequence[int] | None
 
@@ -165,16 +165,20 @@ def _variance(
     site: Site, x: View, dim: Dims = None, correction: Number | None = None, keepdim: bool = False, *, root: bool
 ) -> View | list[View]:
     """The variance or its root, in two passes: the mean of the squares would lose it beside a large mean."""
-    rows, value = Rows(site, x.shape, dim), _elements(x, x.dtype)
-    average = rows.mean(value)
-    is_level, level = _level(rows, value) if _shows_rounding(site, x) else (lambda _: Scalar(FALSE), average)
-    center = rows.once(lambda position: where(is_level(position), level(position), average(position)))
-    squares = rows.fold("add", lambda position: power(value(position) - center(position), 2))
-    wide = widened(x.dtype)
+    # As in eager, the CPU keeps the moments of float32 in float64, except inside a norm.
+    is_doubled = site.on_cpu and x.dtype is DType.F32 and not site.decomposed
+    wide = DType.F64 if is_doubled else widened(x.dtype)
+    rows = Rows(site, x.shape, dim)
+    value = _elements(x, wide)
+    has_spare_bits = is_widened(value(x.axes).value)
+    if has_spare_bits and (site.decomposed or is_doubled):  # no rounding of the mean can show in the result
+        center, squares = _moments(rows, value)
+    else:
+        center, squares = _exact_moments(rows, value, corrects=not has_spare_bits)
     freedom = clamp(scalar(rows.length, wide) - scalar(1 if correction is None else correction, wide), 0)
 
     def spread(position: Position) -> Scalar:
-        variance = rows.per(where(is_level(position), 0, squares(position)), freedom)
+        variance = rows.per(squares(position), freedom)
         return call("sqrt", variance) if root else variance
 
     if len(site.results) == 1:
@@ -182,10 +186,35 @@ def _variance(
     return [rows.result(spread), rows.result(center if site.decomposed else _as_running_mean(rows, value, center), 1)]
 
 
-def _shows_rounding(site: Site, x: View) -> bool:
-    """Whether a float32 ulp of the mean can be seen. In a norm of 16-bit numbers it cannot."""
-    value = opened(x.at(x.axes))
-    return not (site.decomposed and (value.source if isinstance(value, Cast) else value).dtype.is_half)
+def _moments(rows: Rows, value: Element) -> tuple[Element, Element]:
+    """Each row's mean, and the sum of the squared distances from it."""
+    center = rows.once(rows.mean(value))
+    return center, rows.fold("add", lambda position: power(value(position) - center(position), 2))
+
+
+def _exact_moments(rows: Rows, value: Element, corrects: bool) -> tuple[Element, Element]:
+    """The same, exact for a constant row.
+
+    A rounded sum misses a large mean by more than the row's spread. With `corrects`, the distances `d` from that first
+    estimate are summed too: the mean lies `sum(d) / n` further on, and the squares are `sum(d)**2 / n` too large.
+    """
+    average = rows.mean(value)
+    is_level, level = _level(rows, value)
+    center = rows.once(lambda position: where(is_level(position), level(position), average(position)))
+    squares = rows.fold("add", lambda position: power(value(position) - center(position), 2))
+    if not corrects:
+        return center, lambda position: where(is_level(position), 0, squares(position))
+    excess = rows.fold("add", lambda position: value(position) - center(position))
+
+    def correction(position: Position) -> Scalar:
+        applies = ~is_level(position) & (squares(position) < math.inf)
+        return where(applies, rows.per(excess(position), rows.length), 0)
+
+    def corrected_squares(position: Position) -> Scalar:
+        step = correction(position)
+        return where(is_level(position), 0, clamp(squares(position) - step * step * rows.length, 0))
+
+    return rows.once(lambda position: center(position) + correction(position)), corrected_squares
 
 
 def _level(rows: Rows, value: Element) -> tuple[Element, Element]:

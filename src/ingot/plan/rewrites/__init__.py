@@ -9,13 +9,13 @@ from ingot.plan.rewrites.biases import move_biases
 from ingot.plan.rewrites.copies import skip_copies
 from ingot.plan.rewrites.editing import Replacements, replace_funcs
 from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
-from ingot.plan.rewrites.single_pass import online_softmax, running_variance
+from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_of_distances
 from ingot.plan.rewrites.tanh import shorten_tanh
 from ingot.plan.sizes import Sizes
 
 __all__ = ["rewrite_graph"]
 
-RULES = (fold_one_hot_sum, online_softmax, running_variance, reduce_across_memory_first)
+RULES = (fold_one_hot_sum, online_softmax, running_variance, sum_of_distances, reduce_across_memory_first)
 
 
 def rewrite_graph(graph: Graph, machine_of: Callable[[str], Machine]) -> None:

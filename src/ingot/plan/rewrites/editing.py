@@ -10,7 +10,7 @@ from ingot.ir.funcs import Func, Map, Reduce, Scan, View
 from ingot.ir.fusion import domain
 from ingot.ir.graph import Call, Graph, Node, map_operands
 from ingot.ir.rewrite import rewrite, substitute, walk
-from ingot.ir.values import Apply, Read, Value, read
+from ingot.ir.values import Apply, Cast, Read, Value, read
 from ingot.plan.roots import is_intricate
 
 Replacements = dict[Func, list[Func]]  # the last of each list stands for the key, and reads the others
@@ -27,6 +27,12 @@ def opened(value: Value) -> Value:
         assert isinstance(value, Read)
         value = substitute(value.func.bodies[0], dict(zip(value.func.axes, value.indices, strict=True)))
     return value
+
+
+def is_widened(value: Value) -> bool:
+    """Whether it is a float that has come from a narrower one, so that a sum of such has bits to spare."""
+    value = opened(value)
+    return isinstance(value, Cast) and value.source.dtype.is_float and value.source.dtype.bits < value.dtype.bits
 
 
 def operands(value: Value, *ops: str) -> tuple[Value, ...]:

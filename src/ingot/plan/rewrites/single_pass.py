@@ -7,15 +7,16 @@ import math
 import sys
 from collections.abc import Sequence
 
-from ingot.index import ONE, product, stride_of
+from ingot.index import ONE, Expr, product, stride_of
 from ingot.ir.combiners import Combiner, states
 from ingot.ir.dtypes import DType
-from ingot.ir.funcs import Map, Reduce
+from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.graph import Graph
 from ingot.ir.machine import Cpu, Machine
 from ingot.ir.rewrite import substitute
 from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value, read, select
-from ingot.plan.rewrites.editing import Replacements, like, main_address, opened, operands, same, sources
+from ingot.plan.rewrites.editing import Replacements, is_widened, like, main_address, opened, operands, same, sources
+from ingot.plan.rewrites.moments import Moments
 from ingot.plan.rewrites.reductions import short_run
 from ingot.plan.sizes import Sizes
 from ingot.strategies import can_revisit
@@ -89,53 +90,45 @@ def running_variance(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine)
     summed = _reduction_under(center, "add", x, func)
     if summed is None or not _has_dear_passes(func, sizes, machine):
         return {}
-    total, dtype = summed.func, x.dtype
+    total = summed.func
     assert isinstance(total, Reduce)
+    moments = Moments(x.dtype, has_pivot=not is_widened(x))
     fields = like(total, name=f"{func.name}_moments", strides=None)
-    elements = const(1, dtype), *total.elements, const(-0.0, dtype)  # adding -0.0 folds away
-    state = Reduce(**fields, reduced=total.reduced, combiner=_moments(dtype), elements=elements)
-    count = cast(index_value(length), dtype)
-    offset = apply("sub", apply("div", read(state, summed.indices, 1), count), center)
-    squares = apply("fma", apply("mul", count, offset), offset, read(state, summed.indices, 2))
+    state = Reduce(**fields, reduced=total.reduced, combiner=moments.combiner, elements=moments.of(*total.elements))
+    count = cast(index_value(length), x.dtype)
+    offset = moments.mean_less(center, count, _parts(state, summed.indices))
+    squares = apply("fma", apply("mul", count, offset), offset, _parts(state, summed.indices)[-1])
     return {
-        total: [state, Map(**like(total), body=read(state, total.axes, 1))],
+        total: [state, Map(**like(total), body=moments.total(count, _parts(state, total.axes)))],
         func: [Map(**like(func), body=squares)],
     }
 
 
-def _moments(dtype: DType) -> Combiner:
-    """A state is a count, a sum, and the sum of the squared distances from the mean, as Youngs and Cramer update them.
-
-    It is as stable as Welford's form, and its plain sum keeps infinities as they are.
-    """
-    a, b = states([dtype] * 3)
-    zero, one, count = const(0, dtype), const(1, dtype), apply("add", a[0], b[0])
-
-    def squares(many: Sequence[Value], few: Sequence[Value], divisor: Value) -> Value:
-        # Zero beside an empty state. Equal means give zero too, if both products are rounded or neither is.
-        other = apply("mul", few[0], many[1])
-        is_one = divisor is many[0]  # a second pass takes one element at a time
-        gap = (
-            apply("fma", many[0], few[1], apply("neg", other))
-            if is_one
-            else apply("sub", apply("mul", many[0], few[1]), other)
-        )
-        scale = apply("max", apply("mul", apply("mul", many[0], few[0]), divisor), one)
-        inverse = apply("fast_reciprocal", scale) if dtype is DType.F32 else apply("div", one, scale)
-        return apply("fma", gap, apply("mul", gap, inverse), apply("add", many[2], few[2]))
-
-    result = count, apply("add", a[1], b[1]), squares(a, b, count)
-    return Combiner("moments", (zero, zero, zero), result, squares(b, a, b[0]))
+def sum_of_distances(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+    """sum(x - c) is n * (m - c), so it needs no pass of its own beside a running variance, which has the mean `m`."""
+    if func.combiner.name != "add" or not (difference := operands(func.elements[0], "sub")):
+        return {}
+    x, center = difference
+    moments = Moments(x.dtype, has_pivot=True)
+    if (found := _reduction_under(center, moments.name, x, func, part=1)) is None:
+        return {}
+    count = cast(index_value(product(axis.extent for axis in func.reduced)), x.dtype)
+    offset = moments.mean_less(center, count, _parts(found.func, found.indices))
+    return {func: [Map(**like(func), body=apply("mul", count, offset))]}
 
 
-def _reduction_under(value: Value, op: str, x: Value, func: Reduce) -> Read | None:
+def _parts(state: Func, indices: Sequence[Expr]) -> list[Value]:
+    return [read(state, tuple(indices), part) for part in range(len(state.dtypes))]
+
+
+def _reduction_under(value: Value, op: str, x: Value, func: Reduce, part: int = 0) -> Read | None:
     """The read, under a value that is constant along the rows of `func`, of `x` folded by `op` along those rows."""
     extents = [axis.extent for axis in func.reduced]
     for access in sources(value) if value.leaves.isdisjoint(func.reduced) else ():
         other = access.func
         if isinstance(other, Reduce) and other.combiner.name == op and [r.extent for r in other.reduced] == extents:
             place = dict(zip(other.axes + other.reduced, access.indices + func.reduced, strict=True))
-            if not access.loaded and same(substitute(other.elements[0], place), x):
+            if not access.loaded and same(substitute(other.elements[part], place), x):
                 return access
     return None
 

@@ -89,7 +89,10 @@ def bundles(stage: Stage, problem: Problem, rows: Sequence[Var], bundle: int) ->
 
 def levels(stage: Stage, loop: Var, problem: Problem) -> list[Var]:
     """Cuts a long loop of a floating-point sum into nested short ones, outermost first."""
-    rounds = any(func.combiner.name in ("add", "moments") and func.dtypes[0].is_float for func in problem.reductions)
+    rounds = any(
+        func.combiner.name in ("add", "moments", "pivoted_moments") and func.dtypes[0].is_float
+        for func in problem.reductions
+    )
     # The last piece of a symbolic loop runs masked to its end, which must stay a small part of the whole.
     longest = MOST_ADDED * (2 if loop.extent.constant is not None else 8)
     inner: list[Var] = []

@@ -18,6 +18,7 @@ from ingot.targets.target import Launcher
 
 _CAPTURES_OVERLAP = 12, 3  # the first driver whose graphs have edges for launches that overlap
 _INVALID_CONTEXT = 201
+_NON_BLOCKING = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _BY_VALUE = {DType.F64: "d", DType.F32: "f4x", DType.F16: "f4x", DType.BF16: "f4x", DType.U64: "Q"}
@@ -87,6 +88,14 @@ def _in_context(device: int) -> Iterator[None]:
         yield
     finally:
         _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+def new_stream(device: int) -> int:
+    """One that nobody else has, unlike those of PyTorch's pool, and that does not wait for the default stream."""
+    stream = ctypes.c_void_p()
+    with _in_context(device):
+        _check(_driver().cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING), "make a stream")
+    return stream.value or 0
 
 
 def _function(kernel: Kernel, binary: bytes, device: int) -> ctypes.c_void_p:

@@ -1,0 +1,61 @@
+"""Splits a joint graph into its forward and its backward, so that each random number is drawn once.
+
+PyTorch's partitioner knows only some of the ops that draw. It merges two calls of `randn_like`, and under a memory
+budget it has the backward draw again.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import fx
+from torch._functorch import partitioners
+from torch._functorch.compile_utils import fx_graph_cse
+
+from ingot.frontend.private.operators import draws_random_numbers, named_arguments
+from ingot.frontend.private.patching import replaced
+
+
+def eliminate_common_subexpressions(joint: fx.GraphModule) -> None:
+    hidden: dict[Callable[..., Any], Any] = {}  # each draw has a target of its own meanwhile
+    for node in filter(_draws, joint.graph.nodes):
+        hidden[stand_in := lambda: None] = node.target
+        node.target = stand_in
+    graph = fx_graph_cse(joint.graph)
+    for node in graph.nodes:
+        node.target = hidden.get(node.target, node.target)
+    joint.graph = _copied(graph) if hidden else graph  # a graph finds its nodes by the targets that they came with
+
+
+def _copied(graph: fx.Graph) -> fx.Graph:
+    copy, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        nodes[node] = copy.node_copy(node, nodes.__getitem__)
+    return copy
+
+
+def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    choose = partitioners.choose_saved_values_set
+
+    def choose_with_draws(graph: fx.Graph, facts: Any, **budget: Any) -> list[fx.Node]:
+        """What the backward turns out not to read is dropped again. A checkpoint repeats its own draws."""
+        draws = [node for node in graph.nodes if _draws(node) and facts.is_required_fw(node)]
+        drawn = [part for node in draws if not partitioners.must_recompute(node) for part in _results(node)]
+        return list(dict.fromkeys([*choose(graph, facts, **budget), *drawn]))
+
+    with torch._functorch.config.patch(cse=False), replaced(partitioners, "choose_saved_values_set", choose_with_draws):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _draws(node: fx.Node) -> bool:
+    """Attention carries the tag with or without dropout."""
+    if not draws_random_numbers(node.target):
+        return False
+    return "attention" not in str(node.target) or bool(named_arguments(node).get("dropout_p"))
+
+
+def _results(node: fx.Node) -> list[fx.Node]:
+    parts = [node, *(user for user in node.users if user.target is operator.getitem)]
+    return [part for part in parts if isinstance(part.meta.get("val"), torch.Tensor)]
