@@ -1,10 +1,11 @@
 """Runs seeded random programs through Ingot, and compares values, strides, aliasing and gradients with eager's.
 
     python fuzz_programs.py --seeds 0:20000 [--target sm_90a] [--device cuda] [--workers N] [--record FILE]
-    python fuzz_programs.py --show SEED
+    python fuzz_programs.py --seeds 0:5000 --attention
+    python fuzz_programs.py --show SEED [--attention]
 
-Values agree bit for bit, apart from gradients and an output named `rounded`. A program is left out if eager raises, or
-if `aot_eager` fails on it too, which is a fault of PyTorch's tracing.
+Values agree bit for bit, apart from gradients and outputs whose names start with `rounded`. A program is left out if
+eager raises, or if `aot_eager` fails on it too, which is a fault of PyTorch's tracing.
 """
 
 import argparse
@@ -15,14 +16,19 @@ import numpy as np
 import sweep
 import torch
 from outcomes import find_fault, judge, observe, through_dynamo, without_dynamo
+from random_attention import generate_attention
 from random_programs import generate
 from sweep import brief, verdict
 from torch.overrides import TorchFunctionMode
 
 from ingot.frontend.backend import backend
 
+ROUNDED_TOLERANCES = {torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-7}
 
-def program_for(seed):
+
+def program_for(seed, attention=False):
+    if attention:
+        return generate_attention(seed, differentiates=seed % 8 == 3)
     return generate(seed, large=seed % 40 == 22, differentiates=seed % 8 == 3)
 
 
@@ -39,7 +45,7 @@ class RoundedRoots(TorchFunctionMode):
 def assert_same_values(actual, expected, program):
     names = {f"outputs[{at}]": name for at, name in enumerate(program.outputs)}
     for (name, got), want in zip(actual.parts().items(), expected.parts().values(), strict=True):
-        rtol = atol = 1e-4 if names.get(name) == "rounded" else 0
+        rtol = atol = ROUNDED_TOLERANCES[want.dtype] if names.get(name, "").startswith("rounded") else 0
         if name.startswith("gradients") and want.numel():
             atol = 1e-4 * (1 + want.nan_to_num(0, 0, 0).abs().max().item())
         torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True, msg=f"{name}: {{}}".format)
@@ -47,16 +53,19 @@ def assert_same_values(actual, expected, program):
             assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit()), f"{name}: the sign of a zero"
 
 
-def check(device, target, case):
-    """Dynamo would double the time, so it traces only one program in ten, and those whose inputs overlap."""
-    seed, program = int(case), program_for(int(case))
+def check(device, target, case, attention=False):
+    """Dynamo would double the time, so it traces only one program in ten, and those whose inputs overlap.
+
+    It traces all with attention, since the pass that they test edits Dynamo's graph.
+    """
+    seed, program = int(case), program_for(int(case), attention)
     try:
         with RoundedRoots():
             expected = observe(program.function(), program.arguments(device))
     except (RuntimeError, NotImplementedError) as error:
         return verdict("skip", f"eager fails: {brief(error)}")
 
-    needs_dynamo = seed % 10 == 9 or any(text.startswith("x0") for text in program.inputs)
+    needs_dynamo = attention or seed % 10 == 9 or any(text.startswith("x0") for text in program.inputs)
     compile = partial(through_dynamo, dynamic=seed % 30 == 9) if needs_dynamo else without_dynamo
 
     def fault_of(compiler):
@@ -76,13 +85,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", default=range(100), type=seeds, metavar="FIRST:END")
     parser.add_argument("--target", default="auto", help="a GPU target with CPU tensors runs in the simulator")
+    parser.add_argument("--attention", action="store_true", help="draw programs around scaled_dot_product_attention")
     parser.add_argument("--show", type=int, metavar="SEED", help="print a program, and run nothing")
     sweep.add_arguments(parser)
     args = parser.parse_args()
     if args.show is not None:
-        print(program_for(args.show))
+        print(program_for(args.show, args.attention))
         return 0
-    return sweep.run(partial(check, args.device, args.target), list(map(str, args.seeds)), args)
+    check_case = partial(check, args.device, args.target, attention=args.attention)
+    return sweep.run(check_case, list(map(str, args.seeds)), args)
 
 
 if __name__ == "__main__":
