@@ -12,7 +12,7 @@ from ingot.collection import collection_paused
 from ingot.frontend import private
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.dropout import native_dropout
-from ingot.frontend.edits.attention import simplified_attention
+from ingot.frontend.edits.attention import drop_snapshots, simplified_attention
 from ingot.frontend.edits.channels_last import use_channels_last
 from ingot.frontend.edits.collectives import overlap_collectives
 from ingot.frontend.edits.convolution_bias import split_off_biases
@@ -41,6 +41,7 @@ class Traced:
 
 
 def _edit_joint(graph: torch.fx.Graph, forward_ends: Sequence[torch.fx.Node]) -> None:
+    drop_snapshots(graph)
     isolate_cudnn_attention(graph)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))

@@ -26,6 +26,7 @@ Order = tuple[int, ...]  # of a tensor's dims
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _REARRANGING = {aten.clone, aten.expand, aten.permute, aten.slice, aten.unsqueeze, aten.view, aten._unsafe_view}
+_SNAPSHOT = "ingot_snapshot"  # in a node's meta
 MOST_REARRANGED = 12  # ops between the heads and their repeats
 NO_WEIGHT = -1e30  # added to a score, this leaves nothing after a softmax
 
@@ -142,12 +143,29 @@ class _Simplifier:
         key = heads.shape, heads.stride(), *((node.target, str(node.args[1:]), str(node.kwargs)) for node in chain)
         if key not in self.orders:
             self.orders[key] = _order_of_heads(chain)
-        return None if (order := self.orders[key]) is None else heads.permute(order)
+        return None if (order := self.orders[key]) is None else _snapshot(heads).permute(order)
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    """Autograd would object if the program went on to change what we have it save. `drop_snapshots` undoes the copy."""
+    if not x.requires_grad:
+        return x
+    node = private.traced_node(copy := x.clone())
+    assert node is not None
+    node.meta[_SNAPSHOT] = True
+    return copy
+
+
+def drop_snapshots(joint: fx.Graph) -> None:
+    for node in [node for node in joint.nodes if node.meta.get(_SNAPSHOT)]:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        joint.erase_node(node)
 
 
 def _laid_like(result: Tensor, model: Tensor) -> Tensor:
-    if private.same_strides(result, model):
-        return result
+    with private.real_tensors():  # the trace does not know the model's sizes
+        if private.same_strides(result, model):
+            return result
     order = sorted(range(model.dim()), key=lambda dim: -private.hinted(model.stride(dim)))
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
