@@ -51,6 +51,7 @@ from ingot.frontend.private.sizes import (
 )
 from ingot.frontend.private.tensors import (
     autocast_is_on,
+    fake_tensors,
     flatten,
     has_no_memory,
     idle_card,
@@ -81,6 +82,7 @@ __all__ = [
     "compiling_aside",
     "draws_random_numbers",
     "expression",
+    "fake_tensors",
     "fills_storage",
     "flatten",
     "flex_reference",

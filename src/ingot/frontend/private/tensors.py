@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -44,6 +44,11 @@ class watching_ops(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.watch(op)
         return op(*args, **kwargs or {})
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """The tensors that are made inside have no memory."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def real_tensors() -> AbstractContextManager[Any]:
