@@ -1,12 +1,12 @@
 """`ingot minimize`: shrinks a stray result or a crash of the compiler to a few ops, by delta debugging.
 
 A trial keeps some of the traced nodes. What they read from the others becomes an input. Each trial is written as
-Python and goes through `torch.compile`, as the final script will.
+Python and goes through `torch.compile`, as the final script will. `search` chooses the nodes, and `depths` says how
+far the trials of a crash go.
 """
 
 import copy
 import logging
-import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -19,12 +19,10 @@ from torch import Tensor, fx
 
 from ingot.errors import Error
 from ingot.frontend import private, standalone
-from ingot.frontend.backend import compile_traced
 from ingot.frontend.faults import Fault, reproducing_script
-from ingot.frontend.nodes import Runner
-from ingot.frontend.trace import Traced
-from ingot.options import Options
 from ingot.tools.check import Checker, Stray
+from ingot.tools.minimize.depths import Depth, depths
+from ingot.tools.minimize.search import fewest_nodes, is_part
 from ingot.tools.scripts import Tool, intercepted, run_script
 
 log = logging.getLogger("ingot")
@@ -78,12 +76,6 @@ def minimize(
     say(f"Wrote {output}, with {_count(graph.nodes)}.")
 
 
-def _compile_only(traced: Traced, options: Options) -> Runner:
-    """Waits for every kernel to be built. Eager then runs the graph, which leads on to its backward."""
-    compile_traced(traced, options).describe()
-    return lambda arguments: traced.module(*arguments)
-
-
 class _Shrinker:
     def __init__(self, failure: Stray | Crash, say: Callable[[str], None]) -> None:
         self.failure, self.say = failure, say
@@ -94,17 +86,22 @@ class _Shrinker:
 
     def shrink(self) -> fx.Graph:
         everything = [node for node in self.module.graph.nodes if node.op.startswith("call")]
-        for start in [self.failure.nodes, everything] if isinstance(self.failure, Stray) else [everything]:
-            nodes = [node for node in start if not _is_part(node)]
+        searches: list[tuple[Iterable[fx.Node], Callable[[fx.Graph], bool]]]
+        if isinstance(self.failure, Stray):
+            searches = [(start, self.strays) for start in (self.failure.nodes, everything)]
+        else:
+            searches = [(everything, partial(self.crashes, self.failure.fault, depth)) for depth in depths()]
+        for start, fails in searches:
+            nodes = [node for node in start if not is_part(node)]
             if isinstance(self.failure, Stray):
                 self.values = _eager_values(self.module, self.failure.arguments, self.cut(nodes))
-            if self.still_fails(nodes):
-                return self.cut(_fewest(nodes, self.still_fails))
+            if self.still_fails(fails, nodes):
+                return self.cut(fewest_nodes(nodes, partial(self.still_fails, fails)))
         raise Error("The failure does not recur when its graph is compiled alone, so it cannot be shrunk.")
 
     def cut(self, nodes: Collection[fx.Node]) -> fx.Graph:
         """A graph of these nodes. It returns what the rest of the program used."""
-        kept = {*nodes, *(user for node in nodes for user in node.users if _is_part(user))}
+        kept = {*nodes, *(user for node in nodes for user in node.users if is_part(user))}
         sources = {source for node in kept for source in node.all_input_nodes}
         kept |= {source for source in sources if isinstance(standalone.traced(source), fx.GraphModule)}
         graph, twins = fx.Graph(self.module), dict[fx.Node, fx.Node]()
@@ -119,16 +116,19 @@ class _Shrinker:
         graph.output(returned[0] if is_single else tuple(returned))
         return graph
 
-    def still_fails(self, nodes: Collection[fx.Node]) -> bool:
-        graph = self.cut(nodes)
-        if self.fault is None:
-            found = self.trial(graph, self.real(graph))
-        else:
-            tool = _compile_only if self.fault.sizes is None else compile_traced
-            found = self.outcome(tool, partial(_executed, reproducing_script(graph, self.fault)))
-        if found is not None:
-            self.say(f"It still fails with {_count(nodes)}.")
-        return found is not None
+    def still_fails(self, fails: Callable[[fx.Graph], bool], nodes: Collection[fx.Node]) -> bool:
+        if not fails(self.cut(nodes)):
+            return False
+        self.say(f"It still fails with {_count(nodes)}.")
+        return True
+
+    def strays(self, graph: fx.Graph) -> bool:
+        return self.trial(graph, self.real(graph)) is not None
+
+    def crashes(self, fault: Fault, depth: Depth, graph: fx.Graph) -> bool:
+        text = reproducing_script(graph, fault)
+        with depth.tensors():
+            return self.outcome(depth.tool, partial(_executed, text)) is not None
 
     def trial(self, graph: fx.Graph, inputs: list[Any]) -> Stray | Crash | None:
         f, dynamic = _executed(standalone.definition(graph))["f"], standalone.is_dynamic(graph)
@@ -177,27 +177,8 @@ class _Shrinker:
         return standalone.script(graph, inputs, self.options, "Ingot and eager disagree on this.", ending)
 
 
-def _fewest(nodes: list[fx.Node], fails: Callable[[list[fx.Node]], bool]) -> list[fx.Node]:
-    """Drops runs of nodes that halve in length, until no single node can go."""
-    length = len(nodes) // 2
-    while length:
-        before = len(nodes)
-        for end in range(before, 0, -length):
-            if (rest := nodes[: max(end - length, 0)] + nodes[end:]) and fails(rest):
-                nodes = rest
-        if length > 1 or len(nodes) == before:  # single nodes are tried again for as long as one goes
-            length //= 2
-        length = min(length, len(nodes) // 2)
-    return nodes
-
-
-def _is_part(node: fx.Node) -> bool:
-    """One of an op's several results, which stays or goes with the op."""
-    return node.target is operator.getitem
-
-
 def _count(nodes: Iterable[fx.Node]) -> str:
-    count = sum(node.op.startswith("call") and not _is_part(node) for node in nodes)
+    count = sum(node.op.startswith("call") and not is_part(node) for node in nodes)
     return f"{count} op{'s' * (count != 1)}"
 
 
