@@ -3,11 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from matmul_cases import assert_right, precision
+from matmul_cases import FORMS, assert_right, precision
 from torch.utils._pytree import tree_leaves
 
 from ingot import strategies
+from ingot.compiler import compile_graph
+from ingot.frontend import private
+from ingot.frontend.trace import trace
 from ingot.lower import lower
+from ingot.options import Options
 
 M, N, K = 40, 48, 24
 
@@ -51,6 +55,48 @@ def test_a_program_agrees_with_eager(name):
     f, *shapes = PROGRAMS[name]
     args = tensors(*shapes)
     assert_right(compiled(f)(*args), f, args)
+
+
+def test_a_thin_operand_may_be_multiplied_both_normed_and_as_it_is():
+    def f(x, scale, a, b):
+        return x @ a.T - (F.rms_norm(x, [200], eps=1e-5) * scale) @ b.T
+
+    args = tensors((4, 200), (200,), (N, 200), (N, 200))
+    assert_right(compiled(f, matmul="auto")(*args), f, args)
+
+
+def test_a_chained_sum_may_start_from_an_input_that_the_epilogue_would_prefetch(steering):
+    def f(before, between, after, a, b, c, d):
+        return (before + a @ b + between + c @ d) * after
+
+    steering.knobs = FORMS["two_passes"]
+    args = tensors((M, N), (M, N), (M, N), (M, K), (K, N), (M, 16), (16, N))
+    assert_right(compiled(f)(*args), f, args)
+    (schedule,) = steering.schedules
+    assert any(stage.initial for stage in schedule.stages)
+    assert sum(len(stage.prefetched) for stage in schedule.stages) == 1  # only `after` is left in the epilogue
+
+
+def test_float32_adapters_beside_frozen_siblings_compile_at_their_real_size():
+    def f(x, *weights):
+        triples = zip(weights[::3], weights[1::3], weights[2::3], strict=True)
+        return [(F.linear(x, w) + F.linear(F.linear(x.float(), a), b) * 0.5).to(x.dtype) for w, a, b in triples]
+
+    def adapted(n):
+        frozen = torch.empty(n, 2048, dtype=torch.bfloat16)
+        return frozen, torch.empty(16, 2048, requires_grad=True), torch.empty(n, 16, requires_grad=True)
+
+    def build(traced):
+        kernels[traced.phase] = compile_graph(traced.graph, Options(target="sm_90a")).describe().kernels
+        return lambda arguments: traced.module(*arguments)
+
+    kernels = {}
+    with private.fake_tensors():
+        x = torch.empty(4, 1024, 2048, dtype=torch.bfloat16, requires_grad=True)
+        run = torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build))
+        results = run(x, *adapted(2048), *adapted(512), *adapted(512))
+        torch.autograd.backward(results, list(map(torch.ones_like, results)))
+    assert any("wgmma" in kernel.source for kernel in kernels["backward"])
 
 
 def test_an_argument_can_repeat_one_row():

@@ -41,7 +41,10 @@ def _operands(member: Member) -> tuple[Value, ...]:
     func, bodies = member.func, member.definition.bodies
     if not (isinstance(func, Reduce) and member.definition.reduces and factors(func.combiner, bodies)):
         return ()
+    return factors(func.combiner, _bodies_by_address(member)) or ()
 
+
+def _bodies_by_address(member: Member) -> tuple[Value, ...]:
     def by_address(_: Value, value: Value) -> Value:
         if not isinstance(value, Read):
             return value
@@ -50,7 +53,7 @@ def _operands(member: Member) -> tuple[Value, ...]:
         buffer = Buffer(f"{id(source)}.{value.part}", value.dtype, size, Memory.GLOBAL, ALIGNED)
         return load(buffer, dot(value.indices, source.layout), value.mask)
 
-    return factors(func.combiner, rewrite(bodies, by_address, member.placement)) or ()
+    return rewrite(member.definition.bodies, by_address, member.placement)
 
 
 def with_equal_products(group: Group, machine: Machine) -> Group:
@@ -74,6 +77,8 @@ def product_objections(group: Group, machine: Machine) -> Iterator[str]:
     if prelude and not _is_thin_norm(prelude, products, epilogue, m_and_n):
         yield f"`{prelude[0].func}` is better off in a kernel of its own than repeated for each tile of the product"
     yield from _sibling_objections(products, roles, own)
+    if len(products) > 1 and _operands_nest(products, prelude):
+        yield "an operand of one is computed from an operand of another, which only the tensor cores could read"
     yield from _epilogue_objections(epilogue, results, m_and_n, own)
     outside = (access for func, (access, *_) in group.accesses.items() if func not in own)
     if sum(access.address.leaves >= results for access in outside) > MOST_WHOLE_TENSORS:
@@ -97,8 +102,6 @@ def _sibling_objections(products: list[Member], roles: dict[Func, Roles], own: s
         yield "their operands differ in type"
     if any(a != b and a & b for a in summed for b in summed):
         yield "they share only some of their summed axes"
-    if len(products) > 1 and _operands_nest(products):
-        yield "an operand of one is computed from an operand of another, which only the tensor cores could read"
 
 
 def _epilogue_objections(
@@ -155,9 +158,13 @@ def _is_thin_norm(prelude: list[Member], products: list[Member], epilogue: list[
     )
 
 
-def _operands_nest(products: list[Member]) -> bool:
-    """Whether one operand is part of another, as `x` is of `2 * x`."""
+def _operands_nest(products: list[Member], prelude: list[Member]) -> bool:
+    """Whether one operand is part of another, as `x` is of `2 * x`. The prelude's Maps are inlined into operands."""
     operands = {(side, member.axes - member.kept) for member in products for side in _operands(member)}
+    maps = [member for member in prelude if not member.definition.reduces]
+    inlined = set(walk(body for member in maps for body in _bodies_by_address(member)))
+    if any(operand in inlined for operand, _ in operands):
+        return True
     return any(inner in walk([outer]) for (inner, _), (outer, _) in permutations(operands, 2))
 
 

@@ -129,10 +129,10 @@ def _multiply(
 
 
 def _ask_cache(group: Matmuls, epilogue: list[Stage], lead: Stage, tiling: Tiling) -> None:
-    """For the epilogue's whole inputs, during the steps along K."""
+    """For the epilogue's whole inputs, during the steps along K. One that a chained sum starts from has left it."""
     for load in group.whole_inputs:
-        reader = user_of(load, epilogue)
-        if reader.plain_loads(load.buffer.name):
+        reader = next((stage for stage in epilogue if stage.uses(load)), None)
+        if reader is not None and reader.plain_loads(load.buffer.name):
             reader.prefetch(load.buffer.name, lead, lead.loops.index(tiling.trip) + 1)
 
 
