@@ -111,7 +111,7 @@ class Emitter:
         accumulator = self._accumulators[stage]
         first = Place(accumulator.buffers[0], accumulator.slot(counters | dict.fromkeys(loops, ZERO)))
         tile = Tile(stage, counters, first, self.storage)
-        return group_products(tile) if instruction == "wgmma" else warp_products(tile, self.grid.thread)
+        return (group_products if instruction == "wgmma" else warp_products)(tile, self.grid.thread)
 
     def _point(self, stage: Stage) -> GuardedPoint:
         if stage not in self._points:

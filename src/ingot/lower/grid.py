@@ -27,7 +27,7 @@ class Grid:
         self.cluster = int(self.extents.get("cluster", ONE))
         self._check_cluster()
         self._check_producer(stages)
-        self._check_size(machine)
+        self._check_size(machine, has_producer=any(stage.slots for stage in stages))
 
     def stride(self, axis: str) -> int:
         """How far apart two threads are that differ by one along `axis`."""
@@ -82,10 +82,14 @@ class Grid:
                 reason = f"that takes a loop of {WARP_GROUP} in a pipelined stage that is not copied in bulk"
                 _refuse(stage, PRODUCER, reason, "Use thread.x, or split the loop and pipeline the stage")
 
-    def _check_size(self, machine: Machine) -> None:
-        if isinstance(machine, Gpu) and not 0 < self.thread.extent.hi <= machine.max_threads:
+    def _check_size(self, machine: Machine, has_producer: bool) -> None:
+        if not isinstance(machine, Gpu):
+            return
+        most = machine.max_threads - WARP_GROUP * has_producer
+        if not 0 < self.thread.extent.hi <= most:
             axis = next(axis for axis in THREAD_AXES if axis in self.extents)
-            reason = f"a block would have {self.thread.extent} threads, and must have 1 to {machine.max_threads}"
+            reason = f"a block would have {self.thread.extent} threads, and must have 1 to {most}"
+            reason += f" beside the producer's {WARP_GROUP}" * has_producer
             _refuse(self._first[axis], axis, reason, "Split the loop and bind one half")
 
 

@@ -140,18 +140,19 @@ class _Consumer(_Role):
         """One iteration of a step loop, and what follows the last."""
         ring, counter = self.ring, level.counter
         step, last = (ring.step(level, ring.trip, turn, at) for at in (counter * 1, counter.extent - 1))
-        emitted = stack_products(self.emit(level))
+        emitted = stack_products(self.emit(level), self.grid.thread)
         hints = [statement for statement in emitted if isinstance(statement, gpu.Prefetch)]
         work = [statement for statement in emitted if not isinstance(statement, gpu.Prefetch)]
         products = [statement for statement in statements(work) if isinstance(statement, gpu.GroupProduct)]
         body: list[Statement] = [*hints, gpu.Wait(ring.signal("full", step), step // ring.slots % 2)]
+        # The producer's own fence misses its cp.async, which must precede wgmma, and another loop's TMA into the slot.
+        if self.roles.computes and (products or (self.roles.boxes and len(ring.stages) > 1)):
+            body.append(gpu.ProxyFence())
         if not products:
             return (*body, *work, Barrier(WARP), self._release(step, ALWAYS)), ()
         if len(products) < len(work):
             action, reason = f"be pipelined along {level.loop}", "a loop that issues wgmma can hold no other work"
             ring.stages[level][0].refuse(action, reason, "Compute the other stages outside it")
-        if self.roles.computes:
-            body.append(gpu.ProxyFence())
         body += [gpu.BeginProducts(), *work, gpu.AwaitProducts(True, 1), self._release(step - 1, less(0, counter))]
         accumulators = tuple(dict.fromkeys(place.buffer for each in products for place in each.accumulators))
         return tuple(body), (gpu.AwaitProducts(False, 0, accumulators), self._release(last, less(0, counter.extent)))
@@ -220,7 +221,7 @@ class _Producer(_Role):
     def item(self, item: Level | Work) -> Block:
         if isinstance(item, Level) and item in self.ring.stages:
             return self._steps(item)
-        if isinstance(item, Level) and self.tensorized_at(item):
+        if all(work.stage in self.roles.boxes for work in works_in(item)):
             return ()  # its step has asked for the boxes
         return super().item(item)
 

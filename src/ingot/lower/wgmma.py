@@ -7,17 +7,29 @@ An operand lies in swizzled lines of 128 bytes, one way or the other:
 """
 
 from ingot.index import ZERO, Expr, Var, as_expr
-from ingot.ir.instructions import SWIZZLE_BYTES, GroupProduct, Matrix, Place
+from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP, GroupProduct, Matrix, Place
 from ingot.ir.loops import Block, Statement
+from ingot.ir.machine import REGISTER_FILE
 from ingot.lower.tensor_cores import Operand, Tile
 
 ROWS, MOST_COLUMNS = 64, 256
+REGISTER_GRANULE = 8  # a thread's registers come in multiples of this
+SPARE_REGISTERS = 26  # that ptxas demands beside one instruction's accumulators, which it cannot spill
 
 
-def group_products(tile: Tile) -> Block:
+def most_columns(consumers: Var) -> int:
+    """Of one instruction, in a block of these threads and a producer. A thread holds a sum for every two columns."""
+    threads = int(consumers.extent) + WARP_GROUP
+    registers = REGISTER_FILE // threads // REGISTER_GRANULE * REGISTER_GRANULE
+    return min(MOST_COLUMNS, 2 * (registers - SPARE_REGISTERS) // 8 * 8)
+
+
+def group_products(tile: Tile, consumers: Var) -> Block:
     warps, columns = tile.threads.get("thread.z"), tile.column_tiles * 8
     if warps is None or warps.extent.constant != 4 or warps in tile.stage.reducing or columns > MOST_COLUMNS:
         tile.refuse(f"wgmma needs 4 warps on thread.z, and at most {MOST_COLUMNS} columns")
+    if columns > (most := most_columns(consumers)):
+        tile.refuse(f"with {consumers.extent} threads, each has the registers for a wgmma of at most {most} columns")
     row_tile, step = Var("tile", as_expr(tile.row_tiles)), Var("step", as_expr(tile.steps))
     row, column, k = Var("row", as_expr(ROWS)), Var("column", as_expr(columns)), Var("k", as_expr(tile.step))
     counters = tile.counters_at(row_tile * 1, row * 1, column * 1, step * tile.step + k) | {warps: row // 16}
@@ -50,12 +62,12 @@ def _at(matrix: Matrix, counters: dict[Var, Expr]) -> Matrix:
     return Matrix(Place(matrix.start.buffer, matrix.start.index.substitute(counters)), matrix.stride)
 
 
-def stack_products(block: Block) -> Block:
+def stack_products(block: Block, consumers: Var) -> Block:
     """Makes one wide wgmma of those that share their left operand and whose right ones lie side by side."""
     body: list[Statement] = []
     for statement in block:
         for at, earlier in enumerate(body):
-            if (stacked := _stacked(earlier, statement)) is not None:
+            if (stacked := _stacked(earlier, statement, most_columns(consumers))) is not None:
                 body[at] = stacked
                 break
         else:
@@ -63,7 +75,7 @@ def stack_products(block: Block) -> Block:
     return tuple(body)
 
 
-def _stacked(first: Statement, second: Statement) -> GroupProduct | None:
+def _stacked(first: Statement, second: Statement, widest: int) -> GroupProduct | None:
     if not (isinstance(first, GroupProduct) and isinstance(second, GroupProduct) and first.left == second.left):
         return None
     start, stride, columns = first.right.start, first.right.stride, first.columns + second.columns
@@ -72,6 +84,6 @@ def _stacked(first: Statement, second: Statement) -> GroupProduct | None:
     is_beside = second.right == Matrix(Place(start.buffer, start.index + distance), stride)
     is_as_wide = first.columns == second.columns * len(first.accumulators)
     has_whole_lines = stride is None or second.columns % line == 0
-    if is_beside and is_as_wide and has_whole_lines and columns <= MOST_COLUMNS:
+    if is_beside and is_as_wide and has_whole_lines and columns <= widest:
         return GroupProduct(first.accumulators + second.accumulators, first.left, first.right, columns)
     return None
