@@ -30,12 +30,12 @@ def scheduled(monkeypatch):
     """The pipelined strategy in a given form, on two processors so that each has several tiles."""
     monkeypatch.setenv("INGOT_MATMUL", "ingot")
 
-    def schedule(knobs, target="sm_90a"):
+    def schedule(knobs, target="sm_90a", f=residual):
         recipe = Recipe(tensor_cores, **knobs)
         with monkeypatch.context() as patch:
             patch.setattr(strategies, "automatic", lambda f, gpu: recipe.schedule(f, replace(gpu, processors=2)))
-            steps = str(ingot.Schedule.automatic(residual, *arguments(), target=target))
-        s = ingot.Schedule.automatic(residual, *arguments(), target=target)
+            steps = str(ingot.Schedule.automatic(f, *arguments(), target=target))
+        s = ingot.Schedule.automatic(f, *arguments(), target=target)
         s.restart(steps)
         return s
 
@@ -76,3 +76,12 @@ def test_a_misuse_is_refused(scheduled, message):
     knobs, positions = REFUSALS[message]
     with pytest.raises(ingot.ScheduleError, match=re.escape(message)):
         defer_and_compile(scheduled(knobs), positions)
+
+
+def test_an_update_in_place_is_not_deferred_apart_from_its_load(scheduled):
+    s = scheduled(form(128, 128, 2, passes=2, slots=2), f=lambda a, b, full: full.add_(a @ b))
+    old = s["result1_staged"].cache_read("in2")
+    old.compute_at(s["result1_staged"], 1)
+    s.compile()
+    with pytest.raises(ingot.ScheduleError, match="`result1` has work or loads outside its loops"):
+        defer_and_compile(s, {"result1": PASSES})
