@@ -83,9 +83,9 @@ def check(subject, seed):
             break
         except ingot.ScheduleError as refusal:
             assert not as_planned, f"an automatic schedule is refused: {refusal}"
-            assert REASONED.match(str(refusal)), f"a refusal names no stage, reason or way out: {refusal}"
+            reason = reason_of(refusal)
             if not (patience and follow_advice(s, refusal)):
-                return re.sub(r"`\w+`|\S*\d\S*|\S+\.[xyz]", "_", str(refusal).split(": ")[1].split(". ")[0])
+                return reason
     sizes = [subject.varying]
     if subject.varying and subject.automatic is None:
         sizes.append(random.Random(seed).randint(2, subject.varying))
@@ -102,6 +102,12 @@ def check(subject, seed):
         tolerance = {"rtol": 0, "atol": 0} if program.is_exact else {}
         torch.testing.assert_close([*found, *ours], [*expected, *theirs], check_device=False, **tolerance)
     return None
+
+
+def reason_of(refusal):
+    """Without its names and numbers, so that like refusals can be counted."""
+    assert REASONED.match(str(refusal)), f"a refusal names no stage, reason or way out: {refusal}"
+    return re.sub(r"`\w+`|\S*\d\S*|\S+\.[xyz]", "_", str(refusal).split(": ")[1].split(". ")[0])
 
 
 def _frames(error):
@@ -140,18 +146,17 @@ def _use_one_core():
     torch.set_num_threads(1)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--place", choices=["both", *PLACES], default="both", help="both: the simulator and the CPU")
+def add_arguments(parser, cases):
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
-    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--cases", type=int, default=cases)
     parser.add_argument("--accepted", type=int, help="stop once this many have been accepted")
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count()))
-    parser.add_argument("--nvrtc", action="store_true", help="also compile what the simulator runs")
     parser.add_argument("--verbose", action="store_true")
-    given = parser.parse_args()
+
+
+def run_in_processes(work, given):
+    """Prints the failures and the totals of `work(seeds)`, and returns the totals."""
     seeds, size = range(given.first, given.first + given.cases), 2 * PER_PROGRAM
-    work = partial(run, place=given.place, nvrtc=given.nvrtc, verbose=given.verbose)
     batches = [seeds[at : at + size] for at in range(0, len(seeds), size)]
     verdicts, start = Counter(), time.monotonic()
     with multiprocessing.get_context("spawn").Pool(given.jobs, _use_one_core) as pool:
@@ -159,12 +164,28 @@ def main():
             verdicts += counts
             print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
             if verdicts.total() % 1000 == 0:
-                print(f"{verdicts.total()} cases so far, {verdicts['accepted']} accepted", flush=True)
-            if given.accepted and verdicts["accepted"] >= given.accepted:
+                print(f"{verdicts.total()} cases so far, {count_accepted(verdicts)} accepted", flush=True)
+            if given.accepted and count_accepted(verdicts) >= given.accepted:
                 break
     for verdict, count in verdicts.most_common():
         print(f"{count:6} {verdict}")
     print(f"{verdicts.total()} cases in {time.monotonic() - start:.0f} s, of which {verdicts['failed']} failed")
+    return verdicts
+
+
+def count_accepted(verdicts, using=""):
+    """A verdict may go on to list what the accepted schedule used."""
+    accepted = (verdict for verdict in verdicts if verdict.startswith("accepted"))
+    return sum(verdicts[verdict] for verdict in accepted if not using or using in verdict.split())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--place", choices=["both", *PLACES], default="both", help="both: the simulator and the CPU")
+    parser.add_argument("--nvrtc", action="store_true", help="also compile what the simulator runs")
+    add_arguments(parser, cases=20_000)
+    given = parser.parse_args()
+    verdicts = run_in_processes(partial(run, place=given.place, nvrtc=given.nvrtc, verbose=given.verbose), given)
     return bool(verdicts["failed"]) or 2 * verdicts["accepted"] < verdicts.total()
 
 

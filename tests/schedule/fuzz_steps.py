@@ -209,17 +209,20 @@ def follow_advice(s, refusal):
     return bool(advice)
 
 
+def loops_around(stage):
+    """Its own loops and those of its hosts that it runs in, each with its binding or "serial"."""
+    own = {loop: stage.bindings.get(loop, "serial") for loop in stage.loops}
+    if stage.host is None:
+        return own
+    host, shared = stage.host
+    return {loop: how for loop, how in loops_around(host).items() if loop in shared or loop not in host.loops} | own
+
+
 def is_quick(s):
     """Whether a thread has few enough iterations to simulate in a moment, and few enough unrolled to compile."""
 
-    def around(stage):
-        own = {loop: stage.bindings.get(loop, "serial") for loop in stage.loops}
-        if stage.host is None:
-            return own
-        host, shared = stage.host
-        return {loop: how for loop, how in around(host).items() if loop in shared or loop not in host.loops} | own
-
     def trips(kinds):
-        return sum(math.prod(loop.extent.hi for loop, how in around(st).items() if how in kinds) for st in s.stages)
+        nests = map(loops_around, s.stages)
+        return sum(math.prod(loop.extent.hi for loop, how in nest.items() if how in kinds) for nest in nests)
 
     return trips(("serial", "unroll", "vector")) <= 300 and trips(("unroll", "vector")) <= 128

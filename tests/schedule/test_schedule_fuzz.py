@@ -1,7 +1,8 @@
-"""A slice of the fuzzer. fuzz.py is also a command, which spreads many more cases over every core."""
+"""Slices of fuzz.py and fuzz_tensor_cores.py. Both are also commands, which spread many more cases over every core."""
 
+import fuzz_tensor_cores
 import pytest
-from fuzz import run
+from fuzz import count_accepted, run
 
 
 def assert_sound(seeds, place, **keywords):
@@ -26,3 +27,24 @@ def test_a_layout_is_not_undone_into_an_axis_that_the_stage_lacks():
 @pytest.mark.parametrize("first", range(0, 20_000, 1000))
 def test_twenty_thousand_cases(first):
     assert_sound(range(first, first + 1000), "both")
+
+
+def assert_tensor_cores_sound(seeds, place):
+    verdicts, failures = fuzz_tensor_cores.run(seeds, place)
+    assert not failures, "\n".join(failures[:3])
+    assert all(count_accepted(verdicts, using=step) for step in ("pipeline", "tensorize", "defer"))
+
+
+def test_each_tensor_core_case_is_refused_with_a_reason_or_matches_eager():
+    assert_tensor_cores_sound(range(15), "simulator")
+
+
+@pytest.mark.gpu
+def test_tensor_core_cases_on_a_card():
+    assert_tensor_cores_sound(range(100), "card")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_a_thousand_tensor_core_cases(first):
+    assert_tensor_cores_sound(range(first, first + 250), "simulator")
