@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from ingot.frontend.edits import channels_last
+from ingot.frontend.fx_passes import channels_last
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS, ROUNDS = 3, 5

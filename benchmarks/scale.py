@@ -15,10 +15,10 @@ from itertools import count
 import torch
 from torch import fx
 
-from ingot.collection import collection_paused
 from ingot.compiler import compile_graph
-from ingot.frontend.edits.in_place import write_in_place
+from ingot.frontend.fx_passes.in_place import write_in_place
 from ingot.frontend.translate import translate
+from ingot.gc import collection_paused
 from ingot.options import Options
 
 aten = torch.ops.aten

@@ -9,14 +9,14 @@ from functools import partial
 from ingot.ir.funcs import Func, Input
 from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Argument, Graph
-from ingot.ir.machine import Machine
 from ingot.ir.plan import Plan
 from ingot.lower import lower
+from ingot.machines import Machine
 from ingot.options import Options
-from ingot.plan import Way, Ways, make_plan
-from ingot.plan.batches import batch_launches
-from ingot.plan.donation import overwrite_saved
-from ingot.plan.nesting import nest_tensors
+from ingot.plan import MatmulBackend, MatmulBackends, make_plan
+from ingot.plan.memory.donation import overwrite_saved
+from ingot.plan.memory.multi_tensor import batch_launches
+from ingot.plan.memory.suballocate import nest_tensors
 from ingot.runtime.builders import in_background
 from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
@@ -57,8 +57,8 @@ def load_plan(plan: Plan, options: Options, compile: Callable[[Target, Fusion], 
     return program
 
 
-def plan_graph(graph: Graph, options: Options, ways: Mapping[str, Way] | None = None) -> Plan:
-    return make_plan(graph, partial(machine_for, options=options), Ways(options, ways or {}))
+def plan_graph(graph: Graph, options: Options, ways: Mapping[str, MatmulBackend] | None = None) -> Plan:
+    return make_plan(graph, partial(machine_for, options=options), MatmulBackends(options, ways or {}))
 
 
 def machine_for(device: str, options: Options) -> Machine:

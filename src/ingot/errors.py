@@ -31,3 +31,7 @@ class OutOfRange(Error, IndexError, RuntimeError):
 
 class SimulationError(Error):
     """The simulator saw a kernel misbehave."""
+
+
+class TableError(Error):
+    """A machine's table that cannot be read."""

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ingot.errors import OptionError
-
-TARGETS = ("auto", "cpu", "sm_80", "sm_86", "sm_89", "sm_90a")
+from ingot.machines import gpu_tables
 
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -16,7 +15,6 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune-no-cudagraphs": {"autotune": True},
 }
 
-_CHOICES = {"matmul": ("auto", "ingot", "library"), "target": TARGETS}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -52,6 +50,10 @@ class Options:
         return Options(**{name: _parse(name, kinds[name], value) for name, value in chosen.items()})
 
 
+def targets() -> tuple[str, ...]:
+    return ("auto", "cpu", *dict.fromkeys(gpu.name for gpu in gpu_tables().values()))
+
+
 def _parse(name: str, kind: Any, value: Any) -> Any:
     parsed = os.fspath(value) if isinstance(value, os.PathLike) else value
     if kind is bool and isinstance(value, str | int):
@@ -60,6 +62,7 @@ def _parse(name: str, kind: Any, value: Any) -> Any:
         parsed = int(value)
     if type(parsed) is not kind:
         raise OptionError(f"the option {name!r} takes {'an' if kind is int else 'a'} {kind.__name__}, not {value!r}")
-    if name in _CHOICES and parsed not in _CHOICES[name]:
-        raise OptionError(f"unknown {name} {value!r}; choose from {', '.join(_CHOICES[name])}")
+    choices = {"matmul": ("auto", "ingot", "library"), "target": targets()}.get(name)
+    if choices and parsed not in choices:
+        raise OptionError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
     return parsed

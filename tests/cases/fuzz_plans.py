@@ -49,18 +49,18 @@ def rules_for_large_tensors(seed):
     rng = random.Random(seed)
 
     def any_recipe(fusion, machine):
-        machine = replace(machine, processors=4)  # so that each block has several tiles
+        machine = replace(machine, sms=4)  # so that each block has several tiles
         return rng.choice(strategies.recipes(fusion, machine)).schedule(fusion, machine)
 
     patches = {
         "ingot.compiler.automatic": any_recipe,
-        "ingot.plan.matmuls.beats_library": lambda *_, **__: rng.random() < 0.8,
-        "ingot.plan.matmuls.shows_gap": lambda *_: True,
-        "ingot.plan.matmuls.LEAST_WIDE": 65,
-        "ingot.plan.pad_rule.LEAST_GAIN": 0,
-        "ingot.plan.donation.LEAST_BYTES": 0,
-        "ingot.plan.dimension_order.LEAST_ELEMENTS": 0,
-        "ingot.plan.roots.LAUNCH_ELEMENTS": 0,
+        "ingot.plan.matmul.selection.beats_library": lambda *_, **__: rng.random() < 0.8,
+        "ingot.plan.matmul.selection.shows_gap": lambda *_: True,
+        "ingot.plan.matmul.selection.LEAST_WIDE": 65,
+        "ingot.plan.matmul.pad_rule.LEAST_GAIN": 0,
+        "ingot.plan.memory.donation.LEAST_BYTES": 0,
+        "ingot.plan.layout.dimension_order.LEAST_ELEMENTS": 0,
+        "ingot.plan.fusion.inline.LAUNCH_ELEMENTS": 0,
     }
     with ExitStack() as stack:
         for name, value in patches.items():

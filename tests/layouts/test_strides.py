@@ -18,7 +18,7 @@ from layout_cases import (
 
 import ingot.compiler
 from ingot.ir.plan import Tensor
-from ingot.plan import Way, Ways
+from ingot.plan import MatmulBackend, MatmulBackends
 
 M, K, N = 40, 24, 1490
 
@@ -30,7 +30,7 @@ PRODUCTS = {
     "mm_plus_mm": (lambda b, d, a, c, bias: a[0].t() @ b + c.t() @ d, ()),
 }
 OTHER_USES = {"alone": lambda b: (), "read_again": lambda b: (b.sum(-2),), "returned": lambda b: (b,)}
-WAYS = [*Way, "force_shape_pad"]
+WAYS = [*MatmulBackend, "force_shape_pad"]
 
 
 def at_1490(product, use, device):
@@ -46,9 +46,9 @@ def at_1490(product, use, device):
 
 def forcing(way, monkeypatch):
     """The options that, with a patch, have every matmul run that way."""
-    if way in ("force_shape_pad", Way.AUTO, Way.INGOT, Way.LIBRARY):
-        return {"matmul": way.value} if isinstance(way, Way) else {way: True}
-    monkeypatch.setattr(Ways, "of", lambda ways, call: way)
+    if way in ("force_shape_pad", MatmulBackend.AUTO, MatmulBackend.INGOT, MatmulBackend.LIBRARY):
+        return {"matmul": way.value} if isinstance(way, MatmulBackend) else {way: True}
+    monkeypatch.setattr(MatmulBackends, "of", lambda ways, call: way)
     return {}
 
 

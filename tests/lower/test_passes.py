@@ -9,12 +9,12 @@ from ingot.ir.memory import Buffer, Memory
 from ingot.ir.printer import block_lines
 from ingot.ir.values import apply, const, load
 from ingot.lower import build
-from ingot.lower.barriers import insert_barriers
-from ingot.lower.divisions import avoid_divisions
-from ingot.lower.edges import separate_edges
-from ingot.lower.naming import name_values
-from ingot.lower.updates import order_updates
-from ingot.lower.vectors import widen_accesses
+from ingot.lower.nest.updates import order_updates
+from ingot.lower.passes.cse import name_values
+from ingot.lower.passes.divisions import avoid_divisions
+from ingot.lower.passes.loop_partition import separate_edges
+from ingot.lower.passes.vectors import widen_accesses
+from ingot.lower.sync.barriers import insert_barriers
 
 
 def buffer(name, memory=Memory.GLOBAL, alignment=16):

@@ -5,9 +5,9 @@ import pytest
 from matmul_cases import FORMS, precision, whole_forms
 
 from ingot import compiler, strategies
-from ingot.schedule.roles import products
+from ingot.ir.contractions import products
 from ingot.strategies import Recipe
-from ingot.strategies.matmul.scheduler import tensor_cores
+from ingot.strategies.gemm.persistent import tensor_cores
 
 
 @dataclass
@@ -16,14 +16,14 @@ class Steering:
 
     knobs: dict = field(default_factory=dict)
     strategy: Callable | None = tensor_cores  # None leaves that to the rule too
-    processors: int = 0  # with few, each block has several tiles even of a small product
+    sms: int = 0  # with few, each block has several tiles even of a small product
     schedules: list = field(default_factory=list)
     recipes: list = field(default_factory=list)
 
     def __call__(self, fusion, machine):
         if not products(fusion.funcs):
             return strategies.automatic(fusion, machine)
-        machine = replace(machine, processors=self.processors or machine.processors)
+        machine = replace(machine, sms=self.sms or machine.sms)
         offered = strategies.recipes(fusion, machine)
         offered = [each for each in offered if self.strategy in (None, each.strategy)]
         if self.knobs == FORMS["rule"]:  # its ring is as deep as fits with that number of pieces

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from ingot.strategies.matmul.forms import timed_forms
-from ingot.strategies.matmul.group import Matmuls
+from ingot.strategies.gemm.candidates import timed_forms
+from ingot.strategies.gemm.problem import Matmuls
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
 EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-10}

@@ -10,7 +10,7 @@ from matmul_cases import assert_right, form, matrix
 import ingot
 from ingot import strategies
 from ingot.strategies import Recipe
-from ingot.strategies.matmul.scheduler import tensor_cores
+from ingot.strategies.gemm.persistent import tensor_cores
 
 TWO_PASSES = form(128, 128, 2, passes=2, slots=2)
 PASSES = 4  # the position of that loop in the output's stage
@@ -33,7 +33,7 @@ def scheduled(monkeypatch):
     def schedule(knobs, target="sm_90a", f=residual):
         recipe = Recipe(tensor_cores, **knobs)
         with monkeypatch.context() as patch:
-            patch.setattr(strategies, "automatic", lambda f, gpu: recipe.schedule(f, replace(gpu, processors=2)))
+            patch.setattr(strategies, "automatic", lambda f, gpu: recipe.schedule(f, replace(gpu, sms=2)))
             steps = str(ingot.Schedule.automatic(f, *arguments(), target=target))
         s = ingot.Schedule.automatic(f, *arguments(), target=target)
         s.restart(steps)

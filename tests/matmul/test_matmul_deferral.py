@@ -65,7 +65,7 @@ def cases(device, sizes, count, marks=(), skip=0):
 def test_a_deferred_epilogue_is_right(steering, device, program, knobs, sizes, layout, dtype):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper defers")
-    steering.knobs, steering.processors = FORMS[knobs], 4
+    steering.knobs, steering.sms = FORMS[knobs], 4
     f, args = PROGRAMS[program], arguments(sizes, layout, dtype, device)
     assert_right(torch.compile(f, backend="ingot", options={"target": "sm_90a"}, dynamic=False)(*args), f, args)
     (schedule,) = steering.schedules
@@ -73,7 +73,7 @@ def test_a_deferred_epilogue_is_right(steering, device, program, knobs, sizes, l
 
 
 def test_an_output_may_be_narrower_than_the_sums(steering):
-    steering.knobs, steering.processors = FORMS["one_pass"], 2
+    steering.knobs, steering.sms = FORMS["one_pass"], 2
     a, b, *_ = arguments((141, 144, 40))
     flags = torch.compile(lambda a, b: ((y := a @ b), y > 0), backend="ingot", options={"target": "sm_90a"})
     y, positive = flags(a, b)
@@ -88,7 +88,7 @@ def test_a_sum_that_is_rounded_only_after_it_has_met_another_is_not_deferred(ste
     args = arguments((300, 136, 40))
     assert_right(torch.compile(chained, backend="ingot", options={"target": "sm_90a"})(*args), chained, args)
     (schedule,) = steering.schedules
-    offered = whole_forms(schedule.fusion, replace(schedule.machine, processors=2))
+    offered = whole_forms(schedule.fusion, replace(schedule.machine, sms=2))
     assert offered
     assert not any(each.deferred for each in offered)
 
@@ -106,7 +106,7 @@ REDUCING = {
     ("device", "sizes"), [("cpu", (300, 136, 200)), pytest.param("cuda", (1003, 1032, 459), marks=pytest.mark.gpu)]
 )
 def test_a_deferred_epilogue_can_reduce(steering, program, device, sizes):
-    steering.knobs, steering.processors = FORMS["two_passes"], 4
+    steering.knobs, steering.sms = FORMS["two_passes"], 4
     f, args = REDUCING[program], arguments(sizes, device=device)
     assert_right(torch.compile(f, backend="ingot", options={"target": "sm_90a"}, dynamic=False)(*args), f, args)
     assert any(stage.deferred is not None for stage in steering.schedules[0].stages)
@@ -114,7 +114,7 @@ def test_a_deferred_epilogue_can_reduce(steering, program, device, sizes):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_numbers_of_tiles_and_of_steps_may_be_symbolic(steering, device):
-    steering.knobs, steering.processors = FORMS["two_passes"], 2
+    steering.knobs, steering.sms = FORMS["two_passes"], 2
     run = torch.compile(gated_gradient, backend="ingot", options={"target": "sm_90a"}, dynamic=True)
     for sizes in ((141, 136, 200), (300, 144, 72), (130, 264, 520)):
         args = [each.contiguous() for each in arguments(sizes, device=device)]
@@ -123,7 +123,7 @@ def test_the_numbers_of_tiles_and_of_steps_may_be_symbolic(steering, device):
 
 def test_the_products_stay_in_flight_and_the_rounded_sums_in_registers(steering):
     steering.knobs = form(128, 256, 2, cluster=2, slots=4, passes=2) | {"deferred": 16}
-    steering.processors = 4
+    steering.sms = 4
     (kernel,) = ingot.explain(gated_gradient, *arguments((384, 768, 128)), target="sm_90a").kernels
     log = nvrtc.compile_source(kernel.source, "sm_90a").log
     assert " 0 bytes spill stores" in log

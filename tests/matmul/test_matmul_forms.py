@@ -7,7 +7,7 @@ import torch
 from matmul_cases import DTYPES, FORMS, Case, assert_right, forms_of, product_stages, sample
 
 import ingot
-from ingot.schedule.roles import Role
+from ingot.ir.contractions import Role
 from ingot.schedule.stage import Swizzle
 
 SMALL = [(141, 136, 75), (70, 75, 200)]
@@ -34,8 +34,8 @@ def cases(device, targets, sizes, count, marks=(), skip=0):
 def test_a_group_is_one_right_kernel(steering, device, target, form, case):
     if form.startswith("cluster") and device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("clusters need Hopper")
-    steering.knobs, steering.processors = FORMS[form], 0 if form == "rule" else 2 if device == "cpu" else 6
-    steering.processors = steering.processors and max(steering.processors, FORMS[form]["cluster"])
+    steering.knobs, steering.sms = FORMS[form], 0 if form == "rule" else 2 if device == "cpu" else 6
+    steering.sms = steering.sms and max(steering.sms, FORMS[form]["cluster"])
     f, args = case.function, case.arguments(device)
     assert_right(torch.compile(f, backend="ingot", options={"target": target}, dynamic=False)(*args), f, args)
 
@@ -46,7 +46,7 @@ def test_a_group_is_one_right_kernel(steering, device, target, form, case):
     down, across = (Role.N, Role.M) if turned else (Role.M, Role.N)
     for stage in stages:
         bound = {axis: (stage.roles(loop), loop.extent.constant) for loop, axis in stage.bindings.items()}
-        assert stage.tensorized[0] == ("wgmma" if schedule.machine.is_hopper else "mma")
+        assert stage.tensorized[0] == ("wgmma" if schedule.machine.has_wgmma else "mma")
         assert [bound[f"thread.{axis}"] for axis in "xyz"] == [({across}, 4), ({down}, 8), ({down}, 4)]
         assert bound["block.x"][0] == {Role.M, Role.N}
         assert extent_of(stage, down, stage.loops) == knobs["rows"] * knobs.get("cluster", 1)

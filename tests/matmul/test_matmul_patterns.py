@@ -7,11 +7,11 @@ from matmul_cases import FORMS, assert_right, precision, product_stages
 
 import ingot
 from ingot.frontend.trace import trace
+from ingot.ir.contractions import Role
 from ingot.ir.graph import Call
-from ingot.ir.machine import GPUS
 from ingot.ir.plan import Launch
+from ingot.machines import gpu_tables
 from ingot.plan import make_plan
-from ingot.schedule.roles import Role
 
 M, N, K = 72, 80, 88
 
@@ -125,7 +125,7 @@ def test_the_library_can_be_chosen():
 )
 def test_a_plain_product_is_ours_where_the_gap_before_the_library_counts(m, widths, k, is_ours):
     def build(traced):
-        plans.append(make_plan(traced.graph, lambda _: GPUS["sm_90a"]))
+        plans.append(make_plan(traced.graph, lambda _: gpu_tables()["sm_90a"]))
         return lambda _: [None] * len(widths)
 
     plans, (x, *weights) = [], (torch.empty(rows, k, dtype=torch.bfloat16) for rows in (m, *widths))

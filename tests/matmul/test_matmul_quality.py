@@ -11,7 +11,7 @@ from matmul_cases import DTYPES, FORMS, Case, assert_right, whole_forms
 import ingot
 from ingot import compiler
 from ingot.errors import SimulationError
-from ingot.ir.instructions import AwaitProducts, Prefetch
+from ingot.ir.instructions import Prefetch, WgmmaWait
 from ingot.ir.loops import Barrier, For, If, Specialise
 from ingot.targets.cuda import nvrtc
 from ingot.targets.simulator.execute import Executor
@@ -119,7 +119,7 @@ def changed(block, change):
 
 
 def one_more_pending(statement):
-    return [replace(statement, pending=2) if isinstance(statement, AwaitProducts) and statement.closes else statement]
+    return [replace(statement, pending=2) if isinstance(statement, WgmmaWait) and statement.closes else statement]
 
 
 def lanes_not_gathered(statement):

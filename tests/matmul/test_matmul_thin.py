@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from matmul_cases import DTYPES, EPILOGUES, GROUPS, LAYOUTS, PROLOGUES, Case, assert_right, covering, form, matrix
 
 import ingot
-from ingot.strategies.matmul.thin import streamed
-from ingot.strategies.matmul.tiny import all_results_per_thread
+from ingot.strategies.gemm.skinny import streamed
+from ingot.strategies.gemm.tiny import all_results_per_thread
 
 ON_A_CARD = pytest.mark.gpu
 WITH_TENSOR_CORES = pytest.mark.parametrize(

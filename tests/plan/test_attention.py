@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ingot.frontend.edits import known
+from ingot.frontend.fx_passes import constant_folding
 from ingot.frontend.trace import trace
 
 N = 12
@@ -148,8 +148,8 @@ def test_a_result_whose_shape_changes_in_place(change, place):
 
 def test_each_step_of_a_mask_is_evaluated_once(monkeypatch):
     """However often it is edited and used."""
-    evaluated, run = [], known.run
-    monkeypatch.setattr(known, "run", lambda node, values: evaluated.append(node) or run(node, values))
+    evaluated, run = [], constant_folding.run
+    monkeypatch.setattr(constant_folding, "run", lambda node, values: evaluated.append(node) or run(node, values))
 
     def f(q, k, v, given):
         mask = torch.ones(N, N, dtype=torch.bool).tril()

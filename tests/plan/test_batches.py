@@ -8,11 +8,11 @@ import torch
 
 import ingot
 from ingot.frontend.trace import trace
-from ingot.ir.machine import GPUS
 from ingot.ir.memory import Memory
 from ingot.ir.plan import Launch
+from ingot.machines import gpu_tables
 from ingot.plan import make_plan
-from ingot.plan.nesting import nest_tensors
+from ingot.plan.memory.suballocate import nest_tensors
 
 SIZES = [1, 5, 64, 2048, 2051, 9000, 70000]
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -138,7 +138,7 @@ def test_a_piece_that_a_gpu_kernel_takes_by_value_keeps_its_own_memory():
         return torch.stack(pieces), x * pieces[3]
 
     def build(traced):
-        plans.append(nest_tensors(make_plan(traced.graph, lambda _: GPUS["sm_90a"])))
+        plans.append(nest_tensors(make_plan(traced.graph, lambda _: gpu_tables()["sm_90a"])))
         return lambda _: [None, None]
 
     plans = []

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import ingot
 from ingot.frontend.trace import trace
-from ingot.ir.machine import GPUS
 from ingot.ir.plan import Launch
+from ingot.machines import gpu_tables
 from ingot.plan import make_plan
 
 
@@ -122,7 +122,7 @@ def test_a_fusion_moves_nothing_else_earlier():
         return first, second, (z + 1).sort().values, x.cos()
 
     def build(traced):
-        steps = make_plan(traced.graph, lambda _: GPUS["sm_90a"]).steps
+        steps = make_plan(traced.graph, lambda _: gpu_tables()["sm_90a"]).steps
         order.extend(isinstance(s, Launch) for s in steps if isinstance(s, Launch) or getattr(s, "is_library", False))
         return lambda inputs: traced.module(*inputs)
 

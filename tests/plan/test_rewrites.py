@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import ingot
 from ingot.frontend.trace import trace
-from ingot.ir.machine import GPUS
 from ingot.ir.plan import Launch
+from ingot.machines import gpu_tables
 from ingot.plan import make_plan
 
 LONG = 33_001
@@ -21,7 +21,7 @@ def passes(f, *arguments):
     found, size = [], max(argument.numel() for argument in arguments)
 
     def build(traced):
-        plan = make_plan(traced.graph, lambda _: GPUS["sm_90a"])
+        plan = make_plan(traced.graph, lambda _: gpu_tables()["sm_90a"])
         for fusion in (step.fusion for step in plan.steps if isinstance(step, Launch)):
             if large := sum(buffer.size.constant == size for buffer in fusion.parameters):
                 names = [

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import ingot
-from ingot.plan import donation
+from ingot.plan.memory import donation
 from ingot.runtime import host
 
 

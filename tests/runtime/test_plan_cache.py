@@ -11,7 +11,7 @@ from ingot.runtime import plans
 def planned(monkeypatch, tmp_path):
     """Compiles afresh, compares values and gradients with eager's, and tells how many graphs it had to plan."""
     count, plan_graph = [], compiler.plan_graph
-    monkeypatch.setattr("ingot.frontend.warm_start.graph_key", lambda *_: None)
+    monkeypatch.setattr("ingot.frontend.cache.warm_start.graph_key", lambda *_: None)
     monkeypatch.setattr(plans, "LEAST_NODES", 0)
     monkeypatch.setattr(compiler, "plan_graph", lambda *given: count.append(1) or plan_graph(*given))
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ingot
 from ingot.frontend import backend
 from ingot.frontend.private import caching
-from ingot.plan import donation
+from ingot.plan.memory import donation
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def test_whatever_differs_in_the_settings_is_cold(start):
         lambda: flag(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
         lambda: flag(torch.utils.deterministic, "fill_uninitialized_memory", False),
         lambda: torch._functorch.config.patch(activation_memory_budget=0.5),
-        lambda: flag(sys.modules["ingot.frontend.graph_key"], "source_fingerprint", lambda: "edited"),
+        lambda: flag(sys.modules["ingot.frontend.cache.graph_key"], "source_fingerprint", lambda: "edited"),
     ]
     assert [traces(setting) for setting in settings] == [1] * len(settings)
     assert [traces(setting) for setting in settings] == [0] * len(settings)

@@ -28,8 +28,8 @@ from fuzz_steps import loops_around
 from fuzz_tilings import draw_tiling
 
 import ingot
+from ingot.ir.contractions import products
 from ingot.schedule import BLOCK_AXES, Schedule
-from ingot.schedule.roles import products
 
 FEATURES = "pipeline", "tensorize", "defer", "mma", "wgmma", "tma", "cluster"
 MOST_SECONDS = 120  # of processor time for one case, after which it counts as hung

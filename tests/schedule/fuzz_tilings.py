@@ -5,18 +5,18 @@ Each function takes steps on a fresh schedule. None asks whether its numbers sui
 
 from dataclasses import asdict, replace
 
+from ingot.ir.contractions import Role
 from ingot.ir.instructions import WARP_GROUP
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import PRODUCER, Schedule
-from ingot.schedule.roles import Role
 from ingot.strategies.common import arrange, bind, merged, nest, split, user_of, without
-from ingot.strategies.matmul.chains import chain_sums
-from ingot.strategies.matmul.copies import fetch_early, store_staged
-from ingot.strategies.matmul.form import Form
-from ingot.strategies.matmul.group import Matmuls
-from ingot.strategies.matmul.scheduler import _split_reductions, tensor_cores
-from ingot.strategies.matmul.thin import Stream, streamed
-from ingot.strategies.matmul.tiling import Tiling, finish, spread_over_lanes
+from ingot.strategies.gemm.chains import chain_sums
+from ingot.strategies.gemm.config import Form
+from ingot.strategies.gemm.copies import fetch_early, store_staged
+from ingot.strategies.gemm.persistent import _split_reductions, tensor_cores
+from ingot.strategies.gemm.problem import Matmuls
+from ingot.strategies.gemm.skinny import Stream, streamed
+from ingot.strategies.gemm.tiling import Tiling, finish, spread_over_lanes
 from ingot.strategies.problem import Problem
 
 SLOTS = [2, 2, 3, 3, 4, 5]
@@ -34,7 +34,7 @@ def pipelined(rng, s):
     along_k = all(operand.along_k for operand in group.operands if operand.role is Role.N)
     columns = rng.choice([16, 32, 32, 64, 64] if along_k else [64, 64, 64, 128])
     form = Form(rows, columns, groups, ping_pong, slots=rng.choice(SLOTS), turned=turned, down=rng.random() < 0.5)
-    if s.machine.is_hopper and rng.random() < 0.25:
+    if s.machine.has_wgmma and rng.random() < 0.25:
         form = replace(form, cluster=rng.choice([2, 2, 4]))
     kind = rng.random()
     can_split = not group.reductions and group.extent(group.products[0].func.reduced).constant
@@ -46,7 +46,7 @@ def pipelined(rng, s):
     else:
         form = replace(form, passes=rng.choice([1, 1, 2]), early=rng.choice(["", "shared", "cache"]))
     # With few processors, each block has several tiles even of a small product.
-    s.machine = replace(s.machine, processors=rng.choice([1, 2, 2, 3, 132]))
+    s.machine = replace(s.machine, sms=rng.choice([1, 2, 2, 3, 132]))
     tensor_cores(s, Problem(s.fusion), **asdict(form))
 
 
@@ -69,7 +69,7 @@ class _FreeForm:
     def __init__(self, rng, s):
         self.rng, self.s = rng, s
         self.group = group = Matmuls(s.fusion, turned=rng.random() < 0.2)
-        self.instruction = rng.choice(["wgmma", "wgmma", "mma"]) if s.machine.is_hopper else "mma"
+        self.instruction = rng.choice(["wgmma", "wgmma", "mma"]) if s.machine.has_wgmma else "mma"
         self.slots = rng.choice(SLOTS)
         self.depth = group.line * rng.choice([1, 1, 1, 2])
         self.warps = {"thread.w": (rng.choice([*"MMNNK", "turns"]), rng.choice([1, 1, 2, 2, 2, 3]))}
@@ -82,7 +82,7 @@ class _FreeForm:
         self.row_tiles = rng.choice([1, 1, 1, 2])
         self.passes = rng.choice([1, 1, 2])
         self.columns = rng.choice([16, 16, 32, 48, 64] if self.instruction == "mma" else [8, 16, 24, 32, 64, 64])
-        self.cluster = (rng.choice("MN"), rng.choice([2, 2, 3]) if s.machine.is_hopper and rng.random() < 0.2 else 1)
+        self.cluster = (rng.choice("MN"), rng.choice([2, 2, 3]) if s.machine.has_clusters and rng.random() < 0.2 else 1)
         luck = rng.random()
         if luck < 0.15:
             self.test_capacity()
@@ -237,7 +237,7 @@ class _FreeForm:
             inner = [box, *split(stage, k, rng.choice([self.depth, 8, 16])), within]
         arrange(stage, [*(loop for loop in stage.loops if loop not in inner), *inner])
         suits_tma = operand.in_bulk and along_k == operand.along_k and int(inner[-1].extent) == line
-        uses_tma = self.s.machine.is_hopper and rng.random() < (0.85 if suits_tma else 0.03)
+        uses_tma = self.s.machine.features.tma and rng.random() < (0.85 if suits_tma else 0.03)
         unit = ALIGNED // self.group.dtype.size
         if uses_tma:
             stage.tensorize(stage.loops.index(inner[0]), "tma")

@@ -12,13 +12,13 @@ from ingot.index import Symbol, Var
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Map
 from ingot.ir.fusion import Fusion, Output
-from ingot.ir.machine import GPUS
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import load
 from ingot.lower import lower
+from ingot.machines import gpu_tables
 from ingot.schedule import Schedule
 from ingot.strategies import Recipe
-from ingot.strategies.matmul.thin import streamed
+from ingot.strategies.gemm.skinny import streamed
 
 # Tiles of 64 by 64 for one warp group. The loops of `total` come to
 # [block, block, k/64, three of threads, 64, 8, 2, 2], and those of an operand to [block, k/64, 64, 64].
@@ -266,7 +266,7 @@ def test_a_loop_with_no_maximum_cannot_be_kept_on_the_chip():
     source, result = (Buffer(name, DType.F32, i.extent, Memory.GLOBAL, 16) for name in ("in0", "out1"))
     copy = Map(name="copy", axes=(i,), body=load(source, i * 1))
     fusion = Fusion("copy", (source, result), (copy,), (Output(copy, 0, result, i * 1),))
-    s = Schedule(fusion, GPUS["sm_90a"])
+    s = Schedule(fusion, gpu_tables()["sm_90a"])
     s["copy"].cache_read("in0")
     with pytest.raises(ScheduleError, match=r"`in0_cache` cannot keep loop i on the chip: .* Compute it inside that"):
         lower(s)

@@ -6,7 +6,7 @@ from test_instruction_refusals import COPY, PRODUCT, product
 
 import ingot
 from ingot.schedule import Schedule
-from ingot.strategies.matmul.scheduler import tensor_cores
+from ingot.strategies.gemm.persistent import tensor_cores
 from ingot.strategies.problem import Problem
 
 

@@ -99,7 +99,7 @@ def chosen(monkeypatch, tmp_path):
 
     def install(name, choice=0):
         target, taken = target_for(ISAS[name], tmp_path), []
-        target.machine = replace(target.machine, processors=3)
+        target.machine = replace(target.machine, cores=3)
 
         def automatic(fusion, machine):
             found = recipes(fusion, machine)

@@ -10,21 +10,21 @@ from ingot.errors import SimulationError
 from ingot.index import ALWAYS, ZERO, Var, as_expr, ceildiv, equal, less, xor
 from ingot.ir.dtypes import DType
 from ingot.ir.instructions import (
-    Arrive,
-    AwaitProducts,
-    BeginProducts,
-    BoxLoad,
-    BoxStore,
-    GroupProduct,
-    InitSignals,
-    LoadFragments,
+    Ldmatrix,
     Matrix,
+    MbarrierArrive,
+    MbarrierInit,
+    MbarrierWait,
+    Mma,
     Place,
     ProxyFence,
     RemoteLoad,
     TensorMap,
-    Wait,
-    WarpProduct,
+    TmaLoad,
+    TmaStore,
+    Wgmma,
+    WgmmaFence,
+    WgmmaWait,
 )
 from ingot.ir.loops import Barrier, Declare, For, If, Kernel, LoopKind, Move, Role, Specialise, Store
 from ingot.ir.memory import Buffer, Memory
@@ -110,9 +110,9 @@ class Matmul:
             expected = (self.slot - self.box * (self.fault == "too few bytes")) * self.dtype.size
             shift = 64 * (self.fault == "shifted box")
             fill = [
-                Arrive(full, first, expected=expected + 16 * (self.fault == "too many bytes")),
-                BoxLoad(place(self.ring, self.left + shift), self.maps[0], (at_k, at_m), full, first),
-                BoxLoad(place(self.ring, self.right + part * self.line), self.maps[1], corner, full, first, True),
+                MbarrierArrive(full, first, expected=expected + 16 * (self.fault == "too many bytes")),
+                TmaLoad(place(self.ring, self.left + shift), self.maps[0], (at_k, at_m), full, first),
+                TmaLoad(place(self.ring, self.right + part * self.line), self.maps[1], corner, full, first, True),
             ]
         else:
             piece, fill = self.line // 8, []
@@ -129,8 +129,8 @@ class Matmul:
                 ]
                 move = Move(self.ring, to, source, (top + row) * k + at_k + column, piece, inside)
                 fill.append(loop(i, move, loop(e, *zeros)))
-            fill.append(Arrive(full, ALWAYS, after_moves=self.fault != "moves not awaited"))
-        wait = Wait(place(EMPTY, self.count % SLOTS), (self.count // SLOTS + 1) % 2)
+            fill.append(MbarrierArrive(full, ALWAYS, after_moves=self.fault != "moves not awaited"))
+        wait = MbarrierWait(place(EMPTY, self.count % SLOTS), (self.count // SLOTS + 1) % 2)
         return Role(t, (loop(self.tile, loop(self.step, *self.unless("producer does not wait", wait), *fill)),))
 
     def products(self, t):
@@ -143,8 +143,8 @@ class Matmul:
             left = Matrix(place(self.ring, self.left + top * self.line + along))
             return (
                 *(() if self.boxes else self.unless("no proxy fence", ProxyFence())),
-                *self.unless("no begin", BeginProducts()),
-                loop(kk, GroupProduct((place(ACC), place(ACC, 16)), left, right, 64)),
+                *self.unless("no begin", WgmmaFence()),
+                loop(kk, Wgmma((place(ACC), place(ACC, 16)), left, right, 64)),
             )
         piece, lane, j, half = self.line // 8, t % 32, var("j", 4), var("half", 2)
         a, b = (buffer(name, self.dtype, piece, Memory.REGISTERS) for name in ("fa", "fb"))
@@ -153,24 +153,24 @@ class Matmul:
         if self.transposed:
             right = self.swizzle(along + lane % 16, j * 16 + lane // 16 * 8)
         inner = (
-            LoadFragments(place(b), place(self.ring, self.right + right), self.transposed),
-            loop(
-                half, WarpProduct(place(ACC, j * 8 + half * 4), place(a).words(4), place(b, half * piece // 2).words(2))
-            ),
+            Ldmatrix(place(b), place(self.ring, self.right + right), self.transposed),
+            loop(half, Mma(place(ACC, j * 8 + half * 4), place(a).words(4), place(b, half * piece // 2).words(2))),
         )
-        load_left = LoadFragments(place(a), place(self.ring, self.left + left), False)
+        load_left = Ldmatrix(place(a), place(self.ring, self.left + left), False)
         return Declare(a), Declare(b), loop(kk, load_left, loop(j, *inner))
 
     def main_loop(self, t):
         def release(count):
-            return Arrive(place(EMPTY, count % SLOTS), less(t % 32, self.cluster), t % 32)
+            return MbarrierArrive(place(EMPTY, count % SLOTS), less(t % 32, self.cluster), t % 32)
 
-        wait = self.unless("consumer does not wait", Wait(place(FULL, self.count % SLOTS), self.count // SLOTS % 2))
+        wait = self.unless(
+            "consumer does not wait", MbarrierWait(place(FULL, self.count % SLOTS), self.count // SLOTS % 2)
+        )
         if not self.group_products:
             sync = self.unless("warp not gathered", Barrier(32))
             return (loop(self.step, *wait, *self.products(t), *sync, release(self.count)),)
-        pending = AwaitProducts(True, 2 if self.fault == "early release" else 1)
-        last = AwaitProducts(False, 0, self.unless("accumulators not named", ACC))
+        pending = WgmmaWait(True, 2 if self.fault == "early release" else 1)
+        last = WgmmaWait(False, 0, self.unless("accumulators not named", ACC))
         return (
             loop(self.step, *wait, *self.products(t), pending, If(less(0, self.step), (release(self.count - 1),))),
             *([Store(ACC, ZERO, const(0, F32), ALWAYS)] if self.fault == "touched in flight" else []),
@@ -187,23 +187,27 @@ class Matmul:
             *self.unless("staging rewritten", Barrier(32)),
             loop(r, Store(self.staging, own + at, load(ACC, half * 16 + r), ALWAYS)),
             *self.unless("staging not gathered", Barrier(32)),
-            BoxStore(self.maps[2], corner, place(self.staging, own), equal(lane, 0)),
+            TmaStore(self.maps[2], corner, place(self.staging, own), equal(lane, 0)),
         )
 
     def consumer(self):
         t, r = var("c", 256), var("r", 32)
         body = self.main_loop(t)
         if self.pingpong:
-            turn = Wait(place(TURNS, t // 128), (self.tile // 2 + t // 128 + 1) % 2)
-            body = (*self.unless("out of turn", turn), *body, Arrive(place(TURNS, 1 - t // 128), equal(t % 32, 0)))
+            turn = MbarrierWait(place(TURNS, t // 128), (self.tile // 2 + t // 128 + 1) % 2)
+            body = (
+                *self.unless("out of turn", turn),
+                *body,
+                MbarrierArrive(place(TURNS, 1 - t // 128), equal(t % 32, 0)),
+            )
         body = (Declare(ACC), loop(r, Store(ACC, r, const(0, F32), ALWAYS)), *body, self.epilogue(t))
         return Role(t, (loop(self.tile, If(equal(self.tile % 2, t // 128) if self.pingpong else ALWAYS, body)),))
 
     def kernel(self):
         body = (
-            InitSignals(FULL, 1 if self.boxes else 128),
-            InitSignals(EMPTY, self.rows // 16 * self.cluster),
-            InitSignals(TURNS, 4),
+            MbarrierInit(FULL, 1 if self.boxes else 128),
+            MbarrierInit(EMPTY, self.rows // 16 * self.cluster),
+            MbarrierInit(TURNS, 4),
             Barrier(cluster=self.fault != "peer not started"),
             Specialise((self.consumer(), self.producer())),
             *self.unless("no last barrier", Barrier(cluster=self.fault != "peer not awaited")),
@@ -269,16 +273,16 @@ FAULTS = {
     "moves not awaited": (WARPS, "whose asynchronous move is still in flight"),
     "too many bytes": (
         {},
-        r"deadlock:\n.*thread 0 waits for full\[0\], whose phase 0 lacks 0 arrivals and 16 bytes\n  Wait",
+        r"deadlock:\n.*thread 0 waits for full\[0\], whose phase 0 lacks 0 arrivals and 16 bytes\n  MbarrierWait",
     ),
     "last slot kept": ({}, r"(?s)deadlock:.*thread 256 waits for empty\[1\], whose phase 1 lacks 8 arrivals"),
     "touched in flight": ({}, r"writes acc\[0\], which a product may still be using"),
     "accumulators not named": ({}, r"reads acc\[0\], which a product may still be using"),
-    "no begin": ({}, r"adds to acc\[0\], with no BeginProducts"),
+    "no begin": ({}, r"adds to acc\[0\], with no WgmmaFence"),
     "no proxy fence": ({"boxes": False}, r"reads ring\[\d+\], with no ProxyFence since a write"),
-    "staging rewritten": ({}, r"writes staging\[\d+\], .* whose BoxStore may still be reading"),
+    "staging rewritten": ({}, r"writes staging\[\d+\], .* whose TmaStore may still be reading"),
     "staging not gathered": ({}, r"reads staging\[\d+\], in a race with a write"),
-    "no last barrier": ({}, "exits while its shared memory may be in use by .* whose BoxStore may still be reading"),
+    "no last barrier": ({}, "exits while its shared memory may be in use by .* whose TmaStore may still be reading"),
     "peer not awaited": ({"cluster": 2}, r"block (\d) exits while its shared memory may be in use by block (?!\1)"),
     "peer not started": ({"cluster": 2}, r"uses full\[0\] of block \d, which may not have been started"),
     "out of turn": ({"pingpong": True}, "race|unwritten|deadlock|already has"),
@@ -349,7 +353,7 @@ def test_a_barrier_of_a_warp_orders_its_lanes():
     assert torch.equal(y, x.view(-1, 32).flip(1).flatten())
 
 
-STARTED = (InitSignals(FULL, 1), Barrier())
+STARTED = (MbarrierInit(FULL, 1), Barrier())
 CLUSTER_FAULTS = {
     "reads s[0], in a race with a write": [*PUBLISH, Barrier(), *gather(), EVERYONE],
     "exits while its shared memory may be in use": [*PUBLISH, EVERYONE, *gather()],
@@ -359,11 +363,11 @@ CLUSTER_FAULTS = {
     "reads s[32], in a race with a write": [*PUBLISH, Barrier(32), Store(R, ZERO, load(S, xor(T, 32)), ALWAYS)],
     "writes y[0], in a race with a write": [Store(Y, B % 4 * 64 + T, const(0, F32), ALWAYS), EVERYONE],
     "waits for 16 threads, which are not whole warps": [Barrier(16)],
-    "thread 1 arrives at full[0], which already has all its arrivals": [*STARTED, Arrive(place(FULL), ALWAYS)],
-    "which may not have been started": [InitSignals(FULL, 1), Wait(place(FULL), as_expr(1))],
-    "uses full[2], which is out of bounds": [*STARTED, Wait(place(FULL, 2), ZERO)],
-    "waits for the parity 2": [*STARTED, Wait(place(FULL), as_expr(2))],
-    "waits for another signal or phase than its neighbours": [*STARTED, Wait(place(FULL, T % 2), ZERO)],
+    "thread 1 arrives at full[0], which already has all its arrivals": [*STARTED, MbarrierArrive(place(FULL), ALWAYS)],
+    "which may not have been started": [MbarrierInit(FULL, 1), MbarrierWait(place(FULL), as_expr(1))],
+    "uses full[2], which is out of bounds": [*STARTED, MbarrierWait(place(FULL, 2), ZERO)],
+    "waits for the parity 2": [*STARTED, MbarrierWait(place(FULL), as_expr(2))],
+    "waits for another signal or phase than its neighbours": [*STARTED, MbarrierWait(place(FULL, T % 2), ZERO)],
     "shares out 64 threads as [128]": [Specialise((Role(var("p", 128), ()),))],
 }
 

@@ -9,9 +9,9 @@ from torch import fx
 
 from ingot import compiler
 from ingot.frontend import private
-from ingot.plan import fuse
-from ingot.plan.products import product_roles
-from ingot.schedule.roles import products
+from ingot.ir.contractions import products
+from ingot.plan.fusion import fuse
+from ingot.plan.fusion.contractions import product_roles
 from ingot.targets.cuda import nvrtc
 from ingot.tools import scripts
 from ingot.tools.minimize.search import fewest_nodes

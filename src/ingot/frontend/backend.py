@@ -9,9 +9,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ingot.compiler import compile_graph
+from ingot.frontend.cache.warm_start import load_or_compile
+from ingot.frontend.runtime_checks import guard_forward
 from ingot.frontend.trace import Traced, trace
-from ingot.frontend.unguarded import guard_forward
-from ingot.frontend.warm_start import load_or_compile
 from ingot.options import Options
 from ingot.runtime.program import Program
 

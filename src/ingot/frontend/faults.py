@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from ingot.errors import BuildError, Error, InternalError, ScheduleError, SimulationError
-from ingot.frontend import private, standalone
+from ingot.frontend import private, repro
 from ingot.frontend.nodes import value_of
 from ingot.options import Options
 
@@ -132,8 +132,8 @@ def reported(fault: Fault) -> Error:
 
 def reproducing_script(graph: fx.Graph, fault: Fault) -> str:
     """`graph` is the fault's, or a part of it."""
-    values = list(map(standalone.traced, standalone.parameters(graph)))
-    inputs, call = [standalone.made_up(value, sizes=fault.sizes) for value in values], "compiled(*inputs())"
+    values = list(map(repro.traced, repro.parameters(graph)))
+    inputs, call = [repro.made_up(value, sizes=fault.sizes) for value in values], "compiled(*inputs())"
     if (modes := fault.modes) is not None:
         contexts = [f'torch.autocast("{device}", {dtype})' for device, dtype in modes.autocast.items()]
         call = reduce(lambda inner, context: f"{context}({inner})", contexts, "compiled") + "(*inputs())"
@@ -142,4 +142,4 @@ def reproducing_script(graph: fx.Graph, fault: Fault) -> str:
         if any(needs_grad):
             call = f'results = [each for each in {call} if getattr(each, "requires_grad", False)]\n'
             call += "torch.autograd.backward(results, [torch.ones_like(each) for each in results])"
-    return standalone.script(graph, inputs, fault.options, "Reproduces a fault in Ingot.", call)
+    return repro.script(graph, inputs, fault.options, "Reproduces a fault in Ingot.", call)

@@ -12,9 +12,9 @@ from ingot.frontend.scalars import Scalar, widened
 from ingot.frontend.site import Layout, Position, Site, at
 from ingot.index import row_major
 from ingot.ir.combiners import folding
+from ingot.ir.contractions import to_tf32
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Origin, Reduce, View
-from ingot.schedule.roles import to_tf32
 
 MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
 

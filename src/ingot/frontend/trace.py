@@ -8,27 +8,27 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ingot.collection import collection_paused
 from ingot.frontend import private
+from ingot.frontend.autograd.pooling import save_less_for_pooling
+from ingot.frontend.autograd.recompute import forward_nodes, recompute_beside_sources
+from ingot.frontend.autograd.saved_tensors import Pairing
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.dropout import native_dropout
-from ingot.frontend.edits.attention import drop_snapshots, simplified_attention
-from ingot.frontend.edits.channels_last import use_channels_last
-from ingot.frontend.edits.collectives import overlap_collectives
-from ingot.frontend.edits.convolution_bias import split_off_biases
-from ingot.frontend.edits.cudnn_attention import isolate_cudnn_attention
-from ingot.frontend.edits.flex import spell_out_flex_attention
-from ingot.frontend.edits.in_place import write_in_place
-from ingot.frontend.edits.pooling import save_less_for_pooling
-from ingot.frontend.edits.recompute import forward_nodes, recompute_beside_sources
-from ingot.frontend.edits.streams import join_streams
-from ingot.frontend.edits.subgraphs import compile_subgraphs
-from ingot.frontend.edits.user_writes import skip_protective_copies
 from ingot.frontend.faults import Fault, Faults, reported
-from ingot.frontend.handover import Pairing
+from ingot.frontend.fx_passes.attention import drop_snapshots, simplified_attention
+from ingot.frontend.fx_passes.channels_last import use_channels_last
+from ingot.frontend.fx_passes.collectives import overlap_collectives
+from ingot.frontend.fx_passes.convolution_bias import split_off_biases
+from ingot.frontend.fx_passes.cudnn_attention import isolate_cudnn_attention
+from ingot.frontend.fx_passes.flex import spell_out_flex_attention
+from ingot.frontend.fx_passes.in_place import write_in_place
+from ingot.frontend.fx_passes.streams import join_streams
+from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
+from ingot.frontend.fx_passes.user_writes import skip_protective_copies
 from ingot.frontend.nodes import Runner
+from ingot.frontend.runtime_checks import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
 from ingot.frontend.translate import translate
-from ingot.frontend.unguarded import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
+from ingot.gc import collection_paused
 from ingot.ir.graph import Graph, Phase
 from ingot.options import Options
 

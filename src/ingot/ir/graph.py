@@ -78,7 +78,7 @@ Phase = Literal["inference", "forward", "backward", "subgraph"]  # the last is a
 
 
 @dataclass(eq=False)
-class Handover:
+class BackwardInfo:
     """What a forward graph knows of its backward."""
 
     positions: dict[int, int]  # for each output that is only saved, which of the backward's arguments it becomes
@@ -101,7 +101,7 @@ class Graph:
     hints: dict[Symbol, int] = field(default_factory=dict)  # each symbol's value when the program was traced
     overwritten: list[int] = field(default_factory=list)  # the positions of the arguments that Calls write to
     phase: Phase = "inference"
-    handover: Handover | None = None
+    handover: BackwardInfo | None = None
     padded_arguments: frozenset[int] = frozenset()  # of a backward graph
     donated: frozenset[int] = frozenset()  # those of its arguments that the forward made only for it
 

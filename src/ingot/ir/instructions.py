@@ -80,7 +80,7 @@ class Prefetch(Instruction):
 
 
 @dataclass(frozen=True)
-class InitSignals(Instruction):
+class MbarrierInit(Instruction):
     """Thread 0 starts every signal of the buffer in phase 0. A `Barrier` must follow before they are used."""
 
     signals: Buffer
@@ -89,7 +89,7 @@ class InitSignals(Instruction):
 
 
 @dataclass(frozen=True)
-class Wait(Instruction):
+class MbarrierWait(Instruction):
     """Waits until the current phase's parity is not `parity`. So waiting for 1 on a fresh signal returns at once."""
 
     signal: Place
@@ -97,7 +97,7 @@ class Wait(Instruction):
 
 
 @dataclass(frozen=True)
-class Arrive(Instruction):
+class MbarrierArrive(Instruction):
     """Each thread for which `mask` holds arrives, at the signal of the block `rank` of its cluster if one is given.
 
     First it adds `expected` to the bytes that the phase awaits. With `after_moves`, the phase also awaits the thread's
@@ -113,7 +113,7 @@ class Arrive(Instruction):
 
 @dataclass(frozen=True)
 class ProxyFence(Instruction):
-    """Orders ordinary accesses to shared memory before those of later bulk copies and `GroupProduct`s."""
+    """Orders ordinary accesses to shared memory before those of later bulk copies and `Wgmma`s."""
 
 
 # Bulk copies (TMA)
@@ -140,7 +140,7 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
-class BoxLoad(Instruction):
+class TmaLoad(Instruction):
     """Copies the box at `corner`, with zeros for what lies outside the tensor, and counts its bytes off at `signal`.
 
     With `multicast`, both happen in every block of the cluster.
@@ -156,7 +156,7 @@ class BoxLoad(Instruction):
 
 
 @dataclass(frozen=True)
-class BoxStore(Instruction):
+class TmaStore(Instruction):
     """Copies out the part of a box that lies inside the tensor. The source is read by this thread's next `Barrier`.
 
     In a kernel that has these, each `Barrier` is a `ProxyFence` too.
@@ -197,7 +197,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class GroupProduct(Instruction):
+class Wgmma(Instruction):
     """wgmma: a warp group adds a product of 64 rows and `columns` to its accumulators, asynchronously.
 
     Warp `w` of the group has rows `16*w` and on. The tiles of 8 columns are shared out evenly among `accumulators`, and
@@ -212,12 +212,12 @@ class GroupProduct(Instruction):
 
 
 @dataclass(frozen=True)
-class BeginProducts(Instruction):
-    """Comes before a batch of `GroupProduct`s."""
+class WgmmaFence(Instruction):
+    """Comes before a batch of `Wgmma`s."""
 
 
 @dataclass(frozen=True)
-class AwaitProducts(Instruction):
+class WgmmaWait(Instruction):
     """Closes the batch, if `closes`. Then waits until at most `pending` batches are unfinished.
 
     Until its batch has finished, a product may be reading its operands, and only other products may use its
@@ -231,7 +231,7 @@ class AwaitProducts(Instruction):
 
 
 @dataclass(frozen=True)
-class LoadFragments(Instruction):
+class Ldmatrix(Instruction):
     """ldmatrix: a warp loads four matrices of 8 rows of 16 bytes. Lane `8*j + i` points at row `i` of matrix `j`.
 
     That index is final, swizzle and all. Word `j` of a lane's destination gets word `lane % 4` of row `lane // 4` of
@@ -245,7 +245,7 @@ class LoadFragments(Instruction):
 
 
 @dataclass(frozen=True)
-class WarpProduct(Instruction):
+class Mma(Instruction):
     """mma.sync: a warp adds a product of 16 rows and 8 columns to four accumulators.
 
     Each place of an operand is one word. Word `j` of a lane's `left` is word `lane % 4 + j // 2 * 4` of row

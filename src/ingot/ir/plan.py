@@ -27,7 +27,7 @@ class Tensor(Handle):
 
 
 @dataclass(eq=False)
-class Conformed(Handle):
+class RequireStrides(Handle):
     """`source` with the strides that the plan assumes: itself, or else a copy. PyTorch does not promise them."""
 
     source: Handle
@@ -50,7 +50,7 @@ class Strided(Handle):
 
 def owner(handle: Handle) -> Handle:
     """The handle whose memory this one may show."""
-    if isinstance(handle, Strided | Conformed):
+    if isinstance(handle, Strided | RequireStrides):
         return owner(handle.base if isinstance(handle, Strided) else handle.source)
     return handle
 
@@ -84,12 +84,12 @@ class Batch(Launch):
     lengths: tuple[int, ...]  # for each row, the value of the fusion's symbol, if it has one
 
 
-Step = Tensor | Conformed | Strided | Call | Bind | Launch
+Step = Tensor | RequireStrides | Strided | Call | Bind | Launch
 
 
 def uses(step: Step) -> list[Handle]:
     match step:
-        case Conformed(source=source) | Bind(source=source) | Strided(base=source):
+        case RequireStrides(source=source) | Bind(source=source) | Strided(base=source):
             return [source]
         case Call():
             return list(operands_in((step.args, step.kwargs), Handle))

@@ -1,5 +1,5 @@
 """From a schedule to the loop IR. A schedule that cannot be shown to be right is refused here."""
 
-from ingot.lower.pipeline import Lowered, lower
+from ingot.lower.driver import Lowered, lower
 
 __all__ = ["Lowered", "lower"]

@@ -6,7 +6,7 @@ from ingot.index import ALWAYS, Expr, Predicate, Var
 from ingot.ir.loops import Block, For, If, Let, LoopKind, Store
 from ingot.ir.memory import Buffer
 from ingot.ir.values import Temp, Value, load, select
-from ingot.lower.nest import Counters
+from ingot.lower.nest.tree import Counters
 
 State = tuple[Value, ...]
 NewCounter = Callable[[Expr], Var]  # gives a counter of that extent, with a name of its own

@@ -2,13 +2,13 @@
 
 from ingot.errors import ScheduleError
 from ingot.index import Symbol, Var
-from ingot.ir.instructions import BoxLoad, BoxStore
+from ingot.ir.instructions import TmaLoad, TmaStore
 from ingot.ir.loops import Block, Kernel, statements
-from ingot.ir.machine import MOST_BLOCKS, Gpu, Machine
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Checked
-from ingot.lower.grid import Grid
+from ingot.lower.nest.grid import Grid
 from ingot.lower.visit import declared, expressions, loaded_buffers, stored_buffers, values
+from ingot.machines import MOST_BLOCKS, Gpu, Machine
 from ingot.schedule import Schedule
 
 ARGUMENT_SLOTS = 512  # of 8 bytes, which every card and driver takes
@@ -24,7 +24,7 @@ def make_kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Sched
     parameters = (*given, *scratch)
     indexing = [grid.block.extent, *(buffer.size for buffer in parameters), *expressions(body)]
     symbols = {leaf for part in indexing for leaf in part.leaves if isinstance(leaf, Symbol)}
-    copies = [statement for statement in statements(body) if isinstance(statement, BoxLoad | BoxStore)]
+    copies = [statement for statement in statements(body) if isinstance(statement, TmaLoad | TmaStore)]
     can_batch = isinstance(schedule.machine, Gpu) and not copies and grid.cluster == 1 and thread is grid.thread
     kernel = Kernel(
         name=name,

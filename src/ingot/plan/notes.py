@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Mapping
 from ingot.index import Shape
 from ingot.ir.funcs import Func
 from ingot.ir.graph import Call, Graph
-from ingot.ir.machine import Gpu, Machine
 from ingot.ir.plan import Note, Topic
-from ingot.plan.operands import AlignedCopy, name_of
-from ingot.plan.pad_rule import LEAST_GAIN, PadRule
-from ingot.plan.padding import Extents
-from ingot.plan.strides import extents_of
-from ingot.plan.ways import Way, Ways, fits_tensor_cores, matmuls_in
+from ingot.machines import Gpu, Machine
+from ingot.plan.layout.strides import extents_of
+from ingot.plan.matmul.backend import MatmulBackend, MatmulBackends, fits_tensor_cores, matmuls_in
+from ingot.plan.matmul.operands import AlignedCopy, name_of
+from ingot.plan.matmul.pad_rule import LEAST_GAIN, PadRule
+from ingot.plan.matmul.padding import Extents
 from ingot.strategies.cpu.products import THIN
 
 STAYS_UNALIGNED = "stays unaligned"  # the report knows this decision by its words
 
 
 def library_notes(
-    graph: Graph, tried: set[Call], ours: set[Call], machine_of: Callable[[str], Machine], ways: Ways
+    graph: Graph, tried: set[Call], ours: set[Call], machine_of: Callable[[str], Machine], ways: MatmulBackends
 ) -> Iterator[Note]:
     """Why each matmul that is not `ours` stays with the library."""
     for call, result in matmuls_in(graph):
@@ -27,14 +27,18 @@ def library_notes(
         machine = machine_of(result.device)
         if not isinstance(machine, Gpu):
             reason = f"on the CPU, Ingot's matmuls are for large operands that meet at most {THIN} rows"
-            reason = reason if ways.of(call) is Way.AUTO else "the option `matmul` chose the library, or the type did"
+            reason = (
+                reason
+                if ways.of(call) is MatmulBackend.AUTO
+                else "the option `matmul` chose the library, or the type did"
+            )
         elif call in tried:
             reason = "a kernel of Ingot's, with all that would fuse into it, was not estimated to be faster"
         elif not result.dtype.is_half and not fits_tensor_cores(call):
             reason = "Ingot's matmuls need tensor cores, and so 16-bit operands, or float32 ones with TF32 allowed"
-        elif ways.of(call) is not Way.AUTO:
+        elif ways.of(call) is not MatmulBackend.AUTO:
             reason = "the option `matmul`, or autotuning, chose the library"
-        elif not machine.is_hopper:
+        elif not machine.has_wgmma:
             reason = 'on cards other than Hopper, Ingot\'s matmuls run only under `matmul="ingot"`'
         else:
             reason = "it is aligned and has nothing to fuse with, so the library is as fast"

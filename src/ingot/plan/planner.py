@@ -5,34 +5,34 @@ from dataclasses import replace
 from typing import Any
 
 from ingot.ir.graph import Call, Graph
-from ingot.ir.machine import Machine
 from ingot.ir.plan import Plan
-from ingot.plan.adoption import adopt
+from ingot.machines import Machine
 from ingot.plan.copying import restrided
-from ingot.plan.dependencies import dependencies
-from ingot.plan.dimension_order import better_orders
-from ingot.plan.fuse import Fuser
-from ingot.plan.layouts import Layouts
-from ingot.plan.matmuls import candidates, is_tiny, unprofitable
+from ingot.plan.fusion.boundary import Outline
+from ingot.plan.fusion.contractions import mark_row_work
+from ingot.plan.fusion.dependencies import dependencies
+from ingot.plan.fusion.fuse import Fuser
+from ingot.plan.fusion.memo import Precedents
+from ingot.plan.layout.dimension_order import better_orders
+from ingot.plan.layout.matmul_layouts import Layouts
+from ingot.plan.layout.saved_tensors import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
+from ingot.plan.matmul.backend import MatmulBackend, MatmulBackends
+from ingot.plan.matmul.expand import adopt
+from ingot.plan.matmul.pad_rule import PadRule
+from ingot.plan.matmul.padding import Padder
+from ingot.plan.matmul.selection import candidates, is_tiny, unprofitable
 from ingot.plan.notes import copy_notes, forced_padding_notes, layout_notes, library_notes, padding_notes
-from ingot.plan.outline import Outline
-from ingot.plan.pad_rule import PadRule
-from ingot.plan.padding import Padder
-from ingot.plan.precedents import Precedents
-from ingot.plan.products import mark_row_work
 from ingot.plan.rewrites import rewrite_graph
-from ingot.plan.saved import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
 from ingot.plan.steps import list_steps
-from ingot.plan.ways import Way, Ways
 
 
-def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways | None = None) -> Plan:
+def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: MatmulBackends | None = None) -> Plan:
     """`machine_of` tells what runs the kernels of a device.
 
     Whether one of our matmuls beats the library's depends on what fuses with it. So the plan is made with ours, and
     made again without those that did not pay.
     """
-    ways = ways or Ways()
+    ways = ways or MatmulBackends()
     rewrite_graph(graph, machine_of)
     saved = paddable_outputs(graph, machine_of)
     graph, _ = restrided(graph, set(), strides_of_padded_arguments(graph))
@@ -47,7 +47,9 @@ def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: Ways | N
     answers: dict[Hashable, Any] = {}
     while True:
         plan = _plan_with(graph, ours, saved, machine_of, ways, Precedents(answers))
-        if not (losers := unprofitable(plan, {c for c in ours if ways.of(c) is Way.AUTO}, machine_of, verdicts)):
+        if not (
+            losers := unprofitable(plan, {c for c in ours if ways.of(c) is MatmulBackend.AUTO}, machine_of, verdicts)
+        ):
             return replace(plan, notes=[*notes, *plan.notes, *library_notes(graph, tried, ours, machine_of, ways)])
         ours -= losers
 
@@ -57,7 +59,7 @@ def _plan_with(
     ours: set[Call],
     saved: Saved,
     machine_of: Callable[[str], Machine],
-    ways: Ways,
+    ways: MatmulBackends,
     precedents: Precedents,
 ) -> Plan:
     layouts = Layouts(graph, ours, saved, machine_of)

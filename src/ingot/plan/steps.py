@@ -8,15 +8,15 @@ from typing import Any
 from ingot.index import ZERO
 from ingot.ir.funcs import Func, Input, View
 from ingot.ir.graph import Argument, Bind, Call, Handle, Scatter, map_operands
-from ingot.ir.machine import Machine
-from ingot.ir.plan import Conformed, Launch, Plan, Step, Strided, Tensor
-from ingot.plan.dependencies import Task
-from ingot.plan.extract import Extracted, extract
-from ingot.plan.group import Group, Part
-from ingot.plan.outline import Outline
-from ingot.plan.precedents import Precedents
-from ingot.plan.roots import reads_in
-from ingot.plan.scatters import extract_scatter
+from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Strided, Tensor
+from ingot.machines import Machine
+from ingot.plan.fusion.boundary import Outline
+from ingot.plan.fusion.dependencies import Task
+from ingot.plan.fusion.extract import Extracted, extract
+from ingot.plan.fusion.group import Group, Part
+from ingot.plan.fusion.inline import reads_in
+from ingot.plan.fusion.memo import Precedents
+from ingot.plan.fusion.scatters import extract_scatter
 
 
 def list_steps(
@@ -111,14 +111,14 @@ class _Writer:
         if isinstance(func, Input) and func in self.outline.aliases:
             return func.handle
         if (func, part) not in self.handles:
-            step: Conformed | Tensor
+            step: RequireStrides | Tensor
             if isinstance(func, Input):
-                step = Conformed(self.for_host(func.handle), func.shape, func.layout, func.dtype, func.device)
+                step = RequireStrides(self.for_host(func.handle), func.shape, func.layout, func.dtype, func.device)
             else:
                 step = Tensor(func.name, func.shape, func.layout, func.dtypes[part], func.device)
             self.steps.append(step)
             self.handles[func, part] = step
         handle = self.handles[func, part]
-        if isinstance(handle, Conformed):
+        if isinstance(handle, RequireStrides):
             handle.for_kernels |= for_kernels
         return handle

@@ -152,6 +152,7 @@ def source_fingerprint() -> str:
     """
     package, fingerprint = Path(__file__).parents[1], sha256(repr(sys.version_info[:2]).encode())
     for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".pyc") and path.parent.name != "__pycache__":  # an installation may have no source
+        # An installation may have no source.
+        if path.suffix in (".py", ".pyc", ".toml") and path.parent.name != "__pycache__":
             fingerprint.update(_checksum(_digest(path.relative_to(package).as_posix()), path.read_bytes()))
     return fingerprint.hexdigest()

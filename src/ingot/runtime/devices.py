@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ingot.errors import OptionError, ToolchainError
-from ingot.ir.machine import GPUS
+from ingot.machines import gpu_for, gpu_tables
 from ingot.runtime import host
 from ingot.targets.target import Target
 
@@ -23,7 +23,7 @@ def target_for(device: str, name: str) -> Target:
     from ingot.targets.cuda import Card, CudaTarget
 
     if place.type == "cpu":
-        return CudaTarget(GPUS[name])
+        return CudaTarget(gpu_tables()[name])
     if torch.version.hip:
         raise ToolchainError("Ingot makes GPU kernels for NVIDIA cards only. With ROCm, use another backend for them.")
     if place.type != "cuda" or name == "cpu":
@@ -39,8 +39,7 @@ def target_for(device: str, name: str) -> Target:
         raise OptionError(
             f"The target 'sm_90a' needs a Hopper card, and {device} is {card.name}. Use 'auto' or 'sm_80'."
         )
-    machine = GPUS.get(native, GPUS["sm_80"]) if name == "auto" else GPUS[name]
+    machine = gpu_for(card.major, card.minor) if name == "auto" else gpu_tables()[name]
     shared_bytes = min(machine.shared_bytes, card.shared_memory_per_block_optin)
-    machine = replace(machine, processors=card.multi_processor_count, shared_bytes=shared_bytes)
-    machine = replace(machine, from_hopper_on=machine.is_hopper or (name == "auto" and card.major > 9))
+    machine = replace(machine, sms=card.multi_processor_count, shared_bytes=shared_bytes)
     return CudaTarget(machine, Card(place.index or 0, native, host.current_stream()))

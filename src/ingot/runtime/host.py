@@ -66,7 +66,7 @@ def check_kind(tensor: Any, dtype: torch.dtype, device: torch.device) -> None:
 
 
 def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], complaint: str | None) -> Any:
-    """`tensor` with these strides. See `ir.plan.Conformed`. With a `complaint`, another shape is an error."""
+    """`tensor` with these strides. See `ir.plan.RequireStrides`. With a `complaint`, another shape is an error."""
     if tensor.shape != shape:
         if complaint:
             raise Error(complaint.format(found=tuple(tensor.shape), expected=shape))

@@ -11,7 +11,7 @@ from hashlib import sha256
 from numbers import Number
 from typing import Any
 
-from ingot.ir.graph import Graph, Handover
+from ingot.ir.graph import BackwardInfo, Graph
 from ingot.ir.plan import Plan
 from ingot.runtime.cache import DiskCache, source_fingerprint
 
@@ -61,7 +61,7 @@ class _Pickler(pickle.Pickler):
         return number, _description(thing)
 
     def reducer_override(self, thing: Any) -> Any:
-        return (tuple, ([thing.positions, thing.text()],)) if isinstance(thing, Handover) else NotImplemented
+        return (tuple, ([thing.positions, thing.text()],)) if isinstance(thing, BackwardInfo) else NotImplemented
 
 
 def _description(thing: Any) -> str:

@@ -12,12 +12,12 @@ from ingot.index import Expr
 from ingot.ir.funcs import Origin
 from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Call, Handle, operands_in
-from ingot.ir.machine import Gpu
 from ingot.ir.memory import Memory
 from ingot.ir.plan import Batch, Launch, Plan, Tensor, owner
+from ingot.machines import Gpu
 from ingot.runtime import host
-from ingot.runtime.batches import BatchVariants
 from ingot.runtime.compiled import Compiled
+from ingot.runtime.multi_tensor import BatchVariants
 from ingot.runtime.recorder import current_recorder
 from ingot.runtime.replay import Replayer, device_to_replay
 from ingot.runtime.script import write_script, write_watched_script

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from ingot.index import evaluate, span
-from ingot.ir.machine import Cpu
-from ingot.ir.plan import Conformed, Launch, Plan, Strided, Tensor
+from ingot.ir.plan import Launch, Plan, RequireStrides, Strided, Tensor
+from ingot.machines import Cpu
 from ingot.runtime.variants import Variants
 
 MOST_HELD = 16 << 20  # bytes. Nothing is freed until the call, and kernels that large do not notice its cost
@@ -13,8 +13,8 @@ MOST_HELD = 16 << 20  # bytes. Nothing is freed until the call, and kernels that
 def queues(plan: Plan, variants: Mapping[Launch, Variants]) -> list[range]:
     """The positions of the steps from each queue's first launch to its last.
 
-    The steps between them run before any of its kernels, so they must read nothing that those write. A `Conformed` may
-    copy its source, but a kernel writes only to that step's result, or to an argument whose strides PyTorch guards.
+    The steps between them run before any of its kernels, so they must read nothing that those write. A `RequireStrides`
+    may copy its source, but a kernel writes only to that step's result, or to an argument whose strides PyTorch guards.
     """
     found, held = [], 0
     first = None
@@ -27,7 +27,7 @@ def queues(plan: Plan, variants: Mapping[Launch, Variants]) -> list[range]:
         elif isinstance(step, Tensor) and not step.recycled:
             held += _bytes(step, plan)
             first = first if held <= MOST_HELD else None
-        elif not isinstance(step, Strided | Conformed):
+        elif not isinstance(step, Strided | RequireStrides):
             first = None
     return found
 

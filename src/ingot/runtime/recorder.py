@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import torch
 
-from ingot.collection import collection_paused
+from ingot.gc import collection_paused
 from ingot.runtime import host
 from ingot.targets.cuda import driver
 

@@ -11,7 +11,7 @@ import torch
 from ingot.index import ONE, Expr, row_major, span
 from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, operands_in
 from ingot.ir.memory import ALIGNED, Memory
-from ingot.ir.plan import Batch, Conformed, Launch, Plan, Step, Strided, Tensor, owner, uses
+from ingot.ir.plan import Batch, Launch, Plan, RequireStrides, Step, Strided, Tensor, owner, uses
 from ingot.runtime import host
 from ingot.runtime.compiled import define
 from ingot.runtime.pool import LEAST_POOLED, POOL
@@ -38,16 +38,16 @@ def _comes_from_user(handle: Any) -> bool:
 def _given_to_kernels(plan: Plan) -> set[int]:
     """The positions of the arguments that launches take."""
     operands = (handle for step in plan.steps if isinstance(step, Launch) for handle in step.operands)
-    sources = (handle.source if isinstance(handle, Conformed) else handle for handle in operands)
+    sources = (handle.source if isinstance(handle, RequireStrides) else handle for handle in operands)
     return {source.position for source in sources if isinstance(source, Argument)}
 
 
-def _pooled_products(plan: Plan) -> dict[Handle, Conformed]:
+def _pooled_products(plan: Plan) -> dict[Handle, RequireStrides]:
     """The library's large matmuls on the CPU, and their results' layouts."""
     return {
         step.source: step
         for step in plan.steps
-        if isinstance(step, Conformed) and step.device == "cpu" and step.strides == row_major(step.shape)
+        if isinstance(step, RequireStrides) and step.device == "cpu" and step.strides == row_major(step.shape)
         if isinstance(step.source, Call) and step.source.define is not None
         if span(step.shape, step.strides).hi * step.dtype.size >= LEAST_POOLED
     }
@@ -126,7 +126,7 @@ class _Script:
                 return self._recycling(step, source)
             case Tensor():
                 return [*self._switch_to(step.device), f"{self._name(step)} = {self._allocation(step)}"]
-            case Conformed():
+            case RequireStrides():
                 return self._conforming(step)
             case Strided(base=base):
                 layout = ", ".join(map(self._spell, (step.shape, step.strides, step.offset)))
@@ -146,7 +146,7 @@ class _Script:
             f"{name} = {self._object(host.recycle)}({name}, {layout}, {self._object(POOL)}.block_of({name}[0]))",
         ]
 
-    def _conforming(self, step: Conformed) -> list[str]:
+    def _conforming(self, step: RequireStrides) -> list[str]:
         name, shape, strides = self._name(step.source), self._spell(step.shape), self._spell(step.strides)
         dims = zip(step.shape, step.strides, row_major(step.shape), strict=True)
         is_dense = all(extent is ONE or own is dense for extent, own, dense in dims)
@@ -172,7 +172,7 @@ class _Script:
             arguments.append(f"out={self._allocation(result)}")
         return f"{self._object(target)}({', '.join(arguments)})"
 
-    def _allocation(self, tensor: Tensor | Conformed) -> str:
+    def _allocation(self, tensor: Tensor | RequireStrides) -> str:
         dtype, elements = self._object(host.torch_dtype(tensor.dtype)), span(tensor.shape, tensor.strides)
         layout = f"{self._spell(tensor.shape)}, {self._spell(tensor.strides)}, {dtype}"
         if tensor.device != "cpu" or elements.hi * tensor.dtype.size < LEAST_POOLED:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ingot.errors import ScheduleError
 from ingot.index import ONE, ZERO, Loaded, Var, as_expr, ceildiv, stride_of
+from ingot.ir.contractions import Role
 from ingot.ir.funcs import Func, Scan
 from ingot.ir.fusion import domain
-from ingot.ir.machine import Cpu, Machine
-from ingot.schedule.roles import Role
+from ingot.machines import Cpu, Machine
 from ingot.schedule.steps import step
 from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Split, Transform, ancestry
 
@@ -256,4 +256,4 @@ class LoopNest:
 def _axes_of(machine: Machine) -> tuple[str, ...]:
     if isinstance(machine, Cpu):
         return GRID_AXES
-    return (*(BLOCK_AXES if machine.is_hopper else GRID_AXES), *THREAD_AXES, PRODUCER)
+    return (*(BLOCK_AXES if machine.has_clusters else GRID_AXES), *THREAD_AXES, PRODUCER)

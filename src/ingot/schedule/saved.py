@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ingot.errors import ScheduleError
 from ingot.ir.fusion import Fusion
-from ingot.ir.machine import Machine
+from ingot.machines import Machine
 from ingot.schedule.schedule import Schedule
 from ingot.schedule.steps import parse
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from ingot.errors import ScheduleError
 from ingot.index import Var
+from ingot.ir.contractions import Role, products
 from ingot.ir.funcs import Func, Map
 from ingot.ir.fusion import Fusion
-from ingot.ir.machine import Cpu, Machine
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Value, read
+from ingot.machines import Cpu, Machine
 from ingot.schedule.inlining import deepest_nesting
-from ingot.schedule.roles import Role, products
 from ingot.schedule.stage import LoopsOf, Stage
 from ingot.schedule.steps import StageName, Step, step
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ingot.index import Var
 from ingot.ir.combiners import Combiner
+from ingot.ir.contractions import Role
 from ingot.ir.funcs import Bundle, Func, Map, Reduce, Scan
 from ingot.ir.fusion import Output
-from ingot.ir.machine import Cpu, Machine
 from ingot.ir.memory import Memory
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load, Read, Value, read
+from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
 from ingot.schedule.loop_nest import UNROLL, LoopNest
-from ingot.schedule.roles import Role
 from ingot.schedule.steps import step
 from ingot.schedule.sums import absorbable
 from ingot.schedule.transforms import Drop, ancestry
@@ -350,4 +350,4 @@ class Stage(LoopNest):
 def _instructions_of(machine: Machine) -> tuple[str, ...]:
     if isinstance(machine, Cpu):
         return ()
-    return ("mma", "wgmma", "tma") if machine.is_hopper else ("mma",)
+    return (*sorted(machine.features.matrix_instructions), *["tma"] * machine.features.tma)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ingot.ir.contractions import unrounded
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Apply, Read, Temp, Value
-from ingot.schedule.roles import unrounded
 
 if TYPE_CHECKING:
     from ingot.schedule.stage import Stage

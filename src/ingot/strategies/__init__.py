@@ -1,9 +1,9 @@
 """Automatic schedules: short recipes over the public steps, chosen by rule."""
 
 from ingot.ir.fusion import Fusion
-from ingot.ir.machine import Cpu, Machine
+from ingot.machines import Cpu, Machine
 from ingot.schedule import Schedule
-from ingot.strategies import cpu, gpu, matmul
+from ingot.strategies import cpu, gemm, gpu
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import Recipe
 
@@ -12,7 +12,7 @@ __all__ = ["Recipe", "automatic", "can_cross", "can_revisit", "recipes"]
 
 def recipes(fusion: Fusion, machine: Machine) -> list[Recipe]:
     """The ways to schedule a fusion that are worth timing. The first is the rule's choice."""
-    if not isinstance(machine, Cpu) and (tiled := matmul.recipes(fusion, machine)):
+    if not isinstance(machine, Cpu) and (tiled := gemm.recipes(fusion, machine)):
         return tiled
     problem = Problem(fusion)
     return cpu.recipes(problem, machine) if isinstance(machine, Cpu) else gpu.recipes(problem, machine)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ingot.ir.fusion import Fusion
-from ingot.ir.machine import Machine
+from ingot.machines import Machine
 from ingot.schedule import Schedule
 from ingot.strategies.problem import Problem
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ingot.ir.loops import Kernel
-from ingot.ir.machine import Machine
+from ingot.machines import Machine
 
 # Called with the number of blocks, which is at least 1, and then the kernel's arguments. See `Kernel`.
 Launcher = Callable[..., None]

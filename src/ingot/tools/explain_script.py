@@ -8,7 +8,7 @@ from ingot.errors import Error
 from ingot.frontend.backend import compile_traced
 from ingot.frontend.nodes import Runner
 from ingot.frontend.trace import Traced
-from ingot.ir.machine import Gpu
+from ingot.machines import Gpu
 from ingot.options import Options
 from ingot.tools.report import Report, Section
 from ingot.tools.report.profile import Memory, time_steps

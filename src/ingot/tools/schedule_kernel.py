@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ingot.errors import Error
-from ingot.ir.machine import Gpu, Machine
 from ingot.ir.printer import kernel_text
+from ingot.machines import Gpu, Machine
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.program import Program
 from ingot.tools.schedule_trace import Function

@@ -18,10 +18,10 @@ from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.plan import Launch, Plan, Step, Strided, Tensor
 from ingot.ir.rewrite import masked, rewrite, walk
 from ingot.ir.values import Cast, Read, Value, cast, load, read
-from ingot.plan.boundary import expose
-from ingot.plan.extract import MOST_NAMED_OPS
-from ingot.plan.group import Part
-from ingot.plan.roots import reads_in
+from ingot.plan.fusion.extract import MOST_NAMED_OPS
+from ingot.plan.fusion.group import Part
+from ingot.plan.fusion.inline import reads_in
+from ingot.plan.layout.host_views import expose
 
 Axis = tuple[Func, Var]
 Bodies = dict[Func, tuple[Value, ...]]

@@ -13,8 +13,8 @@ import torch
 from ingot.errors import Error
 from ingot.frontend.faults import Report, reported
 from ingot.frontend.nodes import Runner
+from ingot.frontend.runtime_checks import guard_forward
 from ingot.frontend.trace import Traced, trace
-from ingot.frontend.unguarded import guard_forward
 from ingot.options import Options
 
 Tool = Callable[[Traced, Options], Runner]

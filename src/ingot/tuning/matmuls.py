@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from ingot.compiler import plan_graph
 from ingot.ir.funcs import Origin
 from ingot.ir.graph import Call, Graph
-from ingot.ir.machine import Gpu
 from ingot.ir.plan import Launch, Plan
-from ingot.plan import Way
+from ingot.machines import Gpu
+from ingot.plan import MatmulBackend
+from ingot.plan.matmul.backend import fits_tensor_cores, matmuls_in
 from ingot.plan.sizes import Sizes
-from ingot.plan.ways import fits_tensor_cores, matmuls_in
 from ingot.runtime.devices import target_for
 from ingot.tuning import records
 from ingot.tuning.reporting import log, skipping
@@ -24,9 +24,9 @@ from ingot.tuning.schedules import Traced, Tuner, subject_of
 from ingot.tuning.timing import Timer, Work, clearly_faster
 
 RIVALS = {
-    Way.AUTO: (Way.INGOT, Way.STORED, Way.PADDED, Way.UNPADDED),
-    Way.INGOT: (Way.STORED,),
-    Way.LIBRARY: (Way.PADDED, Way.UNPADDED),
+    MatmulBackend.AUTO: (MatmulBackend.INGOT, MatmulBackend.STORED, MatmulBackend.PADDED, MatmulBackend.UNPADDED),
+    MatmulBackend.INGOT: (MatmulBackend.STORED,),
+    MatmulBackend.LIBRARY: (MatmulBackend.PADDED, MatmulBackend.UNPADDED),
 }
 
 
@@ -37,7 +37,7 @@ class _Step:
     work: Launch | Product = field(compare=False)
 
 
-Region = dict[Way, list[_Step]]  # the default way comes first
+Region = dict[MatmulBackend, list[_Step]]  # the default way comes first
 
 
 def fastest_plan(graph: Graph, default: Plan, tuner: Tuner) -> Plan:
@@ -50,8 +50,8 @@ def fastest_plan(graph: Graph, default: Plan, tuner: Tuner) -> Plan:
     if not isinstance(target.machine, Gpu) or (timer := tuner.timer_for(device, target.machine)) is None:
         return default
     sizes, names = Sizes(default.hints), [origin.node for origin in calls]
-    steps = {Way(options.matmul): _steps(default, calls, device, sizes)}
-    for way in RIVALS[Way(options.matmul)]:
+    steps = {MatmulBackend(options.matmul): _steps(default, calls, device, sizes)}
+    for way in RIVALS[MatmulBackend(options.matmul)]:
         with skipping(f"the plan in which matmuls are {way.value}"):
             steps[way] = _steps(plan_graph(graph, options, dict.fromkeys(names, way)), calls, device, sizes)
     regions = _regions(steps)
@@ -86,7 +86,7 @@ def _steps(plan: Plan, calls: Mapping[Origin, Call], device: str, sizes: Sizes) 
     return found
 
 
-def _regions(steps: Mapping[Way, list[_Step]]) -> list[Region]:
+def _regions(steps: Mapping[MatmulBackend, list[_Step]]) -> list[Region]:
     """Of the ways that give a region the same steps, it keeps the first."""
     shared = set.intersection(*map(set, steps.values()))
     differing = {way: [step for step in own if step not in shared] for way, own in steps.items()}
@@ -96,7 +96,7 @@ def _regions(steps: Mapping[Way, list[_Step]]) -> list[Region]:
         parts = [part for part in parts if part not in touched] + [step.nodes.union(*touched)]
     regions = []
     for part in parts:
-        distinct: dict[Hashable, tuple[Way, list[_Step]]] = {}
+        distinct: dict[Hashable, tuple[MatmulBackend, list[_Step]]] = {}
         for way, own in differing.items():
             inside = [step for step in own if not part.isdisjoint(step.nodes)]
             distinct.setdefault(_subjects(inside), (way, inside))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ingot.compiler import compile_fusion
 from ingot.ir.fusion import Fusion
-from ingot.ir.machine import Machine
 from ingot.ir.plan import Launch, Plan
+from ingot.machines import Machine
 from ingot.options import Options
 from ingot.plan.sizes import Sizes
 from ingot.runtime.cache import DiskCache

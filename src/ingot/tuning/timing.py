@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 
-from ingot.ir.machine import Gpu, Machine
+from ingot.machines import Gpu, Machine
 
 Work = Callable[[], object]
 Laps = Callable[[Sequence[Work]], list[float]]  # runs each piece once, in order, and gives the seconds that each took

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ingot.ir.funcs import Reduce
 from ingot.ir.graph import Graph
-from ingot.ir.machine import Machine
+from ingot.machines import Machine
 from ingot.plan.rewrites.biases import move_biases
 from ingot.plan.rewrites.copies import skip_copies
 from ingot.plan.rewrites.editing import Replacements, replace_funcs

@@ -6,11 +6,11 @@ from dataclasses import replace
 from ingot.index import ONE, ZERO
 from ingot.ir.funcs import Input, Map
 from ingot.ir.graph import Call, Graph
-from ingot.ir.machine import Cpu, Machine
 from ingot.ir.values import apply, read
+from ingot.machines import Cpu, Machine
+from ingot.plan.matmul.backend import matmuls_in
 from ingot.plan.rewrites.editing import Replacements, like, replace_funcs
 from ingot.plan.sizes import Sizes
-from ingot.plan.ways import matmuls_in
 from ingot.strategies.cpu.products import THIN
 
 

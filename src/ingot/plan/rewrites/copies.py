@@ -4,7 +4,7 @@ from ingot.index import ZERO
 from ingot.ir.funcs import Input, Map, View
 from ingot.ir.graph import Call, Graph, map_operands, operands_in
 from ingot.ir.values import Read
-from ingot.plan.boundary import expose
+from ingot.plan.layout.host_views import expose
 from ingot.plan.rewrites.editing import opened
 
 

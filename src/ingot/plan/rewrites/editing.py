@@ -11,7 +11,7 @@ from ingot.ir.fusion import domain
 from ingot.ir.graph import Call, Graph, Node, map_operands
 from ingot.ir.rewrite import rewrite, substitute, walk
 from ingot.ir.values import Apply, Cast, Read, Value, read
-from ingot.plan.roots import is_intricate
+from ingot.plan.fusion.inline import is_intricate
 
 Replacements = dict[Func, list[Func]]  # the last of each list stands for the key, and reads the others
 MOST_OPENED = 32  # Maps that one search looks into, since a residual stream leads back through every layer

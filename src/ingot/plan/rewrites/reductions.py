@@ -7,9 +7,9 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.graph import Graph
-from ingot.ir.machine import Cpu, Machine
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import FALSE, TRUE, Apply, IndexValue, Read, Value, apply, cast, const, index_value, read, select
+from ingot.machines import Cpu, Machine
 from ingot.plan.rewrites.editing import (
     MOST_OPENED,
     Replacements,

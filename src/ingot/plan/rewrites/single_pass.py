@@ -12,9 +12,9 @@ from ingot.ir.combiners import Combiner, states
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.graph import Graph
-from ingot.ir.machine import Cpu, Machine
 from ingot.ir.rewrite import substitute
 from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value, read, select
+from ingot.machines import Cpu, Machine
 from ingot.plan.rewrites.editing import Replacements, is_widened, like, main_address, opened, operands, same, sources
 from ingot.plan.rewrites.moments import Moments
 from ingot.plan.rewrites.reductions import short_run

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map
 from ingot.ir.graph import Graph
-from ingot.ir.machine import Gpu, Machine
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Const, Read, Value, apply, const
-from ingot.plan.roots import reads_in
+from ingot.machines import Gpu, Machine
+from ingot.plan.fusion.inline import reads_in
 
 
 def shorten_tanh(graph: Graph, machine_of: Callable[[str], Machine]) -> None:

@@ -1,6 +1,6 @@
 """Picks the strategy for a fusion on the CPU. docs/cpu.md gives the reasons."""
 
-from ingot.ir.machine import Cpu
+from ingot.machines import Cpu
 from ingot.strategies.cpu import columns, ordered, pointwise, products, rows
 from ingot.strategies.cpu.rows import can_cross
 from ingot.strategies.problem import Problem
@@ -24,4 +24,4 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
 def can_revisit(cpu: Cpu, count: int, length: int, along_rows: bool) -> bool:
     if not along_rows:
         return length <= columns.LONGEST_REVISITED
-    return length <= rows.LONGEST_FOR_ONE_CORE * (4 if count >= cpu.processors else 1)
+    return length <= rows.LONGEST_FOR_ONE_CORE * (4 if count >= cpu.cores else 1)

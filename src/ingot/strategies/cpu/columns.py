@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ingot.index import Var
-from ingot.ir.machine import PAGE, Cpu
+from ingot.machines import PAGE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, merged, split, whole_stages
 from ingot.strategies.cpu import traffic
@@ -61,7 +61,7 @@ def share_out(problem: Problem, cpu: Cpu, results: Sequence[Var], thin: int) -> 
     if problem.revisits:
         line = length * sum(access.element_bytes for access in traffic.large_inputs(problem))
         width = min(width, max(LEAST_RUN, REVISITED_BYTES // max(1, line)))
-    wanted = clamp(count(problem.axes) // task_size(problem), 1, cpu.processors)
+    wanted = clamp(count(problem.axes) // task_size(problem), 1, cpu.cores)
     others = count(problem.rows) // across // thin
     strips = others * math.ceil(across / width)
     if strips >= 8 * wanted or strips % wanted == 0:

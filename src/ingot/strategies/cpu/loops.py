@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ingot.index import Var
-from ingot.ir.machine import CACHE_LINE, Cpu
+from ingot.machines import CACHE_LINE, Cpu
 from ingot.schedule import Stage
 from ingot.strategies.common import bind, factored, merged, split
 from ingot.strategies.problem import Problem, count, divide_up, most, power_of_two_above

@@ -1,8 +1,8 @@
 """Scans and scatters on the CPU. Tasks and vectors take the axes that need not run in order."""
 
 from ingot.index import Var
-from ingot.ir.machine import Cpu
 from ingot.ir.rewrite import walk
+from ingot.machines import Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, hold_elements, split, without
 from ingot.strategies.cpu.loops import tasks

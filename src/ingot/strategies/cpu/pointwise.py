@@ -3,7 +3,7 @@
 import math
 
 from ingot.index import Var, stride_of
-from ingot.ir.machine import CACHE_LINE, Cpu
+from ingot.machines import CACHE_LINE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split, user_of, without
 from ingot.strategies.cpu import traffic

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 
 from ingot.index import Var
-from ingot.ir.machine import Cpu
+from ingot.ir.contractions import sides
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
+from ingot.machines import Cpu
 from ingot.schedule import Schedule, Stage
-from ingot.schedule.roles import sides
 from ingot.strategies.common import bind, finish_in_second_launch, merged, nest, split, without
 from ingot.strategies.cpu import traffic
 from ingot.strategies.cpu.columns import Strips, add_up_partials, down_strips, share_out
@@ -94,7 +94,7 @@ def _panels(problem: Problem, roles: Sides, cpu: Cpu, lanes: int, tile: tuple[in
     size = sum(dtype.size for func in problem.reductions for dtype in func.dtypes)
     state = lanes * _passes(roles, tile) * math.prod(tile) * size
     across = count(roles.wide) / tile[1]
-    tiles = clamp(PANEL_BYTES // state, 1, math.ceil(across / cpu.processors))
+    tiles = clamp(PANEL_BYTES // state, 1, math.ceil(across / cpu.cores))
     return tiles, count(roles.batch) * math.ceil(across / tiles) * math.ceil(count(roles.thin) / THIN)
 
 
@@ -120,7 +120,7 @@ def dot_products(s: Schedule, problem: Problem, lanes: int, tile: tuple[int, int
     packed = [total.cache(value, narrow=True) for value in _thin_operands(problem, roles) if tiles > 2]
     trips, lane = split(total, merged(total, problem.columns), lanes)
     chunks, trip = split(total, trips, evenly(trips, min(64, CHUNK_BYTES // (passes * tile[0] * cpu.vector_bytes))))
-    pieces = min(cpu.processors, most(chunks.extent) // 4) if panels < 4 * cpu.processors else 1
+    pieces = min(cpu.cores, most(chunks.extent) // 4) if panels < 4 * cpu.cores else 1
     sums, first = reductions, list(s.stages)
     parts: list[Var] = []  # the loop over pieces, if there is one
     if pieces > 1:

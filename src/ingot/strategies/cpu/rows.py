@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from ingot.index import Var
-from ingot.ir.machine import Cpu
 from ingot.ir.rewrite import walk
+from ingot.machines import Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import (
     bind,
@@ -56,13 +56,13 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
         longest = side_by_side(problem, problem.columns[-1], lanes, streams)
         lanes = min(longest, 2 * lanes) if states > 2 or length < 8 * longest else longest
     if problem.crossing:
-        together = clamp(count(problem.rows) // cpu.processors, 1 + task_size(problem) // length, MOST_CROSSED_ROWS)
+        together = clamp(count(problem.rows) // cpu.cores, 1 + task_size(problem) // length, MOST_CROSSED_ROWS)
         best = Recipe(rows_and_columns, lanes=lanes, together=together, streams=streams, fetches=fetches)
     elif problem.revisits and length < LEAST_ALIGNED and count(problem.rows) >= LEAST_BUNDLE:
         bundle = max(LEAST_BUNDLE, line_lanes(problem) if streams else 1)
         best = Recipe(short_rows, lanes=lanes, bundle=bundle, streams=streams, fetches=fetches)
     else:
-        is_shared = length > LONGEST_FOR_ONE_CORE and count(problem.rows) < 8 * cpu.processors
+        is_shared = length > LONGEST_FOR_ONE_CORE and count(problem.rows) < 8 * cpu.cores
         strategy = split_rows if is_shared and len(problem.passes) == 1 else rows
         best = Recipe(strategy, lanes=lanes, streams=streams, fetches=fetches)
     found = list(dict.fromkeys([best, best.but(streams=False), best.but(fetches=False)]))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ingot.index import ONE, Var, flatten, stride_of
-from ingot.ir.machine import CACHE_LINE, PAGE, Cpu
+from ingot.machines import CACHE_LINE, PAGE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split
 from ingot.strategies.problem import LEAST_ALIGNED, Access, Problem, count, most
@@ -24,11 +24,11 @@ def _moved_bytes(problem: Problem) -> float:
 
 
 def outgrows_cache(problem: Problem, cpu: Cpu) -> bool:
-    return bool(large_outputs(problem)) and _moved_bytes(problem) > CACHED_BYTES * cpu.processors
+    return bool(large_outputs(problem)) and _moved_bytes(problem) > CACHED_BYTES * cpu.cores
 
 
 def outgrows_core(problem: Problem, cpu: Cpu) -> bool:
-    return _moved_bytes(problem) > NEAR_BYTES * cpu.processors
+    return _moved_bytes(problem) > NEAR_BYTES * cpu.cores
 
 
 def large_outputs(problem: Problem) -> list[Access]:

@@ -1,8 +1,8 @@
 """Picks the strategy for a fusion on a GPU."""
 
-from ingot.ir.machine import CLUSTER, WARP, Gpu
+from ingot.machines import WARP, Gpu
 from ingot.strategies.gpu import columns, interleaved, ordered, pointwise, rows
-from ingot.strategies.gpu.crossing import can_cross
+from ingot.strategies.gpu.inner_outer import can_cross
 from ingot.strategies.gpu.long_rows import ONE_BLOCK_COLUMNS
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import Recipe
@@ -25,10 +25,10 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
 
 def can_revisit(gpu: Gpu, rows: int, columns: int, along_rows: bool) -> bool:
-    if along_rows and columns <= ONE_BLOCK_COLUMNS * (CLUSTER if gpu.is_hopper else 1):
+    if along_rows and columns <= ONE_BLOCK_COLUMNS * gpu.largest_cluster:
         return True
     rows_per_block = 1 if along_rows else min(rows, WARP)
-    return rows_per_block * columns <= ONE_BLOCK_ELEMENTS or rows // rows_per_block >= gpu.processors // 2
+    return rows_per_block * columns <= ONE_BLOCK_ELEMENTS or rows // rows_per_block >= gpu.sms // 2
 
 
 def fits_a_block(columns: int, along_rows: bool) -> bool:

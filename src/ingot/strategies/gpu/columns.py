@@ -2,7 +2,7 @@
 
 import math
 
-from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
+from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import bind, finish_in_second_launch, merged, reversed_loop, split, whole_stages, without
 from ingot.strategies.gpu.common import (
@@ -18,7 +18,7 @@ from ingot.strategies.recipe import Recipe
 THREADS = 256
 LEAST_SPLIT = 1 << 17  # elements, below which a second launch costs more than it gains
 LEAST_TRIPS = 8  # that a thread of a split reduction makes
-BLOCKS_PER_PROCESSOR = 4
+BLOCKS_PER_SM = 4
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
@@ -28,14 +28,14 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     lanes = problem.most_lanes if fold > 1 else problem.lanes(problem.rows)
     vectors = divide_up(results * fold, lanes)
     wide = min(WARP, power_of_two_above(vectors))
-    wanted = gpu.processors * BLOCKS_PER_PROCESSOR
+    wanted = gpu.sms * BLOCKS_PER_SM
     most_pieces = length // fold // (THREADS // wide * LEAST_TRIPS)
     is_underfilled = min(wanted // divide_up(vectors, wide), most_pieces) > 1
     if fold > 1 or (can_split and is_underfilled and results * length > LEAST_SPLIT):
         return _split_recipes(problem, gpu, lanes, wide, fold, most_pieces)
 
     # Narrower blocks, until each processor has one.
-    while wide * lanes > 16 and divide_up(results, wide * lanes) < gpu.processors and length > WARP:
+    while wide * lanes > 16 and divide_up(results, wide * lanes) < gpu.sms and length > WARP:
         wide, lanes = (wide // 2, lanes) if wide > 8 else (wide, lanes // 2)
     deep = clamp(power_of_two_above(min(length / 4, wanted * THREADS * 2 / vectors)), 1, 2 * THREADS // wide)
     wide = min(max(wide, THREADS // 2 // deep), power_of_two_above(divide_up(results, lanes)))
@@ -49,11 +49,11 @@ def _split_recipes(problem: Problem, gpu: Gpu, lanes: int, wide: int, fold: int,
 
     def recipe(width: int, resident: int, unroll: int) -> Recipe:
         tiles = divide_up(likely_count(problem.rows) * fold, width * wide)
-        pieces = clamp(gpu.processors * resident // tiles, 1, most_pieces)
+        pieces = clamp(gpu.sms * resident // tiles, 1, most_pieces)
         shape = Recipe(split_columns, lanes=width, wide=wide, deep=THREADS // wide, fold=fold)
         return _within_shared(shape.but(unroll=unroll, pieces=pieces, resident=resident), problem, gpu)
 
-    shapes = [_fitting(problem, lanes), (2, 4), (2, 8), (3, 2), (3, 4), (4, 2), (4, 4)]
+    shapes = [_fitting(problem, lanes, gpu), (2, 4), (2, 8), (3, 2), (3, 4), (4, 2), (4, 4)]
     found = [recipe(lanes, resident, unroll) for resident, unroll in shapes]
     if lanes > 2:
         found += [recipe(lanes // 2, resident=4, unroll=unroll) for unroll in (8, 4)]
@@ -68,7 +68,7 @@ def _within_shared(recipe: Recipe, problem: Problem, gpu: Gpu) -> Recipe:
     return recipe.but(lanes=lanes)
 
 
-def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
+def _fitting(problem: Problem, lanes: int, gpu: Gpu) -> tuple[int, int]:
     """How many blocks fit a processor's registers, and how far to unroll. A second wave would be half idle."""
     state = sum(dtype.size for func in problem.reductions for dtype in func.dtypes + func.dtypes[2:])  # and temporaries
     loads = [access for access in problem.accesses if access.value is not None]
@@ -77,7 +77,7 @@ def _fitting(problem: Problem, lanes: int) -> tuple[int, int]:
 
     def fits(resident: int, unroll: int) -> bool:
         registers = lanes * (state + kept + unroll * streamed) / 4 + SPARE_REGISTERS + problem.cost / 2
-        return registers * THREADS * resident <= REGISTER_FILE
+        return registers * THREADS * resident <= gpu.register_file
 
     for resident, unroll in ((4, 4), (3, 4)) if streamed < 4 else ((3, 2),):
         if fits(resident, unroll):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ingot.index import Var
 from ingot.ir.funcs import Reduce
-from ingot.ir.machine import Gpu
+from ingot.machines import Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, factored_but, fixed, merged, nest, split
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above

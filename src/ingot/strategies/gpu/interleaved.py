@@ -8,9 +8,9 @@ import math
 
 from ingot.index import ONE, Var, stride_of
 from ingot.ir.funcs import Reduce
-from ingot.ir.machine import CLUSTER, WARP, Gpu
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Read, Value
+from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import arrange, bind, fixed, merged, split, user_of, whole_stages, without
 from ingot.strategies.gpu.common import room_for_states
@@ -28,9 +28,9 @@ def tilings(gpu: Gpu, tiled: int, rows: int, lines: int, run_bytes: int, tensors
     fitting = []
     for together in (1 << bit for bit in range(WARP.bit_length())):
         line = together * run_bytes
-        for blocks in (1, 2, 4, CLUSTER) if gpu.is_hopper else (1,):
+        for blocks in (2**n for n in range(gpu.largest_cluster.bit_length())):
             held = divide_up(lines, blocks) * line * tensors
-            is_busy = rows // together * blocks >= gpu.processors // 2
+            is_busy = rows // together * blocks >= gpu.sms // 2
             # A second block must fit beside it, to use the memory while this one computes.
             if tiled % together == 0 and line % SECTOR == 0 and held <= gpu.shared_bytes * 0.45 and is_busy:
                 rank = -min(line, LEAST_LINE), max(held, gpu.shared_bytes // 6), blocks, -line

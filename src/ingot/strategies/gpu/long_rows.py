@@ -1,11 +1,11 @@
 """Rows too long for one block to hold between passes. The blocks of a cluster each hold a part."""
 
-from ingot.ir.machine import CLUSTER, Gpu
 from ingot.ir.values import Load
+from ingot.machines import Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, fixed, split
 from ingot.strategies.gpu.common import block_per_row
-from ingot.strategies.gpu.held import HELD_BYTES, held_bytes, hold
+from ingot.strategies.gpu.persistent_buffers import HELD_BYTES, held_bytes, hold
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
@@ -16,16 +16,18 @@ HELD_BY_BLOCK = 1 << 15  # bytes of shared memory, for its part of a longer row
 def recipes(problem: Problem, gpu: Gpu, lanes: int) -> list[Recipe]:
     """Shared memory comes first. It holds more blocks' parts than the registers do, and so more loads are in flight."""
     columns = count(problem.columns)
-    if not (problem.revisits and gpu.is_hopper and ONE_BLOCK_COLUMNS < columns <= CLUSTER * ONE_BLOCK_COLUMNS):
+    if not (
+        problem.revisits and gpu.has_clusters and ONE_BLOCK_COLUMNS < columns <= gpu.largest_cluster * ONE_BLOCK_COLUMNS
+    ):
         return []
     held, found = held_bytes(problem) * columns, []
-    fewest = clamp(power_of_two_above(held / HELD_BY_BLOCK), 2, CLUSTER)
+    fewest = clamp(power_of_two_above(held / HELD_BY_BLOCK), 2, gpu.largest_cluster)
     if lanes > 2 and held / fewest <= gpu.shared_bytes * 0.45:
         shapes = (fewest, 256, 2), (fewest, 128, 4), (fewest, 256, 4), (fewest // 2, 256, 4), (fewest // 2, 512, 2)
         for blocks, threads, unroll in shapes:
             if blocks > 1 and held / blocks <= gpu.shared_bytes * 0.9:
                 found.append(Recipe(rows_in_shared, lanes=lanes, threads=threads, unroll=unroll, blocks=blocks))
-    blocks = min(CLUSTER, power_of_two_above(columns * 2 / ONE_BLOCK_COLUMNS))
+    blocks = min(gpu.largest_cluster, power_of_two_above(columns * 2 / ONE_BLOCK_COLUMNS))
     for least in (256, 512):
         threads = max(least, power_of_two_above(columns / blocks / (64 if lanes > 2 else 32)))
         if held / blocks / threads <= HELD_BYTES:

@@ -5,7 +5,7 @@ then goes through its own run from its offset.
 """
 
 from ingot.index import Var
-from ingot.ir.machine import WARP, Gpu
+from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import along, bind, factored, hold_elements, merged, nest, split, without
 from ingot.strategies.gpu.common import LEAST_THREADS, spread_rows
@@ -25,7 +25,7 @@ def scan_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     lanes = problem.aligned_lanes(problem.columns)
     run = max(lanes, min(LEAST_RUN, power_of_two_above(length)))
     runs = power_of_two_above(length / run)
-    per_row = min(runs, clamp(power_of_two_above(gpu.processors * BUSY / 2 / rows), WARP, MOST_THREADS))
+    per_row = min(runs, clamp(power_of_two_above(gpu.sms * BUSY / 2 / rows), WARP, MOST_THREADS))
     found = []
     for threads, unroll in ((per_row, 4 if per_row <= WARP else 2), (per_row, 1), (per_row * 2, 2), (per_row * 4, 2)):
         threads = min(threads, runs, MOST_THREADS)
@@ -53,13 +53,13 @@ def _column_recipes(problem: Problem, gpu: Gpu, results: int, length: int) -> li
     for lanes in (widest, min(widest, word)):
         threads = divide_up(results, lanes)
         wide = min(WARP, power_of_two_above(threads))
-        while wide > 8 and threads // wide < gpu.processors and length > run * MOST_THREADS // wide:
+        while wide > 8 and threads // wide < gpu.sms and length > run * MOST_THREADS // wide:
             wide //= 2
         most_deep = min(power_of_two_above(length / run), MOST_THREADS // wide)
-        deep = clamp(power_of_two_above(gpu.processors * BUSY / 2 / threads), 1, most_deep)
+        deep = clamp(power_of_two_above(gpu.sms * BUSY / 2 / threads), 1, most_deep)
         wide = min(max(wide, LEAST_THREADS // deep), power_of_two_above(threads))
         found.append(Recipe(scan_columns, lanes=lanes, wide=wide, deep=deep, run=run if deep > 1 else min(run, 4)))
-    is_busy = results // widest >= gpu.processors * BUSY / 2
+    is_busy = results // widest >= gpu.sms * BUSY / 2
     return list(dict.fromkeys(found if is_busy else found[::-1]))
 
 
@@ -89,5 +89,5 @@ def scatter_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     takes_vectors = output.scatter == "set" or gpu.adds_vectors(str(output.scatter), output.buffer.dtype)
     lanes = problem.lanes(problem.axes) if takes_vectors else 1
     threads = divide_up(count(problem.axes), lanes)
-    unroll = clamp(threads // (gpu.processors * gpu.max_threads * 2), 1, max(1, 4 // lanes))
+    unroll = clamp(threads // (gpu.sms * gpu.max_threads * 2), 1, max(1, 4 // lanes))
     return [Recipe(flat, lanes=lanes, threads=clamp(divide_up(threads, WARP) * WARP, WARP, 256), unroll=unroll)]

@@ -3,8 +3,8 @@
 import math
 
 from ingot.index import stride_of
-from ingot.ir.machine import WARP, Gpu
 from ingot.ir.memory import ALIGNED
+from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, merged, split
 from ingot.strategies.gpu import transposes
@@ -22,7 +22,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     lanes = problem.lanes(problem.axes)
     vectors = divide_up(count(problem.axes), lanes)
     moved = problem.heavy[0].bytes / vectors  # of the largest tensor, for each vector
-    spare = vectors // (gpu.processors * gpu.max_threads * 2)  # how many times over they fill the machine
+    spare = vectors // (gpu.sms * gpu.max_threads * 2)  # how many times over they fill the machine
     unroll = clamp(min(round(BYTES_IN_FLIGHT / max(moved, 4)), spare), 1, 4 if problem.cost * lanes < 512 else 1)
     threads = clamp(divide_up(vectors, WARP) * WARP, WARP, THREADS if spare else LEAST_THREADS)
     plain = Recipe(flat, lanes=lanes, threads=threads, unroll=unroll)

@@ -4,12 +4,12 @@ A row of 4096 floats goes to 256 threads, as [4 steps, 256 threads, 4 lanes]. It
 and is streamed if not. `odd`, `long_rows` and `crossing` have the rows that need more than that.
 """
 
-from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
+from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, finish_in_second_launch, fixed, split, whole_stages
-from ingot.strategies.gpu import crossing, long_rows, odd
+from ingot.strategies.gpu import inner_outer, long_rows, unaligned_rows
 from ingot.strategies.gpu.common import LEAST_THREADS, block_per_row, spread_rows
-from ingot.strategies.gpu.held import ELEMENTS_PER_THREAD, HELD_BYTES, held_bytes, hold
+from ingot.strategies.gpu.persistent_buffers import ELEMENTS_PER_THREAD, HELD_BYTES, held_bytes, hold
 from ingot.strategies.problem import Problem, clamp, count, divide_up, likely_count, most, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
@@ -19,15 +19,15 @@ LEAST_GATHERED = 1 << 11  # the same, if they lie far apart
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
-    is_plain = problem.crossing or odd.suits(problem, problem.lanes(problem.columns))
+    is_plain = problem.crossing or unaligned_rows.suits(problem, problem.lanes(problem.columns))
     lanes = problem.lanes(problem.columns) if is_plain else problem.aligned_lanes(problem.columns)
     per_row = _threads_per_row(problem, gpu, lanes)
     if problem.crossing:
-        return crossing.recipes(problem, gpu, lanes, per_row)
+        return inner_outer.recipes(problem, gpu, lanes, per_row)
     if shared := _split_recipes(problem, gpu, lanes):
         return shared
     held = [
-        *odd.recipes(problem, gpu, lanes),
+        *unaligned_rows.recipes(problem, gpu, lanes),
         *long_rows.recipes(problem, gpu, lanes),
         *_register_recipes(problem, gpu, lanes, per_row),
     ]
@@ -36,7 +36,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
 def _split_recipes(problem: Problem, gpu: Gpu, lanes: int) -> list[Recipe]:
     least, lanes = (LEAST_GATHERED, 1) if _gathers(problem) else (LEAST_SPLIT, lanes)
-    pieces = min(gpu.processors * 4 // likely_count(problem.rows), count(problem.columns) // least)
+    pieces = min(gpu.sms * 4 // likely_count(problem.rows), count(problem.columns) // least)
     if problem.revisits or pieces <= 2:
         return []
     return [Recipe(split_rows, lanes=lanes, per_row=256, unroll=4, pieces=n) for n in (pieces, pieces * 2)]
@@ -58,7 +58,7 @@ def _threads_per_row(problem: Problem, gpu: Gpu, lanes: int) -> int:
     is_read_once = lanes == 4 and not problem.revisits  # four vectors are then enough
     elements = ELEMENTS_PER_THREAD // 2 if is_read_once else ELEMENTS_PER_THREAD
     least = power_of_two_above(max(min(vectors, 64 // lanes, 8), vectors * lanes / elements))
-    busy = power_of_two_above(gpu.processors * gpu.max_threads / 2 / likely_count(problem.rows))
+    busy = power_of_two_above(gpu.sms * gpu.max_threads / 2 / likely_count(problem.rows))
     return min(max(least, min(busy, power_of_two_above(vectors))), gpu.max_threads)
 
 
@@ -72,14 +72,14 @@ def _register_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int) -> l
     for threads in (per_row, per_row // 2, per_row * 2, per_row * 4):
         if not 1 <= threads <= gpu.max_threads or elements > MOST_HELD * threads:
             continue
-        if size / threads <= min(HELD_BYTES, 4 * REGISTER_FILE * 0.6 / threads):
+        if size / threads <= min(HELD_BYTES, 4 * gpu.register_file * 0.6 / threads):
             found.append(_in_blocks(Recipe(rows_in_registers, lanes=lanes), problem, threads))
     return found + [recipe.but(resident=1) for recipe in found[:3]]
 
 
 def _streaming_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int, has_rivals: bool) -> list[Recipe]:
     # Rows that are read again should still be in the cache, so few of them are under way at once.
-    is_wide = problem.revisits or count(problem.rows) < gpu.processors * 2
+    is_wide = problem.revisits or count(problem.rows) < gpu.sms * 2
     threads = min(per_row, gpu.max_threads if is_wide else 256)
     usual, *others = (4, 2, 8) if lanes > 2 else (16, 8, 32)  # narrow loads need more of them in flight
     shapes = [(usual, threads)]

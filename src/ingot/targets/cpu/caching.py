@@ -1,7 +1,7 @@
 """Instructions that steer the cache. None of them changes a value."""
 
 from ingot.ir.dtypes import DType
-from ingot.ir.machine import CACHE_LINE, PAGE
+from ingot.machines import CACHE_LINE, PAGE
 from ingot.targets.cpu.builder import Builder, Pointer, Reg
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from threading import Lock
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 
 from ingot.errors import ToolchainError
 from ingot.ir.loops import Kernel
-from ingot.ir.machine import Cpu
+from ingot.machines import cpu_table
 from ingot.targets.cpu import launch
 from ingot.targets.cpu.isa import Isa
 from ingot.targets.cpu.library import address_in_torch
@@ -31,8 +32,10 @@ class CpuTarget:
 
     def __init__(self, isa: Isa | None = None) -> None:
         self.isa = isa or Isa.host()
-        processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.machine = Cpu(self.isa.vector_bytes, processors or 1, self.isa.registers)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.machine = replace(
+            cpu_table(), cores=cores or 1, vector_bytes=self.isa.vector_bytes, registers=self.isa.registers
+        )
         version = ".".join(map(str, llvm.llvm_version_info))
         self.toolchain = f"llvmlite {llvmlite.__version__}, LLVM {version}, {self.isa}, torch {torch.__version__}"
 

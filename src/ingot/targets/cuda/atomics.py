@@ -1,7 +1,7 @@
 """How C combines values with elements of global memory that other threads may be combining with too."""
 
-from ingot.ir.machine import Gpu
 from ingot.ir.memory import Buffer
+from ingot.machines import Gpu
 from ingot.targets.cuda import scalars
 
 

@@ -7,7 +7,7 @@ from ingot.ir import instructions as gpu
 from ingot.ir.dtypes import DType
 from ingot.ir.instructions import STEP_BYTES, SWIZZLE_BYTES, Instruction, Matrix, Place
 from ingot.ir.loops import Kernel
-from ingot.ir.machine import Gpu
+from ingot.machines import Gpu
 from ingot.targets.cuda.indices import guarded, index
 from ingot.targets.cuda.registers import Registers
 
@@ -43,22 +43,22 @@ class Instructions:
 
     def lines(self, instruction: Instruction, registers: Registers) -> Iterator[str]:
         match instruction:
-            case gpu.InitSignals(signals, arrivals):
+            case gpu.MbarrierInit(signals, arrivals):
                 start = ptx(f"mbarrier.init.shared.b64 [%0], {arrivals};", [f'"r"(shared_address({signals} + n))'])
                 yield f"if ({self.kernel.thread} == 0) for (int n = 0; n < {signals.size}; n++) {start}"
-                if self.machine.is_hopper:
+                if self.machine.has_clusters:
                     yield ptx("fence.mbarrier_init.release.cluster;")
-            case gpu.Wait(signal, parity):
-                wait = "await_phase" if self.machine.is_hopper else "poll_phase"
+            case gpu.MbarrierWait(signal, parity):
+                wait = "await_phase" if self.machine.features.mbarrier_try_wait else "poll_phase"
                 yield f"{wait}({self._signal(signal)}, {index(parity.substitute(self.cheaper))});"
-            case gpu.Arrive():
+            case gpu.MbarrierArrive():
                 yield guarded(instruction.mask, self._arrival(instruction))
             case gpu.Prefetch(source, mask):
                 address = f'"l"(&{source.buffer}[{index(source.index)}])'
                 yield guarded(mask, ptx("prefetch.global.L2 [%0];", [address], memory=False))
             case gpu.ProxyFence():
                 yield PROXY_FENCE
-            case gpu.BoxLoad(destination, tensor, corner, signal, mask, multicast):
+            case gpu.TmaLoad(destination, tensor, corner, signal, mask, multicast):
                 rank = len(corner)
                 text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 text += ".multicast::cluster" * multicast + f" [%0], [%1, {_numbered(3, rank)}], [%2]"
@@ -66,7 +66,7 @@ class Instructions:
                 inputs = [f'"r"({_shared(destination)})', f'"l"(&{tensor})', f'"r"({_shared(signal)})', *_ints(corner)]
                 inputs += [f'"h"((u16){2**self.kernel.cluster - 1})'] * multicast
                 yield guarded(mask, ptx(text, inputs))
-            case gpu.BoxStore(tensor, corner, source, mask):
+            case gpu.TmaStore(tensor, corner, source, mask):
                 text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
                 text += f" [%0, {_numbered(2, len(corner))}], [%1];"
                 inputs = [f'"l"(&{tensor})', f'"r"({_shared(source)})', *_ints(corner)]
@@ -74,20 +74,20 @@ class Instructions:
             case gpu.RemoteLoad(destination, source, rank):
                 fetched = f"*in_block(&{source.buffer}[{index(source.index)}], {index(rank)})"
                 yield registers.assignment_from_memory(destination.buffer, destination.index, fetched)
-            case gpu.BeginProducts():
+            case gpu.WgmmaFence():
                 yield ptx("wgmma.fence.sync.aligned;")
-            case gpu.GroupProduct():
+            case gpu.Wgmma():
                 yield self._group_product(instruction)
-            case gpu.AwaitProducts(closes, pending, accumulators):
+            case gpu.WgmmaWait(closes, pending, accumulators):
                 yield ptx("wgmma.commit_group.sync.aligned; " * closes + f"wgmma.wait_group.sync.aligned {pending};")
                 for buffer in accumulators:  # this keeps the compiler from using them any earlier
                     yield "#pragma unroll"
                     yield f"for (int n = 0; n < {buffer.size}; n++) " + ptx("", outputs=[f'"+f"({buffer}[n])'])
-            case gpu.LoadFragments(destination, source, transposed):
+            case gpu.Ldmatrix(destination, source, transposed):
                 words = registers.words(destination.buffer, destination.index, 16 // source.buffer.dtype.size)
                 text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_numbered(0, 4)}, [%4];"
                 yield ptx(text, [f'"r"({_shared(source)})'], [f'"=r"({word})' for word in words])
-            case gpu.WarpProduct(accumulator, left, right):
+            case gpu.Mma(accumulator, left, right):
                 dtype = left[0].buffer.dtype
                 kind, k = _OPERAND_TYPES[dtype], STEP_BYTES // dtype.size
                 words = [registers.words(word.buffer, word.index, k // 8)[0] for word in (*left, *right)]
@@ -99,7 +99,7 @@ class Instructions:
     def _signal(self, signal: Place) -> str:
         return _shared(Place(signal.buffer, signal.index.substitute(self.cheaper)))
 
-    def _arrival(self, arrive: gpu.Arrive) -> str:
+    def _arrival(self, arrive: gpu.MbarrierArrive) -> str:
         address = [f'"r"({self._signal(arrive.signal)})']
         if arrive.rank is not None:
             text = "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
@@ -109,7 +109,7 @@ class Instructions:
         moves = "cp.async.mbarrier.arrive.shared.b64 [%0]; " * arrive.after_moves
         return ptx(f"{{ .reg .b64 state; {moves}mbarrier.arrive.shared.b64 state, [%0]; }}", address)
 
-    def _group_product(self, product: gpu.GroupProduct) -> str:
+    def _group_product(self, product: gpu.Wgmma) -> str:
         dtype, count, parts = product.left.start.buffer.dtype, product.columns // 2, len(product.accumulators)
         turned = [int(matrix.stride is not None) for matrix in (product.left, product.right)]
         kind = _OPERAND_TYPES[dtype]

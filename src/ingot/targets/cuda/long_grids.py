@@ -8,7 +8,7 @@ from typing import Any
 
 from ingot.index import Symbol
 from ingot.ir.loops import Kernel
-from ingot.ir.machine import MOST_BLOCKS
+from ingot.machines import MOST_BLOCKS
 from ingot.targets.target import Launcher
 
 FIRST_BLOCK = Symbol("first_block", 0, 2**63 - 1)

@@ -2,8 +2,8 @@
 
 from ingot.index import ALWAYS, Predicate, extreme, nonnegative
 from ingot.ir.loops import Move
-from ingot.ir.machine import Gpu
 from ingot.ir.memory import Memory
+from ingot.machines import Gpu
 from ingot.targets.cuda.atomics import combine_element, combine_vector
 from ingot.targets.cuda.indices import condition, guarded, index
 from ingot.targets.cuda.registers import Registers

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from ingot.index import ALWAYS, Var, as_expr
-from ingot.ir.instructions import WARP_GROUP, BoxStore
+from ingot.ir.instructions import WARP_GROUP, TmaStore
 from ingot.ir.loops import (
     Barrier,
     Block,
@@ -21,9 +21,9 @@ from ingot.ir.loops import (
     Store,
     statements,
 )
-from ingot.ir.machine import REGISTER_FILE, WARP, Gpu
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Value
+from ingot.machines import WARP, Gpu
 from ingot.targets.cuda import scalars
 from ingot.targets.cuda.atomics import combine_element
 from ingot.targets.cuda.helpers import preamble
@@ -59,7 +59,7 @@ class _Printer:
         """Starts on the code of one kind of thread."""
         self.thread, self.registers = thread, Registers(body)
         self.copies_asynchronously = any(isinstance(s, Move) and is_asynchronous(s) for s in statements(body))
-        self.stores_boxes = any(isinstance(statement, BoxStore) for statement in statements(body))
+        self.stores_boxes = any(isinstance(statement, TmaStore) for statement in statements(body))
 
     def source(self) -> str:
         kernel = self.kernel
@@ -113,7 +113,7 @@ class _Printer:
     def _start(self) -> Iterator[str]:
         block, is_part = self.kernel.block, FIRST_BLOCK in self.kernel.symbols
         own = f"{block}_in_part" if is_part else block
-        if self.gpu.is_hopper:
+        if self.gpu.features.dependent_launch:
             yield f"const int {own} = await_previous_kernel();"
             yield f"if ({own} >= gridDim.x) return;"  # never taken, but no load can be hoisted above it
         else:
@@ -218,7 +218,7 @@ class _Printer:
             count, groups = int(role.thread.extent), -(-int(role.thread.extent) // WARP_GROUP)
             yield "} else {" if role is roles[-1] else f"{'} else ' * bool(first)}if (group < {first + groups}) {{"
             if role.registers is not None:
-                grows = role.registers * int(everyone.extent) > REGISTER_FILE
+                grows = role.registers * int(everyone.extent) > self.gpu.register_file
                 yield "  " + ptx(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {role.registers};")
             group, member = Var("own_group", as_expr(groups)), Var("member", as_expr(WARP_GROUP))
             self.instructions.cheaper = {role.thread: group * WARP_GROUP + member}

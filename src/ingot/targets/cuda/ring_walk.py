@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ingot.index import ONE, Expr, Mod, Var, as_expr, stride_of
-from ingot.ir.instructions import Wait
+from ingot.ir.instructions import MbarrierWait
 from ingot.ir.loops import For
 from ingot.targets.cuda.indices import index
 
@@ -22,7 +22,7 @@ class RingWalk:
 
 def ring_walk(loop: For, known: Mapping[Var, Expr]) -> RingWalk | None:
     """If the loop waits for one slot after another. A ring of a power of two has no need of it."""
-    for place in (each.signal.index.substitute(known) for each in loop.body if isinstance(each, Wait)):
+    for place in (each.signal.index.substitute(known) for each in loop.body if isinstance(each, MbarrierWait)):
         if not isinstance(place, Mod) or stride_of(place.left, loop.var) is not ONE or not place.left.fits_32_bits:
             continue
         if (slots := place.right.constant) and slots.bit_count() > 1 and (first := place.left - loop.var).lo >= 0:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ingot.errors import ToolchainError
 from ingot.ir.loops import Kernel
-from ingot.ir.machine import Gpu
+from ingot.machines import Gpu
 from ingot.targets.cuda import driver, nvrtc
 from ingot.targets.cuda.long_grids import all_parts, one_part
 from ingot.targets.cuda.printer import print_kernel
@@ -58,4 +58,7 @@ class CudaTarget:
 
             return simulate(kernel)
         device, stream = self.card.index, self.card.current_stream
-        return all_parts(kernel, driver.load(one_part(kernel), binary, device, stream, overlap=self.machine.is_hopper))
+        return all_parts(
+            kernel,
+            driver.load(one_part(kernel), binary, device, stream, overlap=self.machine.features.dependent_launch),
+        )

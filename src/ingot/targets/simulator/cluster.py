@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingot.ir.instructions import WARP_GROUP
-from ingot.ir.machine import WARP
+from ingot.machines import WARP
 from ingot.targets.simulator.wave import BLOCK, EPOCH, MOST_THREADS, Access, Agent, Flags, Integers, Wave
 
 Clock = NDArray[np.int32]

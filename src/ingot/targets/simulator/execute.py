@@ -15,13 +15,13 @@ from ingot.ir.loops import Barrier, Block, Declare, For, If, Let, LoopKind, Move
 from ingot.ir.memory import Memory
 from ingot.ir.printer import block_lines
 from ingot.ir.values import Value
-from ingot.targets.simulator.boxes import Copier, Tensor
 from ingot.targets.simulator.cluster import Cluster
-from ingot.targets.simulator.products import TensorCores, load_fragments, warp_product
+from ingot.targets.simulator.interleaving import Group, Stall, interleave, run_to_end
+from ingot.targets.simulator.mbarriers import Synchroniser
 from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.scope import Scope
-from ingot.targets.simulator.signals import Synchroniser
-from ingot.targets.simulator.turns import Group, Stall, interleave, run_to_end
+from ingot.targets.simulator.tensor_cores import TensorCores, load_fragments, warp_product
+from ingot.targets.simulator.tma import Copier, Tensor
 from ingot.targets.simulator.wave import Agent, Misbehaviour, author
 
 Step = Iterable[Stall | Misbehaviour | None]  # a Misbehaviour is what the statement itself is waiting for
@@ -113,12 +113,12 @@ class ClusterExecutor(Executor):
                 return interleave(list(self._roles(statement, scope)), self.random)
             case Barrier():
                 return self.sync.barrier(statement, scope)
-            case special.Wait():
+            case special.MbarrierWait():
                 return self.sync.wait(statement, scope)
-            case special.Arrive():
+            case special.MbarrierArrive():
                 self.sync.arrive(statement, scope)
                 return [None]
-            case special.BoxLoad():
+            case special.TmaLoad():
                 self.copier.load(statement, scope)
                 return [None]
             case Instruction():
@@ -128,21 +128,21 @@ class ClusterExecutor(Executor):
 
     def _instruct(self, instruction: Instruction, scope: Scope) -> None:
         match instruction:
-            case special.WarpProduct():
+            case special.Mma():
                 warp_product(instruction, scope)
-            case special.LoadFragments():
+            case special.Ldmatrix():
                 load_fragments(instruction, scope)
-            case special.GroupProduct():
+            case special.Wgmma():
                 self.cores.multiply(instruction, scope)
-            case special.BeginProducts():
+            case special.WgmmaFence():
                 self.cores.begin(scope)
-            case special.AwaitProducts():
+            case special.WgmmaWait():
                 self.cores.finish(instruction, scope)
-            case special.InitSignals():
+            case special.MbarrierInit():
                 self.sync.start(instruction, scope)
             case special.ProxyFence():
                 self.cluster.fence(scope.lanes.ravel())
-            case special.BoxStore():
+            case special.TmaStore():
                 self.copier.store(instruction, scope)
             case special.RemoteLoad():
                 self.copier.fetch(instruction, scope)

@@ -11,16 +11,16 @@ import numpy as np
 from ingot.errors import SimulationError
 from ingot.index import evaluate
 from ingot.ir.dtypes import DType
-from ingot.ir.instructions import BoxStore, Instruction, Prefetch, TensorMap
+from ingot.ir.instructions import Instruction, Prefetch, TensorMap, TmaStore
 from ingot.ir.loops import Barrier, Declare, Kernel, Specialise, statements
-from ingot.ir.machine import WARP
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import const
-from ingot.targets.simulator.boxes import Tensor
+from ingot.machines import WARP
 from ingot.targets.simulator.cluster import Cluster
 from ingot.targets.simulator.execute import ClusterExecutor, Executor
 from ingot.targets.simulator.scope import Scope
 from ingot.targets.simulator.storage import Shared, Storage, global_memory
+from ingot.targets.simulator.tma import Tensor
 from ingot.targets.simulator.wave import MOST_THREADS, STAMPED_BLOCKS, Wave
 from ingot.targets.target import Launcher
 
@@ -67,7 +67,7 @@ def _launch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
     if not plain and (blocks % kernel.cluster or threads % WARP):
         raise _refusal(kernel, f"{blocks} blocks of {threads} threads, which are not whole clusters of whole warps")
     signals = sum(int(buffer.size) for buffer in kernel.shared if buffer.dtype is DType.U64)
-    barriers_fence = any(isinstance(statement, BoxStore) for statement in statements(kernel.body))
+    barriers_fence = any(isinstance(statement, TmaStore) for statement in statements(kernel.body))
     firsts = range(0, blocks, _blocks_per_wave(kernel) if plain else kernel.cluster)
     with np.errstate(all="ignore"):
         for first in random.sample(firsts, len(firsts)):

@@ -10,7 +10,7 @@ from ingot.targets.simulator.wave import Access, Integers, Misbehaviour, Wave
 
 # Who has an element. A positive number is the batch of the last product that added to it.
 ORDINARY, OFFERED = 0, -1
-_LENT = "which a product may still be using: no AwaitProducts has handed it back"
+_LENT = "which a product may still be using: no WgmmaWait has handed it back"
 
 
 class Registers(Storage):
@@ -63,7 +63,7 @@ class Registers(Storage):
         at = self._rows(lanes, start, len(terms), "adds to")
         self._refuse_rows(at, ~self.written[at], "adds to", "which is unwritten")
         unoffered = self.written[at] if self.holder is None else self.holder[at] == ORDINARY
-        self._refuse_rows(at, unoffered, "adds to", "with no BeginProducts since ordinary code had it")
+        self._refuse_rows(at, unoffered, "adds to", "with no WgmmaFence since ordinary code had it")
         self.rows.view(np.float32)[at] += terms
         self.holder[at] = batch
 

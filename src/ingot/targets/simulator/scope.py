@@ -11,10 +11,10 @@ import numpy as np
 from ingot.index import Expr, Leaf, Loaded, Predicate, evaluate, polynomial
 from ingot.ir.dtypes import DType, convert, from_bits, to_bits
 from ingot.ir.instructions import WARP_GROUP
-from ingot.ir.machine import WARP
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.ops import OPS
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Temp, Value
+from ingot.machines import WARP
 from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.storage import Bits, Storage
 from ingot.targets.simulator.wave import Access, Agent, Integers, Misbehaviour, Wave

@@ -91,13 +91,13 @@ _UNFINISHED = {
     Agent.THREAD: "",
     Agent.MOVE: ", whose asynchronous move is still in flight",
     Agent.PRODUCT: ", whose product may still be running",
-    Agent.BOX_SOURCE: ", whose BoxStore may still be reading",
-    Agent.BOX_DESTINATION: ", whose BoxStore may still be writing",
+    Agent.BOX_SOURCE: ", whose TmaStore may still be reading",
+    Agent.BOX_DESTINATION: ", whose TmaStore may still be writing",
 }
 
 
 def author(stamp: int) -> str:
     agent = Agent(stamp % EPOCH // MOST_THREADS)
     if agent is Agent.BOX_LOAD:
-        return f"a BoxLoad into block {stamp // BLOCK}, which may not have landed"
+        return f"a TmaLoad into block {stamp // BLOCK}, which may not have landed"
     return f"block {stamp // BLOCK}, thread {stamp % MOST_THREADS}{_UNFINISHED[agent]}"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ingot.frontend import private, standalone
+from ingot.frontend import private, repro
 from ingot.frontend.backend import compile_traced
 from ingot.frontend.nodes import Runner
 from ingot.frontend.trace import Traced
@@ -69,7 +69,7 @@ class Checker:
 
     def __call__(self, traced: Traced, options: Options) -> Runner:
         program = compile_traced(traced, options)
-        examples = [standalone.traced(node) for node in traced.module.graph.find_nodes(op="placeholder")]
+        examples = [repro.traced(node) for node in traced.module.graph.find_nodes(op="placeholder")]
         nodes, calls = nodes_by_func(traced.module, examples), 0
         self.graphs += 1
 
@@ -103,8 +103,8 @@ class _Check:
         self.by_name = {node.name: node for node in graph.nodes}
         self.arguments = [each.clone() if at in self.plan.mutated else each for at, each in enumerate(arguments)]
         placeholders = graph.find_nodes(op="placeholder")
-        self.sizes = private.symbol_values(map(standalone.traced, placeholders), arguments)
-        self.given = {node: standalone.traced(node) for node in graph.find_nodes(op="get_attr")}
+        self.sizes = private.symbol_values(map(repro.traced, placeholders), arguments)
+        self.given = {node: repro.traced(node) for node in graph.find_nodes(op="get_attr")}
         for at, node in enumerate(placeholders):  # later ops must see what a call writes in place
             self.given[node] = (arguments if at in traced.graph.overwritten else self.arguments)[at]
         self.known = dict(self.given)
@@ -183,7 +183,7 @@ class _Check:
 
     def _unpadded(self, value: Any, node: fx.Node) -> Any:
         """The part of `value` that the node stands for, or None if it has another shape."""
-        traced = standalone.traced(node)
+        traced = repro.traced(node)
         if isinstance(value, list | tuple) and isinstance(traced, list | tuple):
             pairs = zip(value, traced, strict=True)
             return value if all(self._cropped(part, like) is part for part, like in pairs) else None

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 
 from ingot.errors import Error
-from ingot.frontend import private, standalone
+from ingot.frontend import private, repro
 from ingot.frontend.faults import Fault, reproducing_script
 from ingot.tools.check import Checker, Stray
 from ingot.tools.minimize.depths import Depth, depths
@@ -29,7 +29,7 @@ log = logging.getLogger("ingot")
 
 # Made-up floats to try, in this order: ordinary, positive, large, and the edge cases.
 FLOATS = (
-    standalone.RANDOM,
+    repro.RANDOM,
     "torch.rand({shape}).add(0.5)",
     "torch.randn({shape}).mul(100)",
     "torch.tensor([0, -0.0, 1, -1, 0.5, torch.inf, -torch.inf, torch.nan])[torch.randint(8, {shape})]",
@@ -103,14 +103,14 @@ class _Shrinker:
         """A graph of these nodes. It returns what the rest of the program used."""
         kept = {*nodes, *(user for node in nodes for user in node.users if is_part(user))}
         sources = {source for node in kept for source in node.all_input_nodes}
-        kept |= {source for source in sources if isinstance(standalone.traced(source), fx.GraphModule)}
+        kept |= {source for source in sources if isinstance(repro.traced(source), fx.GraphModule)}
         graph, twins = fx.Graph(self.module), dict[fx.Node, fx.Node]()
         for source in sorted(sources - kept):
             twins[source] = graph.placeholder(source.name)
-            twins[source].meta["val"] = standalone.traced(source)
+            twins[source].meta["val"] = repro.traced(source)
         for node in sorted(kept):
             twins[node] = graph.node_copy(node, twins.__getitem__)
-        results = [node for node in sorted(kept) if isinstance(standalone.traced(node), Tensor)]
+        results = [node for node in sorted(kept) if isinstance(repro.traced(node), Tensor)]
         returned = [twins[node] for node in results if not node.users or not kept.issuperset(node.users)]
         is_single = len(returned) == 1 and not (self.fault and self.fault.modes)
         graph.output(returned[0] if is_single else tuple(returned))
@@ -131,7 +131,7 @@ class _Shrinker:
             return self.outcome(depth.tool, partial(_executed, text)) is not None
 
     def trial(self, graph: fx.Graph, inputs: list[Any]) -> Stray | Crash | None:
-        f, dynamic = _executed(standalone.definition(graph))["f"], standalone.is_dynamic(graph)
+        f, dynamic = _executed(repro.definition(graph))["f"], repro.is_dynamic(graph)
         settings: dict[str, Any] = {"backend": "ingot", "options": asdict(self.options), "dynamic": dynamic}
         return self.outcome(Checker(), lambda: torch.compile(f, fullgraph=True, **settings)(*inputs))
 
@@ -149,11 +149,11 @@ class _Shrinker:
 
     def real(self, graph: fx.Graph) -> list[Any]:
         """Copies, since a trial may write to them."""
-        return [copy.deepcopy(self.values[node.name]) for node in standalone.parameters(graph)]
+        return [copy.deepcopy(self.values[node.name]) for node in repro.parameters(graph)]
 
     def made_up(self, graph: fx.Graph, floats: str) -> list[str]:
-        values = (self.values[node.name] for node in standalone.parameters(graph))
-        return [standalone.made_up(value, floats, _limit(value)) for value in values]
+        values = (self.values[node.name] for node in repro.parameters(graph))
+        return [repro.made_up(value, floats, _limit(value)) for value in values]
 
     def failing_inputs(self, graph: fx.Graph) -> tuple[list[str], Stray | Crash | None]:
         """The first kind of made-up inputs that shows the fault, as Python, and how it shows."""
@@ -174,7 +174,7 @@ class _Shrinker:
         else:
             inputs, found = self.failing_inputs(graph)
         ending = f"torch.testing.assert_close(compiled(*inputs()), f(*inputs()), equal_nan=True{_tolerance(found)})"
-        return standalone.script(graph, inputs, self.options, "Ingot and eager disagree on this.", ending)
+        return repro.script(graph, inputs, self.options, "Ingot and eager disagree on this.", ending)
 
 
 def _count(nodes: Iterable[fx.Node]) -> str:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ingot.ir.machine import Machine
 from ingot.ir.plan import Launch, Topic
 from ingot.ir.values import Load
+from ingot.machines import Machine
 from ingot.plan.notes import STAYS_UNALIGNED
 from ingot.tools.report.profile import floor
 from ingot.tools.report.steps import Step

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.edits.channels_last import LAYOUT_NOTE
+from ingot.frontend.fx_passes.channels_last import LAYOUT_NOTE
 from ingot.frontend.rules import rule_for
 from ingot.ir.funcs import Origin
 from ingot.ir.graph import Call, Handle, operands_in

@@ -9,6 +9,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from ingot.frontend import private
+from ingot.ir.contractions import products
 from ingot.ir.fusion import Fusion, domain
 from ingot.ir.memory import Buffer
 from ingot.ir.ops import OPS
@@ -17,7 +18,6 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Load
 from ingot.plan.sizes import Sizes
 from ingot.runtime import host
-from ingot.schedule.roles import products
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Whole compilations in the disk cache, and their keys."""

@@ -1,0 +1,120 @@
+"""The passes that turn a schedule into kernels."""
+
+from dataclasses import dataclass
+
+from ingot.index import Var
+from ingot.ir.instructions import WARP_GROUP, RemoteLoad, TmaStore
+from ingot.ir.loops import Barrier, Block, Kernel
+from ingot.ir.memory import Buffer, Memory
+from ingot.lower.kernels import make_kernel
+from ingot.lower.nest.accesses import Accesses
+from ingot.lower.nest.emit import Emitter
+from ingot.lower.nest.grid import Grid
+from ingot.lower.nest.ordering import order_work
+from ingot.lower.nest.storage import Storage, allocate
+from ingot.lower.nest.tree import build_nest
+from ingot.lower.nest.updates import contended_updates, order_updates
+from ingot.lower.passes.cse import name_values
+from ingot.lower.passes.divisions import avoid_divisions
+from ingot.lower.passes.loop_partition import separate_edges
+from ingot.lower.passes.peeling import peel_certain_iterations
+from ingot.lower.passes.unswitch import hoist_tests
+from ingot.lower.passes.vectors import widen_accesses
+from ingot.lower.pipelining.buffers import Ring, make_ring
+from ingot.lower.pipelining.deferral import Deferral, find_deferral
+from ingot.lower.pipelining.warp_specialise import Roles
+from ingot.lower.sync.barrier_scope import narrow_barriers, reach
+from ingot.lower.sync.barriers import insert_barriers
+from ingot.lower.visit import contains
+from ingot.schedule import Schedule, Stage
+from ingot.schedule.launches import launch_numbers
+from ingot.schedule.transforms import Reverse, Shift
+
+
+@dataclass(frozen=True)
+class Lowered:
+    kernels: tuple[Kernel, ...]  # to be launched in order
+    scratch: tuple[Buffer, ...]  # global memory that carries values from one launch to a later one
+    buffers: dict[str, tuple[Buffer, ...]]  # where each stage that is read keeps its values, by the stage's name
+
+
+def lower(schedule: Schedule) -> Lowered:
+    launch = launch_numbers(schedule)
+    storage: dict[Stage, Storage] = {}
+    kernels = []
+    for number in sorted(set(launch.values())):
+        stages = [stage for stage in schedule.stages if launch[stage] == number]
+        name = schedule.fusion.title + (f"_{number}" if number else "")
+        kernels.append(_lower_launch(name, schedule, stages, storage))
+    scratch = tuple(buffer for kept in storage.values() for buffer in kept.buffers if buffer.memory is Memory.GLOBAL)
+    return Lowered(tuple(kernels), scratch, {stage.name: kept.buffers for stage, kept in storage.items()})
+
+
+def _lower_launch(name: str, schedule: Schedule, stages: list[Stage], storage: dict[Stage, Storage]) -> Kernel:
+    """`storage` is that of the earlier launches, and gains this one's."""
+    _check_instructions(stages)
+    grid = Grid(stages, schedule.machine)
+    nest = build_nest(stages, grid)
+    order_work(nest, stages)
+    storage |= allocate(schedule, stages, nest)
+    ring = make_ring(stages, nest, grid, storage)
+    deferral = find_deferral(nest, ring, storage)
+    emitter = Emitter(nest, Accesses(schedule, grid, storage))
+    body, thread = _specialised(emitter, ring, deferral) if ring else (_plain(emitter), grid.thread)
+    return make_kernel(name, avoid_divisions(body), thread, grid, schedule)
+
+
+def _plain(emitter: Emitter) -> Block:
+    body, thread = emitter.emit(), emitter.grid.thread
+    body, threads = _synchronise(emitter, body)
+    if threads != int(thread.extent):
+        body = narrow_barriers(body, threads)
+    if contains(body, RemoteLoad):
+        body += (Barrier(cluster=True),)  # a block must outlive the reads of its neighbours
+    elif contains(body, TmaStore):
+        body += (Barrier(),)  # and the copies that read its shared memory
+    return _polish(emitter, body, thread)
+
+
+def _specialised(emitter: Emitter, ring: Ring, deferral: Deferral | None) -> tuple[Block, Var]:
+    roles = Roles(emitter, ring, deferral)
+    consumer, threads = _synchronise(emitter, roles.consumer.emit())
+    consumer = narrow_barriers(consumer, threads)  # always, since the producer takes no part in them
+    if contains(consumer, RemoteLoad) or (ring.turns > 1 and threads > WARP_GROUP):
+        reason = "other stages exchange data among more threads than run in step"
+        level, (stage, *_) = next(iter(ring.stages.items()))
+        stage.refuse(f"be pipelined along {level.loop}", reason, "Keep each exchange within a warp group")
+    producer = _polish(emitter, roles.producer.emit(), roles.producer_thread)
+    packed = deferral.carried if deferral else frozenset()
+    return roles.kernel_body(_polish(emitter, consumer, emitter.grid.thread, packed), producer)
+
+
+def _synchronise(emitter: Emitter, body: Block) -> tuple[Block, int]:
+    """The body with its barriers, and how many threads each must hold up."""
+    nest, grid = emitter.nest, emitter.grid
+    updated = contended_updates(nest, grid)
+    if not emitter.accesses.on_gpu:
+        return body, 1
+    threads = int(grid.thread.extent) if updated else reach(body, emitter.storage, nest, grid)
+    return order_updates(insert_barriers(body), updated), threads
+
+
+def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer] = frozenset()) -> Block:
+    accesses = emitter.accesses
+    body = separate_edges(body, accesses.margins, thread)
+    if accesses.on_gpu:
+        if accesses.schedule.fusion.symbols:
+            body = peel_certain_iterations(body)
+        body = widen_accesses(body, packed)
+    else:
+        body = hoist_tests(body)
+    return name_values(body)
+
+
+def _check_instructions(stages: list[Stage]) -> None:
+    for stage in (stage for stage in stages if stage.tensorized or stage.slots):
+        action, advice = "be tensorized or pipelined", "Leave out one of the steps"
+        if moved := [transform.sources[0] for transform in stage.history if isinstance(transform, Reverse | Shift)]:
+            stage.refuse(action, f"its loop {moved[0]} is reversed or aligned", advice)
+        if stage.running or any(output.scatter for output in stage.outputs):
+            stage.refuse(action, "it is a scan or a scatter", "Leave out that step")

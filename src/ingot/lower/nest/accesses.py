@@ -1,0 +1,110 @@
+"""What a stage loads and stores at one point of its loops, each with its address and its mask.
+
+total[i] = sum of added[i, r]    ->    added[k] if k*32 + thread < 100        a read, where `storage` keeps it
+                                       out[block] = ... if thread <= 0        a store, by one of those who hold it
+"""
+
+from ingot.index import ALWAYS, Expr, Predicate, as_expr, at_most, product, provably_within
+from ingot.ir.dtypes import DType
+from ingot.ir.fusion import Output, scattered_address
+from ingot.ir.loops import Block, Store
+from ingot.ir.memory import Memory
+from ingot.ir.rewrite import index_from, rewrite
+from ingot.ir.values import Cast, Checked, Load, Read, Value, apply, cast, const, load, select, truth
+from ingot.lower import build
+from ingot.lower.nest.grid import Grid
+from ingot.lower.nest.guards import GuardedPoint, guarded_point
+from ingot.lower.nest.storage import Storage
+from ingot.lower.nest.tree import Counters
+from ingot.lower.passes.small_integers import convert_cheaply
+from ingot.machines import Gpu
+from ingot.schedule import PRODUCER, THREAD_AXES, Schedule, Stage
+
+
+class Accesses:
+    """Those of one launch."""
+
+    def __init__(self, schedule: Schedule, grid: Grid, storage: dict[Stage, Storage]) -> None:
+        self.schedule, self.grid, self.storage = schedule, grid, storage
+        self.on_gpu = isinstance(schedule.machine, Gpu)
+        self.margins: set[Expr] = set()  # of every guard so far, which tells them from the program's own masks
+        products = [stage for stage in schedule.stages if stage.tensorized and stage.combiner]
+        self._operands = {operand for stage in products for operand in schedule.producers(stage)}
+
+    def locate(self, stage: Stage, counters: Counters) -> GuardedPoint:
+        point = guarded_point(stage, counters)
+        self.margins.update(margin for guard in point.guards for margin in guard.holds.margins)
+        return point
+
+    def evaluate(self, bodies: tuple[Value, ...], point: GuardedPoint) -> tuple[Value, ...]:
+        """The bodies in terms of counters, with a load for each read of another stage."""
+        stage = point.stage
+        # Of the threads that hold an element which is updated in place, only the one that stores it may load it.
+        elected = self.grid.elect(stage) if stage.overwrites(stage) else ALWAYS
+
+        def guarded(old: Value, new: Value) -> Value:
+            if isinstance(new, Checked):
+                return new.with_mask(new.mask & point.in_range & elected)
+            if isinstance(new, Load):
+                return new.with_mask(new.mask & point.in_range_along(set(old.leaves)) & elected)
+            return self._load_of(new, point) if isinstance(new, Read) else new
+
+        if self.on_gpu:
+            bodies = convert_cheaply(bodies)
+        # Reads are resolved on the stage's own axes first, which is how the storage tells a read that is in step.
+        return rewrite(rewrite(bodies, guarded), indices={axis: point.values[axis] for axis in stage.roots})
+
+    def _load_of(self, access: Read, point: GuardedPoint) -> Value:
+        kept = self.storage[self.schedule.stage_of(access.func)]
+        buffer, address = kept.buffers[access.part], kept.address(access.indices, point)
+        is_filled = kept.is_padded and product(loop.extent for loop in kept.stored) is buffer.size
+        if buffer.memory is Memory.REGISTERS and is_filled and provably_within(address, buffer.size):
+            return load(buffer, address)
+        # An axis of one element leaves no trace in an index, but its padding is as unwritten as any other.
+        units = [axis for axis in access.func.axes if axis.extent.constant == 1]
+        return load(buffer, address, access.mask & point.in_range_along({*access.leaves, *units}))
+
+    def store(self, point: GuardedPoint, values: tuple[Value, ...]) -> Block:
+        """Puts a stage's results where its readers find them, and into its outputs."""
+        stage = point.stage
+        if stage in self._operands or stage.slots:
+            values = tuple(_zero_unless(point.in_range, value) for value in values)
+        stores = self._keep(point, values) if stage in self.storage else []
+        stores += [self._output(output, point, values) for output in stage.outputs]
+        return build.at_once(stores) if len(values) > 1 else tuple(stores)
+
+    def _keep(self, point: GuardedPoint, values: tuple[Value, ...]) -> list[Store]:
+        stage, kept = point.stage, self.storage[point.stage]
+        has_place = ALWAYS if kept.is_padded else point.in_range
+        if stage.slots:
+            mask = self.grid.elect(stage, (PRODUCER,)) & has_place
+        elif stage.memory is Memory.REGISTERS:
+            mask = has_place
+        elif stage.memory is Memory.SHARED:
+            mask = point.in_range & self.grid.elect(stage, THREAD_AXES)
+        else:
+            mask = point.in_range & self.grid.elect(stage)
+        address = kept.address(stage.axes, point)
+        return [Store(buffer, address, value, mask) for buffer, value in zip(kept.buffers, values, strict=True)]
+
+    def _output(self, output: Output, point: GuardedPoint, values: tuple[Value, ...]) -> Store:
+        value = cast(values[output.part], output.buffer.dtype)
+        mask = point.in_range & self.grid.elect(point.stage)
+        if output.scatter is None:
+            return Store(output.buffer, output.address.substitute(point.values), value, mask)
+        place, writes = values[output.part + 1 : output.part + 3]
+        address = scattered_address(place, output.buffer)
+        mask &= at_most(1, index_from(cast(writes, DType.I32), as_expr(2)))
+        # A GPU combines as it stores. On the CPU, updates that can collide come one after another.
+        if output.scatter != "set" and not self.on_gpu:
+            value = apply(output.scatter, load(output.buffer, address, mask), value)
+        return Store(output.buffer, address, value, mask)
+
+
+def _zero_unless(holds: Predicate, value: Value) -> Value:
+    """Tensor cores have no guards. A rounding stays last, where the printer can do two at once."""
+    if isinstance(value, Load) and set(holds.margins) <= set(value.mask.margins):
+        return value
+    if isinstance(value, Cast):
+        return cast(_zero_unless(holds, value.source), value.dtype)
+    return select(truth(holds), value, const(0, value.dtype))

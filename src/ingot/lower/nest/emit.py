@@ -1,0 +1,122 @@
+"""Writes out a nest as statements. Each level becomes a loop or one instruction, and each piece of work its stores."""
+
+from itertools import count
+
+from ingot.index import ZERO, Expr, Var
+from ingot.ir.instructions import Place
+from ingot.ir.loops import Block, Declare, LoopKind, Statement
+from ingot.ir.memory import Memory
+from ingot.lower import build
+from ingot.lower.nest.accesses import Accesses
+from ingot.lower.nest.guards import GuardedPoint
+from ingot.lower.nest.prefetch import prefetch_during, read_ahead_of
+from ingot.lower.nest.tree import Level, Nest, Phase, Work, works_in
+from ingot.lower.passes.unswitch import skip_idle
+from ingot.lower.pipelining.tma import store_boxes
+from ingot.lower.reductions.accumulators import Accumulator
+from ingot.lower.tensor_cores.mma import warp_products
+from ingot.lower.tensor_cores.tile import Tile
+from ingot.lower.tensor_cores.wgmma import group_products
+from ingot.schedule import Stage
+
+
+class Emitter:
+    def __init__(self, nest: Nest, accesses: Accesses) -> None:
+        self.nest, self.accesses = nest, accesses
+        self.grid, self.storage = accesses.grid, accesses.storage
+        self._serials = count()
+        self._points: dict[Stage, GuardedPoint] = {}
+        self._accumulators = {
+            stage: Accumulator(stage, nest, accesses, self._new_counter)
+            for stage in nest.counters
+            if stage.combiner or stage.running
+        }
+
+    def emit(self, level: Level | None = None) -> Block:
+        """One iteration of a loop, or by default the whole nest."""
+        level = level or self.nest.root
+        return self.opening(level) + self.items(level.items)
+
+    def opening(self, level: Level) -> Block:
+        """What comes before the items in each iteration."""
+        body: list[Statement] = []
+        for kept in self.storage.values():
+            if kept.level is level and kept.stage.memory is Memory.REGISTERS:
+                body += map(Declare, kept.buffers)
+        return (*body, *prefetch_during(level, self.nest, self.accesses))
+
+    def items(self, items: list[Level | Work]) -> Block:
+        return tuple(statement for item in items for statement in self.item(item))
+
+    def item(self, item: Level | Work) -> Block:
+        if isinstance(item, Work):
+            return self._work(item)
+        stage = self.tensorized_at(item)
+        return self._loop(item) if stage is None else self._instruction(stage)
+
+    def margins(self, stage: Stage) -> set[Expr]:
+        """What must not be negative for a stage to have any effect."""
+        return set(self._point(stage).in_range.margins)
+
+    def tensorized_at(self, level: Level) -> Stage | None:
+        """The stage whose instruction replaces this loop and all inside it."""
+        works = works_in(level)
+        for stage in (work.stage for work in works if work.phase is Phase.COMPUTE):
+            if stage.tensorized and level.loop is stage.tensorized.loops[0]:
+                path = self.nest.path(stage)
+                if len(works) > 1 or tuple(inner.loop for inner in path[path.index(level) :]) != stage.tensorized.loops:
+                    reason = "those loops have been reordered since, or hold other work"
+                    advice = "Take tensorize last" + (", from a reduction loop on" if stage.combiner else "")
+                    stage.refuse(f"run loop {level.loop} as one instruction", reason, advice)
+                return stage
+        return None
+
+    def _work(self, work: Work) -> Block:
+        stage, point = work.stage, self._point(work.stage)
+        if work.phase is Phase.START:
+            return self._accumulators[stage].start()
+        if work.phase is Phase.FINISH:
+            return self._accumulators[stage].finish()
+        values = self.accesses.evaluate(stage.bodies, point)
+        if stage.running is not None:
+            return self._accumulators[stage].scan(point, values)
+        if stage.combiner is not None:
+            return self._accumulators[stage].add(point, values)
+        return self.accesses.store(point, values)
+
+    def _loop(self, level: Level) -> Block:
+        body = self.emit(level)
+        if level.kind is LoopKind.SERIAL and not self.accesses.on_gpu:
+            body = skip_idle(level, body, [self._needs(work, level) for work in works_in(level)])
+        block = (*read_ahead_of(level, self.nest), *build.loop(level.counter, level.kind, body))
+        for accumulator in self._accumulators.values():
+            if accumulator.batch is not None and accumulator.batch.level is level:
+                block = (*map(Declare, accumulator.batch.buffers.values()), *block, *accumulator.add_batch())
+        return block
+
+    def _needs(self, work: Work, level: Level) -> set[Expr]:
+        """What must not be negative for some work to have an effect outside one iteration of a loop."""
+        stage, path = work.stage, self.nest.paths[work]
+        if stage.running is not None:
+            return set()
+        kept, point = self.storage.get(stage), self._point(stage)
+        stays_inside = not stage.outputs and kept is not None and kept.level in path[path.index(level) :]
+        return set((point if work.phase is Phase.COMPUTE or stays_inside else point.of_result).in_range.margins)
+
+    def _instruction(self, stage: Stage) -> Block:
+        assert stage.tensorized is not None
+        (instruction, loops), counters = stage.tensorized, self.nest.counters[stage]
+        if instruction == "tma":
+            return store_boxes(stage, counters, self.storage, self.grid)
+        accumulator = self._accumulators[stage]
+        first = Place(accumulator.buffers[0], accumulator.slot(counters | dict.fromkeys(loops, ZERO)))
+        tile = Tile(stage, counters, first, self.storage)
+        return (group_products if instruction == "wgmma" else warp_products)(tile, self.grid.thread)
+
+    def _point(self, stage: Stage) -> GuardedPoint:
+        if stage not in self._points:
+            self._points[stage] = self.accesses.locate(stage, self.nest.counters[stage])
+        return self._points[stage]
+
+    def _new_counter(self, extent: Expr) -> Var:
+        return Var(f"j{next(self._serials)}", extent)

@@ -1,0 +1,1 @@
+"""Optimisations of the loop IR. `driver` has their order."""

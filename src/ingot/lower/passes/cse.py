@@ -1,0 +1,88 @@
+"""Flattens DAGs of values into `Let`s. Each value is computed once, outside every loop that it does not depend on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+from ingot.index import ALWAYS, Expr, Loaded, Var
+from ingot.ir.instructions import Instruction, MbarrierWait
+from ingot.ir.loops import Barrier, Block, For, If, Let, Move, Statement, Store, statements
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.rewrite import index_from, rebuilt, walk
+from ingot.ir.values import Const, Load, Shuffle, Temp, Value, load
+from ingot.lower.visit import contains, declared, loaded_buffers, map_blocks, own_indexing, own_values, stored_buffers
+
+
+def name_values(block: Block) -> Block:
+    return _name(block, {}, count())
+
+
+def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Block:
+    known = dict(outer)  # the name of a node whose children are already named, or what an earlier `Let` stands for
+    body: list[Statement] = []
+
+    def name(roots: list[Value]) -> dict[Value, Value]:
+        names: dict[Value, Value] = {}
+        for value in walk(roots):
+            node = rebuilt(value, names, {}) if value.children else value
+            if not isinstance(node, Const | Temp) and node not in known:
+                known[node] = temp = Temp(f"t{next(serials)}", node.dtype)
+                body.append(Let(temp, node))
+            names[value] = known.get(node, node)
+        return names
+
+    def forget(buffers: set[Buffer]) -> None:
+        for node in [node for node in known if isinstance(node, Load) and node.buffer in buffers]:
+            del known[node]
+
+    for statement in block:
+        if contains((statement,), MbarrierWait):  # the producer has refilled a slot, in code outside this block
+            forget({node.buffer for node in known if isinstance(node, Load) and node.buffer.memory is Memory.SHARED})
+        if isinstance(statement, For | If):
+            if isinstance(statement, For):
+                name(_invariants(statement))
+            forget(stored_buffers((statement,)))
+            body.append(map_blocks(statement, lambda inner: _name(inner, known, serials)))
+        elif isinstance(statement, Let):
+            known[statement.temp] = name([statement.value])[statement.value]
+        else:
+            body.append(named := _renamed(statement, name(own_values(statement))))
+            forget(stored_buffers((statement,)))
+            if isinstance(named, Store) and named.buffer.memory is Memory.REGISTERS and named.mask is ALWAYS:
+                known[load(named.buffer, named.index)] = named.value
+    return tuple(body)
+
+
+def _invariants(loop: For) -> list[Value]:
+    """The values that every run of a loop computes, and that stay the same throughout."""
+    inside = list(statements([loop]))
+    counters: set[Var] = {statement.var for statement in inside if isinstance(statement, For)}
+    changing = stored_buffers((loop,)).union(declared((loop,)))
+    if any(isinstance(statement, Barrier | Instruction) for statement in inside):  # other threads' writes show there
+        changing.update(buffer for buffer in loaded_buffers((loop,)) if buffer.memory is Memory.SHARED)
+    varying: set[Value] = {statement.temp for statement in inside if isinstance(statement, Let)}
+    values = walk(value for statement in _certain([loop]) for value in own_values(statement))
+    for value in values:
+        unsettled = isinstance(value, Shuffle) or (isinstance(value, Load) and value.buffer in changing)
+        if unsettled or not counters.isdisjoint(value.leaves) or not varying.isdisjoint(value.children):
+            varying.add(value)
+    return [value for value in values if value not in varying]
+
+
+def _certain(block: list[Statement] | Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, For) and statement.var.extent.lo > 0:
+            yield from _certain(statement.body)
+
+
+def _renamed(statement: Statement, names: dict[Value, Value]) -> Statement:
+    loaded = {leaf for part in own_indexing(statement) for leaf in part.leaves if isinstance(leaf, Loaded)}
+    named: dict[Loaded, Expr] = {leaf: index_from(names[leaf.source], leaf.extent) for leaf in loaded}  # type: ignore[index]
+    if isinstance(statement, Store):
+        index, mask = statement.index.substitute(named), statement.mask.substitute(named)
+        return Store(statement.buffer, index, names[statement.value], mask)
+    if isinstance(statement, Move):
+        to, start = statement.to.substitute(named), statement.start.substitute(named)
+        return replace(statement, to=to, start=start, mask=statement.mask.substitute(named))
+    return statement

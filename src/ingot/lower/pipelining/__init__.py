@@ -1,0 +1,1 @@
+"""The steps `pipeline` and `defer`: multi-stage buffers, TMA and warp specialisation."""

@@ -1,0 +1,131 @@
+"""Turns the inner loops of a copy between global and shared memory into bulk copies of boxes.
+
+Nothing is taken on trust. The tensor map comes from the global address and the box from the loops, and the shared
+buffer's own layout must be the one that the hardware reads or writes.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ingot.index import ALWAYS, ONE, ZERO, Expr, Predicate, Var, as_expr, flatten, separate, stride_of, unflatten
+from ingot.ir.instructions import SWIZZLE_BYTES, Place, TensorMap, TmaStore
+from ingot.ir.loops import Block
+from ingot.ir.memory import ALIGNED, Buffer
+from ingot.ir.values import Read, read
+from ingot.lower.nest.grid import Grid
+from ingot.lower.nest.storage import Point, Storage
+from ingot.lower.nest.tree import Counters
+from ingot.machines import WARP
+from ingot.schedule import Stage
+from ingot.schedule.strided import is_mappable, tensor_view
+
+LONGEST_SIDE = 256
+BOX_LOOPS = 2
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """The last two of a stage's tensorized loops span a box, and those before them count boxes."""
+
+    tensor: TensorMap
+    counters: tuple[Var, ...]
+    corner: tuple[Expr, ...]
+    shared: Place
+    in_range: Predicate  # the guards that the tensor's own edges do not stand for
+
+    @property
+    def count(self) -> int:
+        return math.prod(int(counter.extent) for counter in self.counters)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.tensor.box) * self.shared.buffer.dtype.size
+
+    def at(self, number: Expr) -> tuple[tuple[Expr, ...], Place]:
+        """The corner and the place of one box."""
+        values = dict(zip(self.counters, unflatten(number, [c.extent for c in self.counters]), strict=True))
+        corner = tuple(coordinate.substitute(values) for coordinate in self.corner)
+        return corner, Place(self.shared.buffer, self.shared.index.substitute(values))
+
+
+def refuse_boxes(stage: Stage, reason: str, advice: str) -> NoReturn:
+    assert stage.tensorized is not None
+    stage.refuse(f"copy its loops from {stage.loops.index(stage.tensorized.loops[0])} on in bulk", reason, advice)
+
+
+def find_boxes(
+    stage: Stage, counters: Counters, buffer: Buffer, address: Expr, kept: Storage, rounds: bool = False
+) -> Boxes:
+    """`address` is in `buffer`, and `kept` holds the same elements in shared memory. `rounds` is to TF32."""
+    assert stage.tensorized is not None
+    own = {loop: Var(f"box{at}", loop.extent) for at, loop in enumerate(stage.tensorized.loops)}
+    counting, sides = list(own.values())[:-BOX_LOOPS], list(own.values())[-BOX_LOOPS:]
+    box = [int(side.extent) for side in reversed(sides)]
+    if len(box) < BOX_LOOPS or box[0] * buffer.dtype.size != SWIZZLE_BYTES or box[1] > LONGEST_SIDE:
+        _refuse(stage, f"its last two loops must be at most {LONGEST_SIDE} rows of {SWIZZLE_BYTES} bytes")
+    point = Point.at(stage, counters | {loop: counter * 1 for loop, counter in own.items()})
+    shared = _place_of_box(point, sides, kept)
+
+    view = tensor_view(stage.history, stage.roots, address)
+    if view is None:
+        _refuse(stage, "the tensor is not strided along its axes")
+    offset, strides = view
+    axes = _box_axes_first(point, sides, list(strides))
+    if strides[axes[0]] is not ONE or not is_mappable(buffer, offset, strides):
+        reason = f"the tensor must be contiguous along the last loop, and aligned to {ALIGNED} bytes along the others"
+        _refuse(stage, reason)
+    in_range = ALWAYS
+    for transform in (transform for transform in stage.history if transform.sources[0] not in axes):
+        in_range &= transform.guard(point.values)
+        if not in_range.leaves.isdisjoint(own.values()):
+            reason = f"loop {transform.sources[0]} is split raggedly, and only the tensor's own edge can end a box"
+            _refuse(stage, reason)
+
+    box += [1] * (len(axes) - BOX_LOOPS)
+    extents, steps = tuple(axis.extent for axis in axes), tuple(strides[axis] for axis in axes)
+    tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, steps, tuple(box), rounds)
+    corner = tuple(point.values[axis].substitute(dict.fromkeys(sides, ZERO)) for axis in axes)
+    return Boxes(tensor, tuple(counting), corner, shared, in_range)
+
+
+def _place_of_box(point: Point, sides: list[Var], kept: Storage) -> Place:
+    start, within = separate(kept.linear_address(point.stage.axes, point), sides)
+    is_dense = within is flatten(sides, [side.extent for side in sides])
+    starts_pattern = start.divisor * kept.buffers[0].dtype.size % (8 * SWIZZLE_BYTES) == 0
+    if not (is_dense and kept.has_hardware_swizzle and starts_pattern):
+        swizzle = f"with the {SWIZZLE_BYTES}-byte swizzle"
+        _refuse(point.stage, f"`{kept.stage.name}` does not hold each box whole in shared memory, {swizzle}")
+    return Place(kept.buffers[0], start)
+
+
+def _box_axes_first(point: Point, sides: list[Var], axes: list[Var]) -> list[Var]:
+    """The tensor's axes as its map lists them: the one along each side of a box, innermost first, and then the rest."""
+    spanned: list[Var] = []
+    for side in reversed(sides):
+        along = [axis for axis in axes if side in point.values[axis].leaves]
+        if len(along) != 1 or along[0] in spanned or stride_of(point.values[along[0]], side) is not ONE:
+            _refuse(point.stage, "each side of a box must walk one axis of the tensor, element by element")
+        spanned += along
+    return spanned + [axis for axis in axes if axis not in spanned]
+
+
+def _refuse(stage: Stage, reason: str) -> NoReturn:
+    refuse_boxes(stage, reason, "Change that, or leave out tensorize")
+
+
+def store_boxes(stage: Stage, counters: Counters, storage: dict[Stage, Storage], grid: Grid) -> Block:
+    if int(grid.thread.extent) % WARP:
+        reason = f"whole warps wait for the copies, and a block would have {grid.thread.extent} threads"
+        refuse_boxes(stage, reason, f"Bind a multiple of {WARP} iterations to threads")
+    source = stage.bodies[0]
+    is_copy = isinstance(source, Read) and source is read(source.func, stage.axes) and source.func.axes == stage.axes
+    is_output = [output.buffer.dtype for output in stage.outputs] == [source.dtype] and stage not in storage
+    if not (is_copy and is_output):
+        reason = "it must be pipelined, or else copy a stage to one output and be read by none"
+        refuse_boxes(stage, reason, "Use pipeline, or cache_write")
+    assert isinstance(source, Read)
+    (output,) = stage.outputs
+    boxes = find_boxes(stage, counters, output.buffer, output.address, storage[stage.schedule.stage_of(source.func)])
+    mask = grid.elect(stage) & boxes.in_range
+    return tuple(TmaStore(boxes.tensor, *boxes.at(as_expr(number)), mask) for number in range(boxes.count))

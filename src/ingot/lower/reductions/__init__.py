@@ -1,0 +1,1 @@
+"""Accumulators, and how threads and blocks combine theirs."""

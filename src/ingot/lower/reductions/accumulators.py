@@ -1,0 +1,110 @@
+"""The running state of a reduction or a scan. It has a *slot* for each result that is under way at one time.
+
+for j < 4: acc[j] = 0                        start
+for r < 100:
+    for k < 4: acc[k] += x[r, k]             add; `k` is a plain loop inside a reduction loop, so there are 4 slots
+for j < 4: out[j] = acc[j]                   finish, once threads and blocks have combined theirs
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from ingot.index import Expr, Predicate, flatten, product
+from ingot.ir.funcs import Scan
+from ingot.ir.loops import Barrier, Block, Declare, LoopKind
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.values import Apply, apply, truth
+from ingot.lower import build
+from ingot.lower.build import NewCounter, State
+from ingot.lower.nest.accesses import Accesses
+from ingot.lower.nest.guards import GuardedPoint
+from ingot.lower.nest.storage import fixed_room, make_buffers
+from ingot.lower.nest.tree import Counters, Nest, Phase, Work
+from ingot.lower.reductions.clusters import combine_blocks
+from ingot.lower.reductions.collectives import combine_threads
+from ingot.lower.reductions.scans import advance
+from ingot.lower.reductions.second_pass import find_batch
+from ingot.schedule import Stage
+
+
+class Accumulator:
+    def __init__(self, stage: Stage, nest: Nest, accesses: Accesses, new_counter: NewCounter) -> None:
+        combiner = stage.combiner or stage.running
+        assert combiner is not None
+        self.stage, self.combiner, self.counters = stage, combiner, nest.counters[stage]
+        self.batch = find_batch(stage, nest)
+        self._nest, self._accesses, self._new_counter = nest, accesses, new_counter
+        folded = stage.reducing | stage.ordered
+        self._slot_loops = {level.loop: level.kind for level in nest.accumulating(stage) if level.loop not in folded}
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return make_buffers(self.stage, "_acc", product(self._shape), Memory.REGISTERS)
+
+    @cached_property
+    def _shape(self) -> list[Expr]:
+        return [fixed_room(self.stage, loop) for loop in self._slot_loops]
+
+    def slot(self, counters: Counters) -> Expr:
+        return flatten([counters[loop] for loop in self._slot_loops], self._shape)
+
+    def start(self) -> Block:
+        stage, declared = self.stage, tuple(map(Declare, self.buffers))
+        if stage.initial and (
+            bound := [loop for loop in stage.loops if loop in stage.reducing and stage.is_parallel(loop)]
+        ):
+            reason = f"each thread that shares reduction loop {bound[0]} would count it"
+            stage.refuse("start from the value that it absorbed", reason, "Take the bound loops out with rfactor first")
+        if not stage.initial and any(loop.extent.constant is None for loop in self._slot_loops):
+            slot = self._new_counter(self.buffers[0].size)  # threads combine all the slots that there is room for
+            fill = build.stores(self.buffers, slot * 1, self.combiner.identity)
+            return declared + build.loop(slot, LoopKind.SERIAL, fill)
+        return declared + self._each_slot(lambda at: build.stores(self.buffers, self.slot(at), self._initial(at)))
+
+    def _initial(self, counters: Counters) -> State:
+        if not self.stage.initial:
+            return self.combiner.identity
+        return self._accesses.evaluate(self.stage.initial, self._accesses.locate(self.stage, counters).of_result)
+
+    def add(self, point: GuardedPoint, element: State) -> Block:
+        if self.batch is not None:
+            return self.batch.keep(self.counters, element)
+        slot = self.slot(self.counters)
+        state, term = build.loads(self.buffers, slot), element[0]
+        if self.combiner.name == "add" and isinstance(term, Apply) and term.op == "mul" and term.dtype.is_float:
+            combined: State = (apply("fma", *term.operands, state[0]),)
+        else:
+            combined = self.combiner(state, element)
+        return build.update(self.buffers, slot, build.either(truth(point.counts), combined, state))
+
+    def add_batch(self) -> Block:
+        assert self.batch is not None
+
+        def counts(counters: Counters) -> Predicate:
+            return self._accesses.locate(self.stage, counters).counts
+
+        return self.batch.fold(self.counters, self.buffers, self.slot, counts, self._new_counter)
+
+    def scan(self, point: GuardedPoint, element: State) -> Block:
+        """Stores one result, and carries the state on to the next."""
+        assert isinstance(self.stage.func, Scan)
+        slot = self.slot(self.counters)
+        element = build.either(truth(point.in_range), element, self.combiner.identity)
+        step = advance(self.stage, build.loads(self.buffers, slot), element, self._accesses.grid)
+        result = step.before if self.stage.func.is_exclusive else self.combiner(step.before, element)
+        return step.exchange + self._accesses.store(point, result) + build.update(self.buffers, slot, step.after)
+
+    def finish(self) -> Block:
+        stage, grid = self.stage, self._accesses.grid
+
+        def store(counters: Counters) -> Block:
+            point = self._accesses.locate(stage, counters).of_result
+            return self._accesses.store(point, build.loads(self.buffers, self.slot(counters)))
+
+        across_blocks = combine_blocks(stage, self.buffers, grid, self._new_counter)
+        if across_blocks and self._nest.paths[Work(stage, Phase.FINISH)][-1] is not self._nest.root:
+            across_blocks += (Barrier(cluster=True),)  # the next iteration overwrites what the other blocks are reading
+        return combine_threads(stage, self.buffers, grid, self._new_counter) + across_blocks + self._each_slot(store)
+
+    def _each_slot(self, body: Callable[[Counters], Block]) -> Block:
+        return build.loops(self._slot_loops, self.counters, body, self._new_counter)

@@ -1,0 +1,78 @@
+"""Combines accumulators across the threads that a reduction loop is bound to. Every one of them gets the result.
+
+Threads of one warp exchange by shuffles, and the rest through shared memory. The order is fixed, so results repeat.
+With 256 threads:
+
+    sum += shuffle(sum, 16), and then 8, 4, 2, 1
+    parts[thread // 32] = sum if thread % 32 == 0
+    sum = parts[thread % 8];   sum += shuffle(sum, 4), and then 2, 1
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from ingot.index import ALWAYS, ZERO, Expr, at_most, total
+from ingot.ir.combiners import Combiner
+from ingot.ir.loops import Block, LoopKind
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.values import Shuffle
+from ingot.lower import build
+from ingot.lower.build import NewCounter, State
+from ingot.lower.nest.grid import Grid
+from ingot.lower.nest.storage import make_buffers
+from ingot.schedule import THREAD_AXES, Stage
+
+MOST_READ_IN_TURN = 4  # beyond this many partial results, a second round of shuffles beats reading them all
+
+
+def combine_threads(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_counter: NewCounter) -> Block:
+    reducing = {stage.bindings.get(loop) for loop in stage.reducing}
+    if reducing.isdisjoint(THREAD_AXES):
+        return ()
+    combiner = stage.combiner
+    assert combiner is not None
+    axes = [axis for axis in reversed(THREAD_AXES) if axis in grid.extents]
+    distances: list[int] = []  # between the lanes of a warp that hold parts of one result
+    leader, part, parts = ALWAYS, ZERO, 1  # the shuffles leave so many parts to combine
+    for axis in (axis for axis in axes if axis in reducing):
+        at, lanes = grid.coordinates[axis], grid.lanes(axis)
+        runs = int(grid.extents[axis]) // lanes
+        distances += [grid.stride(axis) << bit for bit in range(lanes.bit_length() - 1)]
+        leader &= at_most(at % lanes, 0)
+        part, parts = part * runs + at // lanes, parts * runs
+    distances.sort()
+
+    def each_slot(body: Callable[[Expr], Block]) -> Block:
+        slot = new_counter(state[0].size)
+        return build.loop(slot, LoopKind.UNROLLED, body(slot * 1))
+
+    def within_warp(slot: Expr) -> State:
+        return _butterfly(combiner, build.loads(state, slot), distances)
+
+    if parts == 1:
+        return each_slot(lambda slot: build.update(state, slot, within_warp(slot)))
+    result, results = grid.flat([axis for axis in axes if axis not in reducing])
+    exchange = make_buffers(stage, "_parts", state[0].size * parts * results, Memory.SHARED)
+    # Lanes that are this far apart read different parts, and shuffle again.
+    sharing = math.gcd(parts, 2 ** len(distances)) if parts > MOST_READ_IN_TURN else 1
+    spread = distances[: sharing.bit_length() - 1]
+    lane = total(grid.thread // distance % 2 * 2**bit for bit, distance in enumerate(spread))
+
+    def address(slot: Expr, which: Expr) -> Expr:
+        return (slot * parts + which) * results + result
+
+    def publish(slot: Expr) -> Block:
+        return build.stores(exchange, address(slot, part), within_warp(slot), leader)
+
+    def gather(slot: Expr) -> Block:
+        pieces = [build.loads(exchange, address(slot, lane + start)) for start in range(0, parts, sharing)]
+        return build.update(state, slot, _butterfly(combiner, reduce(combiner, pieces), spread))
+
+    return each_slot(publish) + each_slot(gather)
+
+
+def _butterfly(combiner: Combiner, state: State, distances: list[int]) -> State:
+    for distance in reversed(distances):
+        state = combiner(state, tuple(Shuffle(value, distance) for value in state))
+    return state

@@ -1,0 +1,1 @@
+"""Barriers between the threads of a block."""

@@ -1,0 +1,1 @@
+"""The step `tensorize` for products: a tile of loops as mma or wgmma instructions."""

@@ -1,0 +1,162 @@
+"""Sees the inner loops of a product as a tile of rows and columns, which `mma` or `wgmma` turns into instructions.
+
+An instruction fixes which thread and register hold each element, and where it finds its operands. The schedule must say
+the same with ordinary splits and bindings:
+
+    thread.x = column // 2 % 4      thread.y = row % 8      thread.z = row // 16 % 4   (wgmma only)
+    loops: ...K..., ...further tiles of rows..., ...tiles of 8 columns..., row // 8 % 2, column % 2
+
+The proof is by substitution. With the loops' counters spelt in the instruction's own row, column and k, each operand's
+address must be the one that the instruction reads, and must not depend on the other side's coordinate. An operand in
+registers must have each element in the lane that the instruction takes it from.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ingot.index import ALWAYS, Expr, Var, as_expr, product, unflatten
+from ingot.ir.contractions import before_tf32, factors, unrounded
+from ingot.ir.instructions import STEP_BYTES, Place
+from ingot.ir.memory import Buffer, Memory
+from ingot.ir.values import Apply, Read, Value
+from ingot.lower.nest.storage import Point, Storage
+from ingot.lower.nest.tree import Counters
+from ingot.schedule import Stage
+from ingot.schedule.transforms import Merge, ancestry, unwind
+
+
+@dataclass(frozen=True)
+class Operand:
+    storage: Storage
+    access: Read
+
+    @property
+    def name(self) -> str:
+        return self.storage.stage.name
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.storage.buffers[0]
+
+    @property
+    def in_registers(self) -> bool:
+        stage = self.storage.stage
+        return stage.memory is Memory.REGISTERS and stage.combiner is None and len(stage.bodies) == 1
+
+
+class Tile:
+    """The tensorized loops of one product."""
+
+    def __init__(self, stage: Stage, counters: Counters, accumulator: Place, storage: dict[Stage, Storage]) -> None:
+        """`accumulator` is the first register of the tile, whose plain loops are the last of the stage's."""
+        assert stage.tensorized is not None
+        self.stage, self.counters, self._accumulator = stage, counters, accumulator
+        self._instruction, self._loops = stage.tensorized
+        self.threads = {axis: loop for loop, axis in stage.bindings.items() if stage.is_parallel(loop)}
+        operands = self._operands(storage)
+        self.dtype = operands[0].access.dtype
+        self.step = STEP_BYTES // self.dtype.size  # the K of one instruction
+
+        self._depth = [loop for loop in self._loops if loop in stage.reducing]
+        plain = [loop for loop in self._loops if loop not in stage.reducing]
+        self._require_lanes(plain)
+        if _iterations(self._depth) % self.step:
+            self.refuse(f"its reduction loops must come to a multiple of {self.step}")
+        *tiles, self._row_half, self._column_of_pair = plain
+        self.left, self.right = sorted(operands, key=lambda operand: not self._depends(operand, self._row_half))
+        self._rows = [loop for loop in tiles if loop.extent.constant == 1 or self._depends(self.left, loop)]
+        self._columns = [loop for loop in tiles if loop not in self._rows]
+        is_column = [loop in self._columns for loop in tiles if loop.extent.constant != 1]
+        if is_column != sorted(is_column):
+            self.refuse("its loops over rows must lie outside those over columns")
+        self._require_zero_tails(operands)
+        self._require_room(operands)
+        self.row_tiles, self.column_tiles = _iterations(self._rows), _iterations(self._columns)
+        self.steps = _iterations(self._depth) // self.step
+
+    def counters_at(self, row_tile: Expr, row: Expr, column: Expr, k: Expr) -> Counters:
+        """The values of the loops where the scalar code would handle this element of a warp's 16 rows."""
+        values = {self.threads["thread.y"]: row % 8, self._row_half: row // 8 % 2}
+        values |= {self.threads["thread.x"]: column // 2 % 4, self._column_of_pair: column % 2}
+        for loops, position in ((self._rows, row_tile), (self._columns, column // 8), (self._depth, k)):
+            values |= zip(loops, unflatten(position, [loop.extent for loop in loops]), strict=True)
+        return values
+
+    def address(self, operand: Operand, counters: Counters) -> Expr:
+        return operand.storage.address(operand.access.indices, self._point(counters))
+
+    def linear_address(self, operand: Operand, counters: Counters) -> Expr:
+        return operand.storage.linear_address(operand.access.indices, self._point(counters))
+
+    def registers(self, row_tile: Expr | int, column_tile: Expr | int = 0) -> Place:
+        """The first of a lane's four sums."""
+        offset = (as_expr(row_tile) * self.column_tiles + column_tile) * 4
+        return Place(self._accumulator.buffer, self._accumulator.index + offset)
+
+    def refuse(self, reason: str) -> NoReturn:
+        at = self.stage.loops.index(self._loops[0])
+        advice = "Shape them as the lesson on matmuls does, or leave out tensorize"
+        self.stage.refuse(f"give tensor cores its loops from {at} on", reason, advice)
+
+    def _point(self, counters: Counters) -> Point:
+        return Point.at(self.stage, self.counters | counters)
+
+    def _operands(self, storage: dict[Stage, Storage]) -> list[Operand]:
+        reads = [side for side in self._factors() if isinstance(side, Read) and side.mask is ALWAYS]
+        if len(reads) != 2 or any(side.indices != tuple(axis * 1 for axis in side.func.axes) for side in reads):
+            self.refuse("it must multiply two cached operands of 16 bits, or of TF32 where torch's setting allows that")
+        operands = [Operand(storage[self.stage.schedule.stage_of(access.func)], access) for access in reads]
+        takes_registers = self._instruction == "mma"
+        if not all(operand.storage.stage.slots or (takes_registers and operand.in_registers) for operand in operands):
+            self.refuse("its operands must be pipelined" + (", or cached in registers" if takes_registers else ""))
+        return operands
+
+    def _factors(self) -> tuple[Value, ...]:
+        """Once operands of TF32 are cached, the rounding that marks them is in their own stages."""
+        stage, term = self.stage, unrounded(self.stage.bodies[0])
+        assert stage.combiner is not None
+        if pair := factors(stage.combiner, stage.bodies):
+            return pair
+        if stage.combiner.name != "add" or not isinstance(term, Apply) or term.op != "mul":
+            return ()
+        sources = [stage.schedule.stage_of(side.func).bodies[0] for side in term.operands if isinstance(side, Read)]
+        return term.operands if all(before_tf32(source) is not None for source in sources) else ()
+
+    def _require_lanes(self, plain: list[Var]) -> None:
+        lanes = [self.threads.get("thread.x"), self.threads.get("thread.y")]
+        extents = [None if loop is None else loop.extent.constant for loop in (*lanes, *plain[-2:])]
+        if extents != [4, 8, 2, 2] or not self.stage.reducing.isdisjoint(lanes):
+            self.refuse("it needs 4 threads on thread.x and 8 on thread.y, and two last loops of 2")
+
+    def _require_zero_tails(self, operands: list[Operand]) -> None:
+        """The instruction has no guard, so both operands must hold zeros wherever K is out of range."""
+        history = self.stage.history
+        values, plain = unwind(history, self.counters), ancestry(history, self.stage.axes)
+        whole = {*self.stage.roots, *(transform.results[0] for transform in history if isinstance(transform, Merge))}
+        for transform in history:
+            if (loop := transform.sources[0]) in plain or transform.guard(values) is ALWAYS:
+                continue
+            for operand in operands:
+                if transform not in operand.storage.stage.history or not operand.storage.is_padded or loop not in whole:
+                    self.refuse(f"loop {loop} is split raggedly, and `{operand.name}` holds no zeros past its end")
+
+    def _require_room(self, operands: list[Operand]) -> None:
+        """A ragged split of rows or columns must not lead the instruction past the end of an operand's tile."""
+        point = self._point({})
+        ragged = [transform for transform in self.stage.history if transform.guard(point.values) is not ALWAYS]
+        for kept, indices in ((operand.storage, operand.access.indices) for operand in operands):
+            reached = {loop: kept.coordinate(loop, indices, point) for loop in kept.stored}
+            for loop in (loop for loop, at in reached.items() if at is not None and at.hi >= loop.extent.hi):
+                if any(transform not in kept.stage.history for transform in ragged):
+                    self.refuse(f"a ragged split runs past the end of loop {loop} of `{kept.stage.name}`")
+
+    def _depends(self, operand: Operand, loop: Var) -> bool:
+        probe, kept = Var("probe", loop.extent), operand.storage
+        point = self._point({loop: probe * 1})
+        found = (kept.coordinate(own, operand.access.indices, point) for own in kept.stage.loops)
+        return any(at is not None and probe in at.leaves for at in found)
+
+
+def _iterations(loops: Iterable[Var]) -> int:
+    return int(product(loop.extent for loop in loops))

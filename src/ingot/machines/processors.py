@@ -1,0 +1,79 @@
+"""What a processor offers to a schedule. The records here are filled from a table, field by field."""
+
+from dataclasses import dataclass
+
+from ingot.ir.dtypes import DType
+from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
+from ingot.machines.costs.gemm import GemmCosts
+from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
+from ingot.machines.costs.planning import PlanningCosts
+
+WARP = 32
+MOST_BLOCKS = 2**31 - 1  # of one launch
+CACHE_LINE = 64  # a CPU's, in bytes
+PAGE = 4096  # likewise
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    cores: int
+    vector_bytes: int
+    registers: int  # vector registers
+    private_bytes: int  # what one kernel may keep on a worker's stack
+    rates: CpuRates
+    kernels: CpuKernelCosts
+    planning: PlanningCosts
+
+    @property
+    def processors(self) -> int:
+        return self.cores
+
+
+@dataclass(frozen=True)
+class Features:
+    """The instructions that not every GPU has."""
+
+    matrix_instructions: tuple[str, ...]  # their families, as `tensorize` names them. The first is the fastest
+    tma: bool  # bulk copies of a tensor's tiles, and the proxy fences that order them
+    mbarrier_try_wait: bool  # a thread can sleep on an mbarrier, where otherwise it polls
+    dependent_launch: bool  # a kernel may start while its predecessor drains
+    register_reallocation: bool  # setmaxnreg: a producer warp group gives registers to the consumers
+    vector_atomics: bool  # one instruction adds several float32 elements
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # the target, such as "sm_90a"
+    sms: int
+    l2_bytes: int
+    shared_bytes: int  # the most that one block can have
+    register_file: int  # the 32-bit registers of one SM
+    max_threads: int  # of one block
+    largest_cluster: int  # in blocks; 1 where there are no clusters
+    vector_bytes: int
+    private_bytes: int  # what one thread may hold; beyond its registers, that spills
+    features: Features
+    rates: GpuRates
+    kernels: GpuKernelCosts
+    gemm: GemmCosts
+    planning: PlanningCosts
+
+    @property
+    def processors(self) -> int:
+        return self.sms
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.largest_cluster > 1
+
+    @property
+    def has_wgmma(self) -> bool:
+        return "wgmma" in self.features.matrix_instructions
+
+    def adds_vectors(self, op: str, dtype: DType) -> bool:
+        """Whether one atomic instruction can apply `op` to several elements."""
+        return self.features.vector_atomics and op == "add" and dtype is DType.F32
+
+
+Machine = Cpu | Gpu

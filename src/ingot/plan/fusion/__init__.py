@@ -1,0 +1,1 @@
+"""Which Funcs are stored, and which share a kernel."""

@@ -1,0 +1,72 @@
+"""What a graph asks of its kernels: the Funcs that the host sees, the updates of arguments, and the roots of both."""
+
+from typing import Any
+
+from ingot.index import axes_of
+from ingot.ir.funcs import Bundle, Func, Input, Map, View
+from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.plan.fusion.inline import Inliner
+from ingot.plan.fusion.scatters import updates_of
+from ingot.plan.layout.host_views import Exposed, expose
+from ingot.plan.sizes import Sizes
+
+
+class Outline:
+    def __init__(self, graph: Graph, pinned: set[Func]) -> None:
+        """The Funcs in `pinned` become roots, whatever they would cost to recompute."""
+        self.graph, self.sizes = graph, Sizes(graph.hints)
+        self.nodes: list[Node] = []  # the graph's, and the copies that the host needs
+        self.exposed: dict[View, Exposed] = {}
+        self.scattered: dict[Call, Bundle] = {}  # the updates of each scatter, which only its own kernel computes
+        for node in graph.nodes:
+            if isinstance(node, Scatter):
+                self._expose(node.args[0])
+                self.scattered[node] = updates_of(node)
+            elif isinstance(node, Call):
+                self._expose((node.args, node.kwargs))
+            self.nodes.append(node)
+        self._expose(graph.outputs)
+        self.required = {exposed.func for exposed in self.exposed.values()}
+        # The Funcs that are stored over an argument, and that argument.
+        self.updates: dict[Func, Input] = {_new_contents(each): each.destination for each in graph.mutations}
+        self.aliases = self._aliases_of_mutated()
+        funcs = [node for node in self.nodes if isinstance(node, Func)]
+        sinks = [*self.updates, *self.scattered.values()]
+        self.roots = Inliner([*funcs, *sinks], self.required | pinned | set(sinks), self.sizes).roots
+
+    def host_operands(self, call: Call) -> list[Func | Handle]:
+        operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)
+        return [self.exposed[operand].func if isinstance(operand, View) else operand for operand in operands]
+
+    def _expose(self, tree: Any) -> None:
+        for view in operands_in(tree, View):
+            if view not in self.exposed:
+                self.exposed[view] = exposed = expose(view)
+                if exposed.func is not view.func:
+                    self.nodes.append(exposed.func)
+
+    def _aliases_of_mutated(self) -> dict[Func, set[Any]]:
+        """For each mutated argument, the other inputs and the handles that may share its memory."""
+        bases: dict[Any, set[Func]] = {target.handle: {target} for target in self.updates.values()}
+        for node in self.nodes if bases else ():
+            if isinstance(node, Input) and node.handle in bases:
+                bases[node] = bases[node.handle]
+            elif isinstance(node, Call) and (node.may_alias or not node.is_library):
+                bases[node] = set().union(*(bases.get(operand, ()) for operand in self.host_operands(node)))
+        aliases: dict[Func, set[Any]] = {}
+        for alias, targets in bases.items():
+            for target in targets - {alias}:
+                aliases.setdefault(target, set()).add(alias)
+        return aliases
+
+
+def _new_contents(mutation: Mutation) -> Map:
+    target, axes = mutation.destination, axes_of(mutation.destination.shape)
+    return Map(
+        name=f"new_{target.name}",
+        axes=axes,
+        body=mutation.value.at(axes),
+        device=target.device,
+        strides=target.layout,
+        origin=mutation.origin,
+    )

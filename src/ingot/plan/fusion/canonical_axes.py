@@ -1,0 +1,70 @@
+"""A kernel's final axes: those of its group's frame, put in memory order and merged where they can be."""
+
+from collections.abc import Iterable
+
+from ingot.index import ZERO, Expr, Predicate, Var, as_expr, stride_of
+from ingot.machines import Machine
+from ingot.plan.fusion.contractions import product_roles
+from ingot.plan.fusion.group import Access, Group, Member
+from ingot.plan.fusion.legality import Frame, frame_of
+from ingot.plan.sizes import Sizes
+
+
+def canonical_axes(
+    group: Group, indexing: list[Expr | Predicate], writers: list[Member], sizes: Sizes, machine: Machine
+) -> tuple[dict[Var, Expr], list[Var]]:
+    """The final axes, rows first, and what to substitute for the frame's."""
+    frame, products = frame_of(group, sizes), product_roles(group, machine)
+    reads = [access for member in group.members for access in member.reads]
+    writes = [member.write for member in writers]
+
+    def largest_first(accesses: list[Access]) -> list[Access]:
+        return sorted(accesses, key=lambda access: -access.size * sizes.count(access.address.leaves))
+
+    guides = largest_first(reads + writes if frame.columns else writes)[:1]
+    if products:
+        rows = next(member.kept for member in group.members if member.func in products)
+        frame, guides = Frame(rows, frozenset(group.axes) - rows), largest_first(writes) + largest_first(reads)
+
+    def outermost_first(axis: Var) -> tuple[float, int]:
+        """A summed axis that the largest tensor lacks, as the nibbles of a byte are, lies as the others have it."""
+        for rank, guide in enumerate(guides + largest_first(reads) if axis in frame.columns else guides):
+            if axis in guide.address.leaves:
+                stride = stride_of(guide.address, axis)
+                return -abs(sizes.of(stride)) if stride is not None else -float("inf"), rank
+        return -float("inf"), 0
+
+    renaming: dict[Var, Expr] = {}
+    final: list[Var] = []
+    for prefix, axes in (("i", frame.rows), ("r", frame.columns)):
+        ordered = sorted((axis for axis in group.axes if axis in axes), key=outermost_first)
+        for at, run in enumerate(_mergeable_runs(ordered, indexing)):
+            extent = as_expr(1)
+            for axis in run:
+                renaming[axis], extent = ZERO, extent * axis.extent
+            final.append(Var(f"{prefix}{at}", extent))
+            renaming[run[-1]] = final[-1]
+    return renaming, final
+
+
+def _mergeable_runs(axes: list[Var], indexing: Iterable[Expr | Predicate]) -> list[list[Var]]:
+    """Two axes merge if every index is a function of `outer*n + inner` alone.
+
+    That function can only be the index with `outer` at zero, so it is enough to try it. This sees through divisions:
+    `i*1024 + j//2` over j < 2048 is `m//2`.
+    """
+    runs: list[list[Var]] = []
+    current = list(dict.fromkeys(indexing))
+    inner: Var | None = None
+    for outer in reversed(axes):
+        if inner is not None:
+            merged = Var(outer.name + "'", outer.extent * inner.extent)
+            trial = [part.substitute({outer: ZERO, inner: merged}) for part in current]
+            back = {merged: outer * inner.extent + inner}
+            if all(after.substitute(back) is before for after, before in zip(trial, current, strict=True)):
+                runs[0].insert(0, outer)
+                current, inner = trial, merged
+                continue
+        runs.insert(0, [outer])
+        inner = outer
+    return runs

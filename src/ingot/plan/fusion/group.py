@@ -1,0 +1,217 @@
+"""A group: roots that one kernel computes, placed in one *frame* of axes.
+
+Each root's own axes are expressions of the frame's. Two groups are joined by finding the frame in which they reach the
+tensors that they have in common at the same addresses. Take a group norm:
+
+    mean[n, g] = sum over r < 40 of x[n*160 + g*40 + r]            frame (n, g, r)
+    y[n, c, p] = x[n*160 + c*10 + p] - mean[n, c // 4]             frame (n, c // 4, c % 4, p)
+
+Equal strides into `mean` and `x` pair the axes off, which splits `r` into (c % 4, p).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ingot.index import ONE, ZERO, Binary, Expr, FloorDiv, Mod, Symbol, Var, as_expr, dot, exact_quotient, stride_of
+from ingot.ir.funcs import Func, Origin, Reduce, Scan
+from ingot.ir.fusion import domain
+from ingot.plan.fusion.inline import Definition, reads_in
+
+Placement = dict[Var, Expr]
+Part = tuple[Func, int]  # one result of a Func
+
+
+@dataclass(frozen=True)
+class Access:
+    func: Func
+    address: Expr
+    size: int  # of an element, in bytes
+
+
+@dataclass(frozen=True)
+class Member:
+    func: Func
+    definition: Definition
+    placement: Placement
+    reads: tuple[Access, ...]
+    write: Access
+    destination: Func | None  # the input that it overwrites
+    whole: Func | None = None  # the root that it is a piece of
+
+    @cached_property
+    def axes(self) -> frozenset[Var]:
+        """The axes of the frame that it ranges over."""
+        return _variables(*self.placement.values())
+
+    @cached_property
+    def kept(self) -> frozenset[Var]:
+        return _variables(*(self.placement[axis] for axis in self.func.axes))
+
+    @property
+    def scanned(self) -> Expr | None:
+        """Where in the frame a scan's axis lies. Its kernel needs that to be one whole axis."""
+        return self.placement[self.func.along[0]] if isinstance(self.func, Scan) else None
+
+    def moved(self, axes: Placement) -> Member:
+        if self.axes.isdisjoint(axes):
+            return self
+        placement = {axis: at.substitute(axes) for axis, at in self.placement.items()}
+        *reads, write = (Access(a.func, a.address.substitute(axes), a.size) for a in (*self.reads, self.write))
+        return replace(self, placement=placement, reads=tuple(reads), write=write)
+
+
+@dataclass(eq=False)
+class Group:
+    members: list[Member]
+    device: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.device = self.members[0].func.device
+
+    @cached_property
+    def axes(self) -> list[Var]:
+        return sorted(frozenset().union(*(member.axes for member in self.members)), key=_age)
+
+    @cached_property
+    def accesses(self) -> dict[Func, list[Access]]:
+        """For each tensor that the group touches: its write if there is one, then its reads."""
+        found: dict[Func, list[Access]] = {member.func: [member.write] for member in self.members}
+        for member in self.members:
+            for access in member.reads:
+                found.setdefault(access.func, []).append(access)
+        return found
+
+    @property
+    def reduces(self) -> bool:
+        return any(member.definition.reduces for member in self.members)
+
+    @property
+    def updates_in_place(self) -> bool:
+        return any(member.destination for member in self.members)
+
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return tuple(dict.fromkeys(origin for member in self.members for origin in member.definition.origins))
+
+    def writes(self, stored: set[Part]) -> list[tuple[Member, int]]:
+        """The results of its members that go to memory."""
+        results = ((member, part) for member in self.members for part in range(len(member.func.dtypes)))
+        return [(member, part) for member, part in results if (member.whole or member.func, part) in stored]
+
+    def moved(self, axes: Placement) -> Group:
+        return Group([member.moved(axes) for member in self.members])
+
+    def __repr__(self) -> str:
+        names = [member.func.name for member in self.members]
+        return "+".join(names if len(names) < 4 else [names[0], "...", names[-1]])
+
+
+def _variables(*expressions: Expr) -> frozenset[Var]:
+    return frozenset(leaf for e in expressions for leaf in e.leaves if isinstance(leaf, Var))
+
+
+def _age(axis: Var) -> tuple[int, ...]:
+    """Orders the axes of a frame as they were made, with the halves of a split in their parent's place."""
+    return tuple(map(int, axis.name[1:].split("_")))
+
+
+def _renamed(axes: list[Var], after: list[Var]) -> Placement:
+    """Every group names its axes from the start, so that groups that are alike have equal expressions."""
+    shift = _age(after[-1])[0] + 1 if after else 0
+    return {axis: Var(f"a{_age(axis)[0] + shift}_{axis.name.partition('_')[2]}", axis.extent) for axis in axes}
+
+
+def _halves(axis: Var, outer: Expr, inner: Expr) -> Placement:
+    return {axis: Var(f"{axis.name}_0", outer) * inner + Var(f"{axis.name}_1", inner)}
+
+
+def single(func: Func, definition: Definition, destination: Func | None) -> Group:
+    """The group of one root. An axis is split by a divisor wherever that makes a division fold away."""
+    own = domain(func) if isinstance(func, Reduce) and definition.reduces else func.axes
+    placement: Placement = {axis: Var(f"a0_{at}", axis.extent) * 1 for at, axis in enumerate(own)}
+    reads = tuple(
+        Access(access.func, dot(access.indices, access.func.layout).substitute(placement), access.dtype.size)
+        for access in reads_in(definition.bodies)
+    )
+    write = Access(func, dot(func.axes, func.layout).substitute(placement), sum(d.size for d in func.dtypes))
+    member = Member(func, definition, placement, reads, write, destination)
+    while split := _next_split(member):
+        member = member.moved(split)
+    return Group([member])
+
+
+def _next_split(member: Member) -> Placement | None:
+    splits = (split for access in member.reads for split in _folding_splits(access.address))
+    return next((split for split in splits if member.scanned not in split), None)
+
+
+def _folding_splits(e: Expr) -> Iterator[Placement]:
+    for monomial, _ in e.terms:
+        for atom in monomial:
+            if isinstance(atom, FloorDiv | Mod) and all(isinstance(leaf, Symbol) for leaf in atom.right.leaves):
+                for axis in sorted(_variables(atom.left), key=_age):
+                    # In (a*s + ...) // d, splitting `a` by d/s leaves its outer half a multiple of d.
+                    stride = stride_of(atom.left, axis)
+                    inner = None if stride is None else exact_quotient(atom.right, stride)
+                    outer = None if inner is None or inner.lo < 2 else exact_quotient(axis.extent, inner)
+                    if inner is not None and outer is not None and outer is not ONE:
+                        yield _halves(axis, outer, inner)
+            if isinstance(atom, Binary):
+                yield from _folding_splits(atom.left)
+
+
+def align(first: Group, second: Group, shared: list[Func]) -> tuple[Group, Group]:
+    """Both groups in one frame, in which they agree on the addresses of the `shared` tensors, most important first."""
+    second = second.moved(_renamed(second.axes, after=first.axes))
+    for func in shared:
+        while step := _next_match(first, second, first.accesses[func][0].address, second.accesses[func][0].address):
+            first, second = first.moved(step), second.moved(step)
+    # What no address ties together may as well run together.
+    spare = [axis for axis in first.axes if axis not in second.axes]
+    pairs: Placement = {}
+    for axis in second.axes:
+        if axis not in first.axes and (twin := next((a for a in spare if a.extent is axis.extent), None)) is not None:
+            pairs[axis] = twin
+            spare.remove(twin)
+    second = second.moved(pairs)
+    if first.reduces and second.reduces and (cuts := _common_width(first, second)):
+        return first.moved(cuts), second.moved(cuts)
+    return first, second
+
+
+def _common_width(first: Group, second: Group) -> Placement:
+    """Cuts the one axis that each group's results have to themselves into pieces of one width."""
+    own = [
+        [axis for axis in a.axes if axis not in b.axes and all(axis in member.kept for member in a.members)]
+        for a, b in ((first, second), (second, first))
+    ]
+    if [len(axes) for axes in own] != [1, 1] or None in (extents := [axes[0].extent.constant for axes in own]):
+        return {}
+    width = as_expr(math.gcd(*(extent or 1 for extent in extents)))
+    inner = Var(f"{own[0][0].name}_1", width)
+    return {axis: Var(f"{axis.name}_0", axis.extent // width) * width + inner for (axis,) in own}
+
+
+def _next_match(first: Group, second: Group, here: Expr, there: Expr) -> Placement:
+    """One substitution that brings two addresses closer: it identifies two axes, or splits one to fit the other."""
+    if here is there:
+        return {}
+    mine = [(axis, stride_of(here, axis)) for axis in first.axes if axis in here.leaves and axis not in second.axes]
+    theirs = [(axis, stride_of(there, axis)) for axis in second.axes if axis in there.leaves and axis not in first.axes]
+    for a, a_stride in mine:
+        for b, b_stride in theirs:
+            is_flipped = a_stride is not None and -a_stride is b_stride and a.extent is b.extent
+            if is_flipped and any(member.scanned is a for member in first.members):  # as the gradient of a scan is
+                return {b: a.extent - 1 - a}
+            if a_stride is None or a_stride is not b_stride or ZERO in (a.extent, b.extent):
+                continue
+            if a.extent is b.extent:
+                return {b: a}
+            for long, short in ((a, b), (b, a)):
+                if (outer := exact_quotient(long.extent, short.extent)) is not None:
+                    return _halves(long, outer, short.extent)
+    return {}

@@ -1,0 +1,39 @@
+"""The kernel of a scatter: its updates are computed where they are written, and never stored."""
+
+from dataclasses import replace
+
+from ingot.index import span
+from ingot.ir.funcs import Bundle, View
+from ingot.ir.fusion import Output, scattered_address
+from ingot.ir.graph import Scatter
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.machines import Machine
+from ingot.plan.fusion.extract import Extracted, extract
+from ingot.plan.fusion.group import Part, single
+from ingot.plan.fusion.inline import Definition
+from ingot.plan.sizes import Sizes
+
+
+def updates_of(scatter: Scatter) -> Bundle:
+    """Each update's value, its address, and whether it counts."""
+    views: list[View] = list(scatter.args[1:])
+    model, axes = views[0].func, views[0].axes
+    parts = tuple(view.at(axes) for view in views)
+    return Bundle(name=f"{model.name}_updates", axes=axes, parts=parts, device=model.device, origin=scatter.origin)
+
+
+def extract_scatter(
+    scatter: Scatter, updates: Bundle, definition: Definition, sizes: Sizes, machine: Machine
+) -> Extracted:
+    """The fusion's last parameter is the destination, which `tensors` leaves out."""
+    parts: set[Part] = {(updates, part) for part in range(len(updates.parts))}
+    plain = extract(single(updates, definition, None), parts, sizes, machine)
+    bodies = tuple(output.func.bodies[output.part] for output in plain.fusion.outputs)
+    func = Bundle(name="scatter0", axes=plain.fusion.funcs[0].axes, parts=bodies)
+    destination: View = scatter.args[0]
+    size = span(destination.shape, destination.strides or destination.func.layout)
+    inputs = plain.fusion.parameters[: -len(parts)]
+    buffer = Buffer(f"out{len(inputs)}", destination.dtype, size, Memory.GLOBAL, ALIGNED)
+    output = Output(func, 0, buffer, scattered_address(bodies[1], buffer), scatter.op)
+    fusion = replace(plain.fusion, parameters=(*inputs, buffer), funcs=(func,), outputs=(output,))
+    return Extracted(fusion, plain.tensors[: len(inputs)])

@@ -1,0 +1,1 @@
+"""The strides of the tensors that no user sees."""

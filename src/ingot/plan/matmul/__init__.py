@@ -1,0 +1,1 @@
+"""How each matmul runs: as a kernel of ours or a library call, padded or not."""

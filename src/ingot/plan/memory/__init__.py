@@ -1,0 +1,1 @@
+"""Fewer allocations and launches, once the kernels are settled."""

@@ -1,0 +1,59 @@
+"""Lets a backward write a large result over the saved tensor that it is made from, as the logits' gradient can be.
+
+The start of a backward is when memory is fullest, since all that the forward saved is still there.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ingot.index import span
+from ingot.ir.funcs import Reduce
+from ingot.ir.graph import Argument, Handle
+from ingot.ir.memory import Buffer
+from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Tensor, owner, uses
+from ingot.ir.specialise import rebuilt
+from ingot.plan.sizes import Sizes
+
+LEAST_BYTES = 1 << 24
+# Of the saved bytes. A smaller tensor hardly moves the peak, and its kernel is often a repeated one.
+LEAST_SHARE = 1 / 8
+
+
+def overwrite_saved(plan: Plan, donated: Collection[int]) -> Plan:
+    """`donated` are the positions of the arguments that only this plan is expected to hold."""
+    sizes, escaping = Sizes(plan.hints), plan.escaping()
+    saved: dict[Handle, int] = {
+        step: sizes.of(span(step.shape, step.strides))
+        for step in plan.steps
+        if isinstance(step, RequireStrides) and isinstance(step.source, Argument) and step.source.position in donated
+    }
+    last_use = {owner(handle): step for step in plan.steps for handle in uses(step)}
+    launches = [step for step in plan.steps if type(step) is Launch and not step.offsets]
+    held = {handle: buffer for launch in launches for buffer, handle, _ in launch.bound if handle in saved}
+    room = {handle: saved[handle] * buffer.dtype.size for handle, buffer in held.items()}
+    least = max(LEAST_BYTES, LEAST_SHARE * sum(room.values()))
+    steps: list[Step] = []
+    for step in plan.steps:
+        if type(step) is Launch and not step.offsets and steps and isinstance(result := steps[-1], Tensor):
+            for buffer, handle, _ in step.bound:
+                is_last = room.get(handle, 0) >= least and last_use[owner(handle)] is step
+                if is_last and owner(handle) not in escaping and (merged := _in_place(step, buffer, result)):
+                    result.recycled, step = handle, merged
+                    break
+        steps.append(step)
+    return replace(plan, steps=steps)
+
+
+def _in_place(launch: Launch, source: Buffer, result: Tensor) -> Launch | None:
+    """The launch with its one result updating `source`, if each element of that is read only where it is replaced."""
+    fusion, operands = launch.fusion, {buffer: handle for buffer, handle, _ in launch.bound}
+    (func, *others), (output, *more) = fusion.funcs, fusion.outputs
+    if others or more or isinstance(func, Reduce) or operands[output.buffer] is not result or fusion.updated:
+        return None
+    is_alike = (source.dtype, source.size) == (output.buffer.dtype, output.buffer.size)
+    if not is_alike or set(fusion.addresses(source.name)) != {output.address}:
+        return None
+    buffers = {buffer: output.buffer if buffer is source else buffer for buffer in fusion.parameters}
+    del operands[source]
+    merged = replace(rebuilt(fusion, {}, {axis: axis for axis in func.axes}, buffers), parameters=tuple(operands))
+    return replace(launch, fusion=merged, operands=tuple(operands.values()))

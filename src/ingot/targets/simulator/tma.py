@@ -1,0 +1,148 @@
+"""Copies that leave a block's own threads out: boxes of a tensor, and elements of another block's shared memory."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ingot.index import evaluate
+from ingot.ir.dtypes import DType
+from ingot.ir.instructions import SWIZZLE_BYTES, Place, RemoteLoad, TensorMap, TmaLoad, TmaStore
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.targets.simulator.mbarriers import Signal, Synchroniser
+from ingot.targets.simulator.scope import Scope
+from ingot.targets.simulator.storage import Bits, Shared
+from ingot.targets.simulator.wave import Access, Agent, Flags, Integers, Misbehaviour
+
+PATTERN_BYTES = 8 * SWIZZLE_BYTES  # after which the swizzle repeats
+
+
+def swizzled(elements: Integers, dtype: DType) -> Integers:
+    return elements ^ (elements * dtype.size // SWIZZLE_BYTES & 7) * (ALIGNED // dtype.size)
+
+
+def require_swizzlable(buffer: Buffer, lane: Any) -> None:
+    if buffer.memory is not Memory.SHARED or buffer.alignment % PATTERN_BYTES:
+        raise Misbehaviour(lane, f"swizzles `{buffer}`, which is not shared memory aligned to {PATTERN_BYTES} bytes")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor map, with the numbers of one launch."""
+
+    map: TensorMap
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: TensorMap, symbols: Mapping[Any, Any]) -> "Tensor":
+        extents, strides = (tuple(int(evaluate(e, symbols)) for e in part) for part in (tensor.extents, tensor.strides))
+        return Tensor(tensor, int(evaluate(tensor.offset, symbols)), extents, strides)
+
+    def flaws(self, address: int) -> Iterator[str]:
+        """Why the driver would refuse to encode it."""
+        box, size = self.map.box, self.map.buffer.dtype.size
+        if not 1 <= len(box) == len(self.extents) == len(self.strides) <= 5:
+            yield "does not have one to five dimensions, each with an extent, a stride and a side of the box"
+        if (address + self.offset * size) % ALIGNED:
+            yield f"starts at an address that is misaligned for {ALIGNED} bytes"
+        if self.strides[0] != 1 or any(s * size % ALIGNED or not 0 <= s * size < 2**40 for s in self.strides[1:]):
+            yield f"has the strides {self.strides}, which are not 1 and then multiples of {ALIGNED} bytes"
+        if not all(0 < extent <= 2**32 for extent in self.extents):
+            yield f"has the extents {self.extents}"
+        if box[0] * size != SWIZZLE_BYTES or not all(0 < side <= 256 for side in box):
+            yield f"has the box {box}, whose sides are not {SWIZZLE_BYTES} bytes and then at most 256"
+        if self.map.rounds and self.map.buffer.dtype is not DType.F32:
+            yield f"rounds {self.map.buffer.dtype} to TF32"
+
+    def box_at(self, corner: list[int]) -> tuple[Integers, Flags]:
+        """The elements of the box that lie inside the tensor, and which of the box's those are."""
+        elements, inside = np.array([self.offset]), np.array([True])
+        for start, side, extent, stride in zip(corner, self.map.box, self.extents, self.strides, strict=True):
+            along = np.arange(start, start + side)[:, None]
+            elements, inside = (along * stride + elements).ravel(), ((along >= 0) & (along < extent) & inside).ravel()
+        return elements[inside, None], inside
+
+
+@dataclass(frozen=True)
+class Copier:
+    sync: Synchroniser
+    tensors: Mapping[TensorMap, Tensor]
+
+    def load(self, load: TmaLoad, scope: Scope) -> None:
+        cluster, shared = self.sync.cluster, scope.memory(load.destination.buffer)
+        signals = scope.where(scope.holds(load.mask), scope.index(load.signal.index)).tolist()
+        for at, (lane, elements, inside, box) in zip(signals, self._boxes(load, load.destination, scope), strict=True):
+            assert isinstance(shared, Shared)
+            bits = np.zeros(box.shape, shared.bits.dtype)
+            bits[inside] = scope.memory(load.tensor.buffer).read(Access(cluster, lane, elements))
+            for rank in range(len(cluster.blocks)) if load.multicast else [int(lane[0]) // cluster.threads]:
+                signal = self.sync.find(load.signal.buffer, rank, at, lane)
+                access = Access(cluster, lane, box, Agent.BOX_LOAD, rank)
+                access.stamps = np.array([signal.unlanded])
+                shared.write(access, _to_tf32(bits) if load.tensor.rounds else bits)
+                cluster.in_flight.append(partial(self._land, shared, access, signal))
+
+    def _land(self, shared: Shared, access: Access, signal: Signal) -> None:
+        access.stamps = np.array([signal.stamp])
+        shared.credit(access)
+        self.sync.visits[access.owners].append(access.stamps)
+        signal.count(bytes=-access.elements.size * shared.buffer.dtype.size)
+
+    def store(self, store: TmaStore, scope: Scope) -> None:
+        cluster = self.sync.cluster
+        for lane, elements, inside, box in self._boxes(store, store.source, scope):
+            reading = Access(cluster, lane, box[inside], Agent.BOX_SOURCE)
+            bits = scope.memory(store.source.buffer).read(reading)
+            scope.memory(store.tensor.buffer).write(Access(cluster, lane, elements, Agent.BOX_DESTINATION), bits)
+            self.sync.visits[int(lane[0]) // cluster.threads].append(reading.stamps)
+
+    def fetch(self, load: RemoteLoad, scope: Scope) -> None:
+        everyone, blocks = np.True_, len(self.sync.cluster.blocks)
+        scope.require_dtype(load.source.buffer.dtype, load.destination.buffer.dtype)
+        if (load.source.buffer.memory, load.destination.buffer.memory) != (Memory.SHARED, Memory.REGISTERS):
+            raise scope.misbehaviour("loads from another block, but not from shared memory to registers")
+        access = scope.access(everyone, load.source.index)
+        access.owners = scope.where(everyone, scope.index(load.rank))
+        for rank in np.unique(access.owners).tolist():
+            lanes = access.lanes[access.owners == rank]
+            if not 0 <= rank < blocks:
+                raise Misbehaviour(lanes[0], f"reaches for rank {rank} in a cluster of {blocks}")
+            self.sync.visit(rank, lanes)
+        bits = scope.memory(load.source.buffer).read(access)
+        scope.memory(load.destination.buffer).write(scope.access(everyone, load.destination.index), bits)
+
+    def _boxes(
+        self, copy: TmaLoad | TmaStore, place: Place, scope: Scope
+    ) -> Iterator[tuple[Integers, Integers, Flags, Integers]]:
+        """For each lane that copies: itself, the two results of `box_at`, and the box's elements in shared memory."""
+        if copy.tensor not in self.tensors:
+            raise scope.misbehaviour(f"uses `{copy.tensor}`, which is not among the kernel's tensor maps")
+        active, dtype = scope.holds(copy.mask), place.buffer.dtype
+        scope.require_dtype(copy.tensor.buffer.dtype, dtype)
+        columns = [scope.lanes, *map(scope.index, (place.index, *copy.corner))]
+        for lane, start, *corner in zip(*(scope.where(active, column).tolist() for column in columns), strict=True):
+            require_swizzlable(place.buffer, lane)
+            if start * dtype.size % PATTERN_BYTES:
+                where = f"{place.buffer}[{start}]"
+                raise Misbehaviour(lane, f"has a box at {where}, which is misaligned for {PATTERN_BYTES} bytes")
+            if corner[0] * dtype.size % ALIGNED:
+                raise Misbehaviour(lane, f"copies from the corner {corner}, which is misaligned for {ALIGNED} bytes")
+            if isinstance(copy, TmaStore) and min(corner) < 0:
+                raise Misbehaviour(lane, f"stores a box at the negative corner {corner}")
+            box = start + _dense_box(prod(copy.tensor.box), dtype)
+            yield np.array([lane]), *self.tensors[copy.tensor].box_at(corner), box
+
+
+@lru_cache(maxsize=64)
+def _dense_box(size: int, dtype: DType) -> Integers:
+    return swizzled(np.arange(size), dtype)[:, None]
+
+
+def _to_tf32(bits: Bits) -> Bits:
+    rounded = bits + np.uint32(0xFFF) + (bits >> 13 & 1) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(bits.view(np.float32)), np.uint32(0x7FFFE000), rounded)
