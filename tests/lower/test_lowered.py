@@ -13,7 +13,7 @@ from ingot.ir.loops import Barrier, Declare, For, Let, LoopKind, Move, Store, st
 from ingot.ir.memory import Memory
 from ingot.ir.values import Load, load
 from ingot.lower import lower
-from ingot.lower.visit import expressions, map_blocks
+from ingot.lower.visit import expressions, map_statement
 from ingot.targets.simulator import simulate
 
 
@@ -60,7 +60,7 @@ TRANSPOSE = """
 
 def run_damaged(damage):
     def everywhere(block):
-        return tuple(new for old in block if (new := damage(map_blocks(old, everywhere))) is not None)
+        return tuple(new for old in block if (new := damage(map_statement(old, block=everywhere))) is not None)
 
     x, y = ramp(20, 32), torch.zeros(32, 20)
     kernel = kernel_of(scheduled(lambda x: ((x + 1).T * 2).contiguous(), x, TRANSPOSE))

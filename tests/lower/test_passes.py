@@ -10,9 +10,9 @@ from ingot.ir.printer import block_lines
 from ingot.ir.values import apply, const, load
 from ingot.lower import build
 from ingot.lower.nest.updates import order_updates
-from ingot.lower.passes.cse import name_values
+from ingot.lower.passes.cse import eliminate_common_subexpressions
 from ingot.lower.passes.divisions import avoid_divisions
-from ingot.lower.passes.loop_partition import separate_edges
+from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.vectors import widen_accesses
 from ingot.lower.sync.barriers import insert_barriers
 
@@ -39,7 +39,7 @@ def vector(*body):
 
 
 def assert_prints(block, expected):
-    assert "\n".join(block_lines(name_values(block))) == dedent(expected).strip()
+    assert "\n".join(block_lines(eliminate_common_subexpressions(block))) == dedent(expected).strip()
 
 
 def test_a_barrier_parts_a_write_from_a_read_and_the_read_from_the_next_write():
@@ -90,12 +90,12 @@ def test_unrolled_code_tests_its_bounds_once():
             t1 = x[b*128 + k*32 + t] if -b*128 - k*32 - t + 1000 >= 0
             y[b*128 + k*32 + t] = t1 if -b*128 - k*32 - t + 1000 >= 0
     """
-    assert_prints(separate_edges(block, set(less(at, 1001).margins), t), expected)
+    assert_prints(partition_loops(block, set(less(at, 1001).margins), t), expected)
 
 
 def test_a_single_guard_is_left_alone():
     block = (copy(y, b * 32 + t, x, b * 32 + t, less(b * 32 + t, 201)),)
-    assert separate_edges(block, set(block[0].mask.margins), t) == block
+    assert partition_loops(block, set(block[0].mask.margins), t) == block
 
 
 def test_lanes_in_any_order_move_as_one_run():
@@ -180,5 +180,7 @@ def test_the_parts_of_a_state_are_computed_before_any_is_stored():
 
 def test_a_division_by_a_size_becomes_a_multiply_and_one_by_a_constant_stays():
     at = Var("i", as_expr(2**20))
-    lines = list(block_lines(avoid_divisions(name_values((copy(y, at // 7, x, at // n * 8 + at % n),)))))
+    lines = list(
+        block_lines(avoid_divisions(eliminate_common_subexpressions((copy(y, at // 7, x, at // n * 8 + at % n),))))
+    )
     assert lines == ["t0 = x[((i)*per0 >> 62)*8 + (i - ((i)*per0 >> 62)*(n))]", "y[i // 7] = t0"]

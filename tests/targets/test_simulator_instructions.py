@@ -1,4 +1,4 @@
-"""The simulator on hand-built kernels with roles, signals, bulk copies and matrix instructions."""
+"""The simulator on hand-built kernels with roles, mbarriers, TMA copies and matrix instructions."""
 
 import re
 from dataclasses import dataclass, replace
@@ -23,10 +23,11 @@ from ingot.ir.instructions import (
     TmaLoad,
     TmaStore,
     Wgmma,
+    WgmmaCommit,
     WgmmaFence,
     WgmmaWait,
 )
-from ingot.ir.loops import Barrier, Declare, For, If, Kernel, LoopKind, Move, Role, Specialise, Store
+from ingot.ir.loops import Barrier, Declare, For, If, Kernel, LoopKind, Move, Specialise, Store, WarpRole
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import apply, cast, const, load
 from ingot.targets.simulator import simulate
@@ -131,7 +132,7 @@ class Matmul:
                 fill.append(loop(i, move, loop(e, *zeros)))
             fill.append(MbarrierArrive(full, ALWAYS, after_moves=self.fault != "moves not awaited"))
         wait = MbarrierWait(place(EMPTY, self.count % SLOTS), (self.count // SLOTS + 1) % 2)
-        return Role(t, (loop(self.tile, loop(self.step, *self.unless("producer does not wait", wait), *fill)),))
+        return WarpRole(t, (loop(self.tile, loop(self.step, *self.unless("producer does not wait", wait), *fill)),))
 
     def products(self, t):
         kk, top = var("kk", 4), ZERO if self.pingpong else t // 128 * 64
@@ -169,10 +170,10 @@ class Matmul:
         if not self.group_products:
             sync = self.unless("warp not gathered", Barrier(32))
             return (loop(self.step, *wait, *self.products(t), *sync, release(self.count)),)
-        pending = WgmmaWait(True, 2 if self.fault == "early release" else 1)
-        last = WgmmaWait(False, 0, self.unless("accumulators not named", ACC))
+        pending = WgmmaCommit(), WgmmaWait(2 if self.fault == "early release" else 1)
+        last = WgmmaWait(0, self.unless("accumulators not named", ACC))
         return (
-            loop(self.step, *wait, *self.products(t), pending, If(less(0, self.step), (release(self.count - 1),))),
+            loop(self.step, *wait, *self.products(t), *pending, If(less(0, self.step), (release(self.count - 1),))),
             *([Store(ACC, ZERO, const(0, F32), ALWAYS)] if self.fault == "touched in flight" else []),
             last,
             *self.unless("last slot kept", release((self.tile + 1) * self.step.extent - 1)),
@@ -201,7 +202,7 @@ class Matmul:
                 MbarrierArrive(place(TURNS, 1 - t // 128), equal(t % 32, 0)),
             )
         body = (Declare(ACC), loop(r, Store(ACC, r, const(0, F32), ALWAYS)), *body, self.epilogue(t))
-        return Role(t, (loop(self.tile, If(equal(self.tile % 2, t // 128) if self.pingpong else ALWAYS, body)),))
+        return WarpRole(t, (loop(self.tile, If(equal(self.tile % 2, t // 128) if self.pingpong else ALWAYS, body)),))
 
     def kernel(self):
         body = (
@@ -367,8 +368,8 @@ CLUSTER_FAULTS = {
     "which may not have been started": [MbarrierInit(FULL, 1), MbarrierWait(place(FULL), as_expr(1))],
     "uses full[2], which is out of bounds": [*STARTED, MbarrierWait(place(FULL, 2), ZERO)],
     "waits for the parity 2": [*STARTED, MbarrierWait(place(FULL), as_expr(2))],
-    "waits for another signal or phase than its neighbours": [*STARTED, MbarrierWait(place(FULL, T % 2), ZERO)],
-    "shares out 64 threads as [128]": [Specialise((Role(var("p", 128), ()),))],
+    "waits for another mbarrier or phase than its neighbours": [*STARTED, MbarrierWait(place(FULL, T % 2), ZERO)],
+    "shares out 64 threads as [128]": [Specialise((WarpRole(var("p", 128), ()),))],
 }
 
 

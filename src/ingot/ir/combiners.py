@@ -51,9 +51,11 @@ def folding(op: str, dtype: DType) -> Combiner:
 def locating(op: str, dtype: DType, position: DType = DType.I64, last: bool = False) -> Combiner:
     """The `max` or `min` and its position. NaN wins. The lowest position wins a tie, or with `last` the highest."""
     (a, a_at), (b, b_at) = states([dtype, position])
-    better, tied = apply("lt", *((b, a) if op == "max" else (a, b))), apply("eq", a, b)
+    better = apply("lt", *((b, a) if op == "max" else (a, b)))
+    tied = apply("eq", a, b)
     if dtype.is_float:
-        a_nan, b_nan = apply("ne", a, a), apply("ne", b, b)
+        a_nan = apply("ne", a, a)
+        b_nan = apply("ne", b, b)
         better = apply("or", better, apply("and", a_nan, apply("not", b_nan)))
         tied = apply("or", tied, apply("and", a_nan, b_nan))
     keep = apply("or", better, apply("and", tied, apply("lt", *((b_at, a_at) if last else (a_at, b_at)))))

@@ -6,32 +6,46 @@ from typing import Any
 import numpy as np
 
 
+class Kind(Enum):
+    BOOL = "bool"
+    UNSIGNED = "unsigned"
+    SIGNED = "signed"
+    FLOAT = "float"
+
+
 class DType(Enum):
     """Each member's value is the name of its torch dtype."""
 
-    BOOL = "bool"
-    U8 = "uint8"
-    U16 = "uint16"
-    U32 = "uint32"
-    U64 = "uint64"
-    I8 = "int8"
-    I16 = "int16"
-    I32 = "int32"
-    I64 = "int64"
-    F16 = "float16"
-    BF16 = "bfloat16"
-    F32 = "float32"
-    F64 = "float64"
+    # The name, the kind, the bits in memory, and the NumPy type that holds each of its values exactly.
+    BOOL = "bool", Kind.BOOL, 8, np.bool_
+    U8 = "uint8", Kind.UNSIGNED, 8, np.uint8
+    U16 = "uint16", Kind.UNSIGNED, 16, np.uint16
+    U32 = "uint32", Kind.UNSIGNED, 32, np.uint32
+    U64 = "uint64", Kind.UNSIGNED, 64, np.uint64
+    I8 = "int8", Kind.SIGNED, 8, np.int8
+    I16 = "int16", Kind.SIGNED, 16, np.int16
+    I32 = "int32", Kind.SIGNED, 32, np.int32
+    I64 = "int64", Kind.SIGNED, 64, np.int64
+    F16 = "float16", Kind.FLOAT, 16, np.float16
+    BF16 = "bfloat16", Kind.FLOAT, 16, np.float32
+    F32 = "float32", Kind.FLOAT, 32, np.float32
+    F64 = "float64", Kind.FLOAT, 64, np.float64
 
-    def __init__(self, name: str) -> None:
-        self.bits = int("".join(filter(str.isdigit, name)) or 8)
-        self.size = self.bits // 8
-        self.is_float = "float" in name
-        self.is_integer = "int" in name
-        self.is_signed = name.startswith("int")
-        self.is_half = self.is_float and self.bits == 16
-        # NumPy has no bfloat16, so those values are held as the float32 that equals them.
-        self.numpy: np.dtype[Any] = np.dtype("float32" if name == "bfloat16" else name)
+    _value_: str
+
+    def __new__(cls, torch_name: str, *_: Any) -> "DType":
+        member = object.__new__(cls)
+        member._value_ = torch_name
+        return member
+
+    def __init__(self, _: str, kind: Kind = Kind.BOOL, bits: int = 8, numpy: Any = None) -> None:
+        self.bits = bits
+        self.size = bits // 8
+        self.numpy: np.dtype[Any] = np.dtype(numpy)
+        self.is_float = kind is Kind.FLOAT
+        self.is_signed = kind is Kind.SIGNED
+        self.is_integer = kind in (Kind.SIGNED, Kind.UNSIGNED)
+        self.is_half = self.is_float and bits == 16  # stored as such, and computed on as float32
 
     @property
     def lowest(self) -> float:

@@ -31,7 +31,8 @@ class Output:
     scatter: str | None = None  # "set", or the scalar op that combines the result with what is there
 
     def __str__(self) -> str:
-        func, part = self.func, self.part
+        func = self.func
+        part = self.part
         if self.scatter is None:
             return f"{self.buffer}[{self.address}] = {func}.{part}"
         return f"{self.buffer}[{func}.{part + 1}] {self.scatter}= {func}.{part} if {func}.{part + 2}"

@@ -1,7 +1,7 @@
-"""Statements of the loop IR that stand for a GPU's special instructions: bulk copies, signals and matrix products.
+"""Statements of the loop IR that stand for a GPU's special instructions: TMA, mbarriers and matrix products.
 
-Indices count elements. Where shared memory is *swizzled*, it is the hardware's 128-byte pattern: the 16-byte piece at
-byte `a` of a buffer lies at `a ^ (a // 128 % 8 * 16)`. The indices in these statements are those before the swizzle.
+Indices count elements. Where shared memory is *swizzled*, it is the hardware's 128-byte pattern: the 16 bytes at
+byte `a` of a buffer lie at `a ^ (a // 128 % 8 * 16)`. The indices in these statements are those before the swizzle.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
-from ingot.index import Expr, Predicate, Var
+from ingot.index import Expr, Predicate
 from ingot.ir.memory import Buffer
+from ingot.ir.values import Reindex
 
 SWIZZLE_BYTES = 128
 WARP_GROUP = 128
@@ -28,16 +29,17 @@ class Instruction:
         chosen = [field.name for field in fields(self)] if names is None else names
         return [part for name in chosen for part in _flat(getattr(self, name), kind)]
 
-    def substitute(self, counters: dict[Var, Expr]) -> Instruction:
-        return _substituted(self, counters)  # type: ignore[no-any-return]
+    def with_indices(self, change: Reindex) -> Instruction:
+        """`change` gets each index and mask. A tensor map's are the host's to compute, and stay as they are."""
+        return _reindexed(self, change)  # type: ignore[no-any-return]
 
 
-def _substituted(item: Any, counters: dict[Var, Expr]) -> Any:
+def _reindexed(item: Any, change: Reindex) -> Any:
     if isinstance(item, Expr | Predicate):
-        return item.substitute(counters)
+        return change(item)
     if isinstance(item, Instruction | Place | Matrix):
-        return replace(item, **{name: _substituted(part, counters) for name, part in vars(item).items()})
-    return tuple(_substituted(part, counters) for part in item) if isinstance(item, tuple) else item
+        return replace(item, **{name: _reindexed(part, change) for name, part in vars(item).items()})
+    return tuple(_reindexed(part, change) for part in item) if isinstance(item, tuple) else item
 
 
 def _flat(item: Any, kind: Any) -> list[Any]:
@@ -75,36 +77,36 @@ class Prefetch(Instruction):
     loads = ("source",)
 
 
-# Signals: each is an mbarrier, one uint64 of shared memory. A phase completes once `arrivals` threads have arrived and
+# An mbarrier is one uint64 of shared memory. A phase completes once `arrivals` threads have arrived and
 # all expected bytes have landed. What a thread did before it arrived is visible to whoever waited for that phase.
 
 
 @dataclass(frozen=True)
 class MbarrierInit(Instruction):
-    """Thread 0 starts every signal of the buffer in phase 0. A `Barrier` must follow before they are used."""
+    """Thread 0 starts every mbarrier of the buffer in phase 0. A `Barrier` must follow before they are used."""
 
-    signals: Buffer
+    mbarriers: Buffer
     arrivals: int
-    stores = ("signals",)
+    stores = ("mbarriers",)
 
 
 @dataclass(frozen=True)
 class MbarrierWait(Instruction):
-    """Waits until the current phase's parity is not `parity`. So waiting for 1 on a fresh signal returns at once."""
+    """Waits until the current phase's parity is not `parity`. So waiting for 1 on a fresh mbarrier returns at once."""
 
-    signal: Place
+    mbarrier: Place
     parity: Expr
 
 
 @dataclass(frozen=True)
 class MbarrierArrive(Instruction):
-    """Each thread for which `mask` holds arrives, at the signal of the block `rank` of its cluster if one is given.
+    """Each thread for which `mask` holds arrives, at the mbarrier of the block `rank` of its cluster if one is given.
 
     First it adds `expected` to the bytes that the phase awaits. With `after_moves`, the phase also awaits the thread's
     asynchronous `Move`s so far, which then count as complete.
     """
 
-    signal: Place
+    mbarrier: Place
     mask: Predicate
     rank: Expr | None = None
     expected: int = 0
@@ -113,10 +115,10 @@ class MbarrierArrive(Instruction):
 
 @dataclass(frozen=True)
 class ProxyFence(Instruction):
-    """Orders ordinary accesses to shared memory before those of later bulk copies and `Wgmma`s."""
+    """Orders ordinary accesses to shared memory before those of later TMA copies and `Wgmma`s."""
 
 
-# Bulk copies (TMA)
+# TMA
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class TmaLoad(Instruction):
-    """Copies the box at `corner`, with zeros for what lies outside the tensor, and counts its bytes off at `signal`.
+    """Copies the box at `corner`, with zeros for what lies outside the tensor, and counts its bytes off at `mbarrier`.
 
     With `multicast`, both happen in every block of the cluster.
     """
@@ -149,10 +151,11 @@ class TmaLoad(Instruction):
     destination: Place
     tensor: TensorMap
     corner: tuple[Expr, ...]
-    signal: Place
+    mbarrier: Place
     mask: Predicate
     multicast: bool = False
-    loads, stores = ("tensor",), ("destination",)
+    loads = ("tensor",)
+    stores = ("destination",)
 
 
 @dataclass(frozen=True)
@@ -166,7 +169,8 @@ class TmaStore(Instruction):
     corner: tuple[Expr, ...]
     source: Place
     mask: Predicate
-    loads, stores = ("source",), ("tensor",)
+    loads = ("source",)
+    stores = ("tensor",)
 
 
 @dataclass(frozen=True)
@@ -176,12 +180,13 @@ class RemoteLoad(Instruction):
     destination: Place
     source: Place
     rank: Expr
-    loads, stores = ("source",), ("destination",)
+    loads = ("source",)
+    stores = ("destination",)
 
 
 # Matrix products. Accumulators are float32. Of a tile of 16 rows and 8 columns, a warp's lane holds four in a row of
-# registers: register `r` is row `lane // 4 + r // 2 * 8`, column `lane % 4 * 2 + r % 2`. K is `STEP_BYTES` long, and
-# float32 operands lose their low 13 bits.
+# registers: register `r` is row `lane // 4 + r // 2 * 8`, column `lane % 4 * 2 + r % 2`. Shapes and operand types
+# are in `machines/instructions.py`.
 
 
 @dataclass(frozen=True)
@@ -208,23 +213,28 @@ class Wgmma(Instruction):
     left: Matrix
     right: Matrix
     columns: int
-    loads, stores = ("accumulators", "left", "right"), ("accumulators",)
+    loads = ("accumulators", "left", "right")
+    stores = ("accumulators",)
 
 
 @dataclass(frozen=True)
 class WgmmaFence(Instruction):
-    """Comes before a batch of `Wgmma`s."""
+    """Lets the `Wgmma`s after it use the registers that ordinary code has written."""
+
+
+@dataclass(frozen=True)
+class WgmmaCommit(Instruction):
+    """Makes one group of the `Wgmma`s since the last commit."""
 
 
 @dataclass(frozen=True)
 class WgmmaWait(Instruction):
-    """Closes the batch, if `closes`. Then waits until at most `pending` batches are unfinished.
+    """Waits until at most `pending` of the committed groups are unfinished. They finish in order.
 
-    Until its batch has finished, a product may be reading its operands, and only other products may use its
+    Until its group has finished, a `Wgmma` may be reading its operands, and only other `Wgmma`s may use its
     accumulators.
     """
 
-    closes: bool
     pending: int
     accumulators: tuple[Buffer, ...] = ()  # those that ordinary code goes on to use
     stores = ("accumulators",)
@@ -241,7 +251,8 @@ class Ldmatrix(Instruction):
     destination: Place
     source: Place
     transposed: bool
-    loads, stores = ("source",), ("destination",)
+    loads = ("source",)
+    stores = ("destination",)
 
 
 @dataclass(frozen=True)
@@ -255,4 +266,5 @@ class Mma(Instruction):
     accumulator: Place
     left: tuple[Place, ...]
     right: tuple[Place, ...]
-    loads, stores = ("accumulator", "left", "right"), ("accumulator",)
+    loads = ("accumulator", "left", "right")
+    stores = ("accumulator",)

@@ -105,7 +105,7 @@ class Barrier:
 
 
 @dataclass(frozen=True)
-class Role:
+class WarpRole:
     thread: Var  # counts the threads of this role, which takes up whole warp groups: any spare threads skip it
     body: Block
     registers: int | None = None  # how many each thread trades up or down to
@@ -115,7 +115,7 @@ class Role:
 class Specialise:
     """GPU only. Shares out the block's threads among roles, in order. Control flow may differ between warp groups."""
 
-    roles: tuple[Role, ...]
+    roles: tuple[WarpRole, ...]
 
 
 Statement = For | If | Declare | Let | Store | Move | Barrier | Specialise | Instruction
@@ -146,7 +146,7 @@ class Kernel:
     cluster: int = 1  # so many consecutive blocks run at the same time, and can reach each other's shared memory
     tensor_maps: tuple[TensorMap, ...] = ()  # the launcher makes these from the arguments
     batch: int = 1  # a power of two
-    resident: int = 0  # so many blocks should fit a processor's registers, and no more need to; 0 leaves it open
+    resident: int = 0  # so many blocks should fit an SM's registers, and no more need to; 0 leaves it open
     streamed: frozenset[Buffer] = frozenset()  # on the CPU, whole cache lines of these are stored past the cache
     # GPU only. Threads may store to one element of these parameters, which are never loaded. With "set" any of them
     # wins. With a scalar op, each Store and each element of a Move is combined with what is there, atomically.

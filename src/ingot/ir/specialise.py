@@ -37,7 +37,8 @@ def rebuilt(
         return read(funcs[value.func], value.indices, value.part, value.mask) if isinstance(value, Read) else value
 
     for func in fusion.funcs:
-        bodies, own = rewrite(func.bodies, relink, leaves), tuple(axes[axis] for axis in func.axes)
+        bodies = rewrite(func.bodies, relink, leaves)
+        own = tuple(axes[axis] for axis in func.axes)
         if isinstance(func, Reduce):
             funcs[func] = replace(func, axes=own, reduced=tuple(axes[axis] for axis in func.reduced), elements=bodies)
         elif isinstance(func, Scan):
@@ -48,7 +49,8 @@ def rebuilt(
             funcs[func] = Map(name=func.name, axes=own, body=bodies[0])
 
     def moved(output: Output) -> Output:
-        func, buffer = funcs[output.func], buffers[output.buffer]
+        func = funcs[output.func]
+        buffer = buffers[output.buffer]
         if output.scatter:
             address = scattered_address(func.bodies[output.part + 1], buffer)
         else:

@@ -46,7 +46,8 @@ class Value(Interned):
         leaves: frozenset[Leaf] = frozenset()
         for part in self.indexing:
             leaves |= part.leaves
-        children, loaded = self.operands, [leaf for leaf in leaves if isinstance(leaf, Loaded)]
+        children = self.operands
+        loaded = [leaf for leaf in leaves if isinstance(leaf, Loaded)]
         if loaded:
             loaded.sort(key=str)
             leaves = leaves.difference(loaded).union(*(leaf.extent.leaves for leaf in loaded))
@@ -289,7 +290,8 @@ def const(value: Any, dtype: DType) -> Const:
     return Const(int(to_bits(convert(float(value) if isinstance(value, int) else value, dtype), dtype)), dtype)
 
 
-TRUE, FALSE = const(True, DType.BOOL), const(False, DType.BOOL)
+TRUE = const(True, DType.BOOL)
+FALSE = const(False, DType.BOOL)
 
 
 def index_value(expr: Expr, dtype: DType = DType.I64) -> Value:
@@ -301,7 +303,8 @@ def truth(predicate: Predicate) -> Value:
 
 
 def apply(op: str, *operands: Value) -> Value:
-    entry, dtype = OPS[op], operands[-1].dtype
+    entry = OPS[op]
+    dtype = operands[-1].dtype
     expected = [DType.BOOL if op == "select" and at == 0 else dtype for at in range(entry.arity)]
     if dtype not in entry.accepts or [operand.dtype for operand in operands] != expected:
         raise TypeError(f"`{op}` does not take {[operand.dtype for operand in operands]}")

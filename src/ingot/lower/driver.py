@@ -14,11 +14,11 @@ from ingot.lower.nest.ordering import order_work
 from ingot.lower.nest.storage import Storage, allocate
 from ingot.lower.nest.tree import build_nest
 from ingot.lower.nest.updates import contended_updates, order_updates
-from ingot.lower.passes.cse import name_values
+from ingot.lower.passes.cse import eliminate_common_subexpressions
 from ingot.lower.passes.divisions import avoid_divisions
-from ingot.lower.passes.loop_partition import separate_edges
+from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.peeling import peel_certain_iterations
-from ingot.lower.passes.unswitch import hoist_tests
+from ingot.lower.passes.unswitch import unswitch_loops
 from ingot.lower.passes.vectors import widen_accesses
 from ingot.lower.pipelining.buffers import Ring, make_ring
 from ingot.lower.pipelining.deferral import Deferral, find_deferral
@@ -65,7 +65,8 @@ def _lower_launch(name: str, schedule: Schedule, stages: list[Stage], storage: d
 
 
 def _plain(emitter: Emitter) -> Block:
-    body, thread = emitter.emit(), emitter.grid.thread
+    body = emitter.emit()
+    thread = emitter.grid.thread
     body, threads = _synchronise(emitter, body)
     if threads != int(thread.extent):
         body = narrow_barriers(body, threads)
@@ -91,7 +92,8 @@ def _specialised(emitter: Emitter, ring: Ring, deferral: Deferral | None) -> tup
 
 def _synchronise(emitter: Emitter, body: Block) -> tuple[Block, int]:
     """The body with its barriers, and how many threads each must hold up."""
-    nest, grid = emitter.nest, emitter.grid
+    nest = emitter.nest
+    grid = emitter.grid
     updated = contended_updates(nest, grid)
     if not emitter.accesses.on_gpu:
         return body, 1
@@ -101,19 +103,20 @@ def _synchronise(emitter: Emitter, body: Block) -> tuple[Block, int]:
 
 def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer] = frozenset()) -> Block:
     accesses = emitter.accesses
-    body = separate_edges(body, accesses.margins, thread)
+    body = partition_loops(body, accesses.margins, thread)
     if accesses.on_gpu:
         if accesses.schedule.fusion.symbols:
             body = peel_certain_iterations(body)
         body = widen_accesses(body, packed)
     else:
-        body = hoist_tests(body)
-    return name_values(body)
+        body = unswitch_loops(body)
+    return eliminate_common_subexpressions(body)
 
 
 def _check_instructions(stages: list[Stage]) -> None:
     for stage in (stage for stage in stages if stage.tensorized or stage.slots):
-        action, advice = "be tensorized or pipelined", "Leave out one of the steps"
+        action = "be tensorized or pipelined"
+        advice = "Leave out one of the steps"
         if moved := [transform.sources[0] for transform in stage.history if isinstance(transform, Reverse | Shift)]:
             stage.refuse(action, f"its loop {moved[0]} is reversed or aligned", advice)
         if stage.running or any(output.scatter for output in stage.outputs):

@@ -17,7 +17,8 @@ MOST_ARGUMENTS = 4000  # from CUDA 12.1 on, a launch takes 32,764 bytes of them
 
 def make_kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Schedule) -> Kernel:
     """`thread` counts all the threads of a block, which with a producer are more than the grid's."""
-    fusion, written = schedule.fusion, stored_buffers(body)
+    fusion = schedule.fusion
+    written = stored_buffers(body)
     used = sorted(loaded_buffers(body) | written, key=lambda buffer: (-buffer.alignment, buffer.name))
     given = [buffer for buffer in fusion.parameters if buffer in used]
     scratch = [buffer for buffer in used if buffer.memory is Memory.GLOBAL and buffer not in given]

@@ -1,14 +1,16 @@
-"""What the passes over statements need to know about them."""
+"""How passes look into statements, and the one way in which they rebuild them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from ingot.index import Expr, Loaded, Predicate, Var
+from ingot.index import NEVER, Expr, Loaded, Predicate, Var
 from ingot.ir.instructions import Instruction
-from ingot.ir.loops import Block, Declare, For, If, Let, Move, Statement, Store, statements
+from ingot.ir.loops import Block, Declare, For, If, Let, Move, Specialise, Statement, Store, statements
 from ingot.ir.memory import Buffer
-from ingot.ir.rewrite import substitute, walk
-from ingot.ir.values import Load, Value, load
+from ingot.ir.rewrite import index_from, substitute, walk
+from ingot.ir.values import Load, Reindex, Value
 
 
 def own_indexing(statement: Statement) -> tuple[Expr | Predicate, ...]:
@@ -69,29 +71,67 @@ def declared(block: Block) -> list[Buffer]:
     return list(dict.fromkeys(statement.buffer for statement in statements(block) if isinstance(statement, Declare)))
 
 
-def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
-    """`statement`, with `change` applied to the blocks directly inside it."""
-    if isinstance(statement, For):
-        return replace(statement, body=change(statement.body))
-    if isinstance(statement, If):
-        return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
+def _same(part: Any) -> Any:
+    return part
+
+
+def map_statement(
+    statement: Statement,
+    index: Reindex = _same,
+    value: Callable[[Value], Value] = _same,
+    block: Callable[[Block], Block] = _same,
+) -> Statement:
+    """The one mapper: `statement` with a function applied to each of its own parts, by kind.
+
+    `index` gets the indices and masks, `value` the values, those that an index is loaded from among them, and `block`
+    the blocks directly inside. A loop's counter names the loop, and so stays as it is.
+    """
+
+    def reindex(part: Any) -> Any:
+        part = index(part)
+        loaded = [leaf for leaf in part.leaves if isinstance(leaf, Loaded)] if value is not _same else []
+        return part.substitute({leaf: index_from(value(leaf.source), leaf.extent) for leaf in loaded})  # type: ignore[arg-type]
+
+    match statement:
+        case For(body=body):
+            return replace(statement, body=block(body))
+        case If(condition, then, otherwise):
+            return If(reindex(condition), block(then), block(otherwise))
+        case Specialise(roles):
+            return Specialise(tuple(replace(role, body=block(role.body)) for role in roles))
+        case _ if index is _same and value is _same:
+            return statement
+        case Let(temp, bound):
+            return Let(temp, value(bound))
+        case Store(buffer, at, stored, mask):
+            return Store(buffer, reindex(at), value(stored), reindex(mask))
+        case Move(to=to, start=start, mask=mask):
+            return replace(statement, to=reindex(to), start=reindex(start), mask=reindex(mask))
+        case Instruction():
+            return statement.with_indices(reindex)
     return statement
 
 
+def map_block(block: Block, index: Reindex = _same, value: Callable[[Value], Value] = _same) -> Block:
+    """`map_statement` at every depth."""
+    return tuple(map_statement(each, index, value, lambda inner: map_block(inner, index, value)) for each in block)
+
+
 def substituted(block: Block, counters: dict[Var, Expr]) -> Block:
-    """For a block that has no `Move`s yet, and in which no loop's extent depends on those counters."""
+    """A loop whose extent depends on those counters gets a new one. A store whose mask can no longer hold goes."""
     body: list[Statement] = []
     for statement in block:
-        if isinstance(statement, Store):
-            place = substitute(load(statement.buffer, statement.index, statement.mask), counters)
-            if not isinstance(place, Load):  # the mask never holds
-                continue
-            statement = replace(statement, index=place.index, mask=place.mask)
-        if isinstance(statement, Let | Store):
-            statement = replace(statement, value=substitute(statement.value, counters))
-        elif isinstance(statement, If):
-            statement = replace(statement, condition=statement.condition.substitute(counters))
-        elif isinstance(statement, Instruction):
-            statement = statement.substitute(counters)
-        body.append(map_blocks(statement, lambda inner: substituted(inner, counters)))
+        inside = counters
+        if isinstance(statement, For) and not statement.var.extent.leaves.isdisjoint(counters):
+            counter = Var(statement.var.name, statement.var.extent.substitute(counters))
+            inside = counters | {statement.var: counter * 1}
+            statement = replace(statement, var=counter)
+        statement = map_statement(
+            statement,
+            index=lambda part: part.substitute(counters),
+            value=lambda value: substitute(value, counters),
+            block=partial(substituted, counters=inside),
+        )
+        if not (isinstance(statement, Store) and statement.mask is NEVER):
+            body.append(statement)
     return tuple(body)

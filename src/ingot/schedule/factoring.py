@@ -2,14 +2,14 @@
 
 A reduction:
 
-    partial[piece]    = combine over k of x[piece, k]
-    result            = combine over piece of partial[piece]
+    partial[chunk]    = combine over k of x[chunk, k]
+    result            = combine over chunk of partial[chunk]
 
 A scan:
 
-    totals[piece]     = combine over k of x[piece, k]                   a reduction
-    offsets[piece]    = combine of the totals before `piece`            an exclusive scan
-    result[piece, k]  = offsets[piece], and then x[piece, 0] to x[piece, k]
+    totals[chunk]     = combine over k of x[chunk, k]                   a reduction
+    offsets[chunk]    = combine of the totals before `chunk`            an exclusive scan
+    result[chunk, k]  = offsets[chunk], and then x[chunk, 0] to x[chunk, k]
 """
 
 from __future__ import annotations
@@ -37,7 +37,9 @@ def factor_reduction(stage: Stage, inner: tuple[Var, ...]) -> Stage:
 
 def factor_scan(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     """Leaves only the `inner` loops to the stage's own scan. Returns the stage of the totals."""
-    scan, schedule, order = stage.func, stage.schedule, stage.required_order()
+    scan = stage.func
+    schedule = stage.schedule
+    order = stage.required_order()
     assert isinstance(scan, Scan)
     outer = tuple(order[: -len(inner)])
     if not outer or set(inner) != set(order[len(outer) :]):
@@ -68,5 +70,6 @@ def _reduce_first(
     func = Reduce(name=name, axes=axes, reduced=inner, combiner=combiner, elements=stage.bodies)
     first = stage.schedule.insert(func, before=stage)
     first.take_loops_of(stage)
-    first.roots, first.reducing = stage.roots, set(inner)
+    first.roots = stage.roots
+    first.reducing = set(inner)
     return first

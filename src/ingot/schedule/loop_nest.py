@@ -25,7 +25,8 @@ GRID_AXES = ("block.x", "block.y", "block.z")  # along which blocks cannot meet
 BLOCK_AXES = ("cluster", *GRID_AXES)  # the first varies fastest
 THREAD_AXES = ("thread.x", "thread.y", "thread.z", "thread.w")
 PRODUCER = "producer"  # the threads of the warp group that computes pipelined stages
-UNROLL, VECTOR = "unroll", "vector"
+UNROLL = "unroll"
+VECTOR = "vector"
 MOST_UNROLLED = 1024
 
 
@@ -95,7 +96,8 @@ class LoopNest:
     @step
     def align(self, position: int, buffer: str, lanes: int) -> None:
         """Starts an axis early, with masked iterations, so that it starts on a multiple of `lanes` in a buffer."""
-        axis, action = self._free_loop(position, "align"), f"align loop {position} to {buffer!r}"
+        axis = self._free_loop(position, "align")
+        action = f"align loop {position} to {buffer!r}"
         if not 0 < lanes <= MOST_UNROLLED:
             self.refuse(action, f"there are {lanes} lanes", f"Give from 1 to {MOST_UNROLLED}")
         along = [address for address in self.schedule.fusion.addresses(buffer) if stride_of(address, axis) is ONE]
@@ -112,7 +114,8 @@ class LoopNest:
     @step
     def parallelize(self, position: int, axis: str) -> None:
         """Runs a loop's iterations on different blocks or threads. On the CPU, a block is a task for one core."""
-        loop, action = self._free_loop(position, "parallelize"), f"bind loop {position} to {axis}"
+        loop = self._free_loop(position, "parallelize")
+        action = f"bind loop {position} to {axis}"
         offered = _axes_of(self.schedule.machine)
         if axis not in offered:
             self.refuse(action, f"{self.schedule.machine.name} has no such axis", f"Choose from {', '.join(offered)}")
@@ -138,7 +141,8 @@ class LoopNest:
     @step
     def vectorize(self, position: int) -> None:
         """On the CPU, runs the innermost loop as vector lanes. On a GPU, unrolls it and widens its memory accesses."""
-        loop, action = self._free_loop(position, "vectorize"), f"vectorize loop {position}"
+        loop = self._free_loop(position, "vectorize")
+        action = f"vectorize loop {position}"
         self._require_constant(loop, action)
         if loop is not self.loops[-1]:
             self.refuse(action, "it is not the innermost loop", "Reorder it to the end")
@@ -184,7 +188,9 @@ class LoopNest:
         return [loop for loop in order if loop in self.ordered]
 
     def take_loops_of(self, other: LoopNest) -> None:
-        self.loops, self.history, self.bindings = list(other.loops), list(other.history), dict(other.bindings)
+        self.loops = list(other.loops)
+        self.history = list(other.history)
+        self.bindings = dict(other.bindings)
 
     def apply(self, transform: Transform) -> None:
         at = min(map(self.loops.index, transform.sources))
@@ -198,7 +204,8 @@ class LoopNest:
 
     def follow(self, reference: LoopNest, loops: Sequence[Var]) -> None:
         """Takes on as many of these loops of `reference` as it has the axes for, outermost, with their bindings."""
-        needed, replay = set(loops), []
+        needed = set(loops)
+        replay = []
         for transform in reversed(reference.history):
             if needed.intersection(transform.results):
                 needed.update(transform.sources)

@@ -11,7 +11,8 @@ from ingot.machines import Machine
 from ingot.schedule.schedule import Schedule
 from ingot.schedule.steps import parse
 
-FORMAT, VERSION = "ingot-schedule", 1
+FORMAT = "ingot-schedule"
+VERSION = 1
 
 
 def definition(fusion: Fusion) -> list[str]:

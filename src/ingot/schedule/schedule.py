@@ -25,7 +25,8 @@ class Schedule:
 
     def __init__(self, fusion: Fusion, machine: Machine, named_as_in: Fusion | None = None) -> None:
         """Values may go by their names in the fusion that this one specialises, where fewer of them are folded."""
-        self.fusion, self._named_as_in = fusion, named_as_in
+        self.fusion = fusion
+        self._named_as_in = named_as_in
         self.machine = machine
         self.steps: list[Step] = []
         self.stages = [Stage(self, func) for func in fusion.funcs]  # producers first

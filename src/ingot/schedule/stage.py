@@ -24,12 +24,12 @@ from ingot.schedule.transforms import Drop, ancestry
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
 
-MOST_RESIDENT = 16  # blocks on one processor, on every card
+MOST_RESIDENT = 16  # blocks on one SM, on every card
 
 
 @dataclass(frozen=True)
 class Swizzle:
-    """Each run of `unit * ways` elements has its pieces of `unit` permuted, by xor with `address // stride % ways`."""
+    """Each run of `unit * ways` elements has its chunks of `unit` permuted, by xor with `address // stride % ways`."""
 
     unit: int
     ways: int
@@ -62,7 +62,7 @@ class Stage(LoopNest):
         self.tensorized: Tensorized | None = None
         self.slots = 0  # of the ring, if it is pipelined
         self.deferred: Var | None = None  # the loop whose iterations run between the next tile's steps
-        self.resident = 0  # how many blocks of its launch share a processor's registers, if that is settled
+        self.resident = 0  # how many blocks of its launch share an SM's registers, if that is settled
         self.prefetched: dict[str, tuple[Stage, Var]] = {}  # a buffer's name, and the loop that asks for it
         self.ahead: dict[str, tuple[int, int]] = {}  # a buffer's name, and the distance and pages of `read_ahead`
         self.streams = False
@@ -199,7 +199,7 @@ class Stage(LoopNest):
 
     @step
     def swizzle(self, unit: int, ways: int, stride: int) -> None:
-        """Permutes pieces of `unit` elements among `ways` places, differently every `stride` elements.
+        """Permutes chunks of `unit` elements among `ways` places, differently every `stride` elements.
 
         A column of the stored tile then lies in different banks of shared memory.
         """
@@ -216,7 +216,8 @@ class Stage(LoopNest):
 
         Compiling refuses it unless those loops, and the layouts that they touch, say what the instruction does.
         """
-        machine, action = self.schedule.machine, f"run loop {position} as {instruction!r}"
+        machine = self.schedule.machine
+        action = f"run loop {position} as {instruction!r}"
         offered = _instructions_of(machine)
         if instruction not in offered:
             self.refuse(action, f"{machine.name} has no such instruction", f"It has {', '.join(offered) or 'none'}")
@@ -238,7 +239,8 @@ class Stage(LoopNest):
         """
         if self._on_cpu or slots < 2:
             self.refuse(f"be pipelined over {slots} slots", "that takes a GPU and two slots", "Use compute_at alone")
-        self.memory, self.slots = Memory.SHARED, slots
+        self.memory = Memory.SHARED
+        self.slots = slots
 
     @step
     def defer(self, position: int) -> None:
@@ -254,13 +256,13 @@ class Stage(LoopNest):
 
     @step
     def occupy(self, blocks: int) -> None:
-        """Shares a processor's registers among so many blocks of this stage's launch.
+        """Shares an SM's registers among so many blocks of this stage's launch.
 
         The assembler then spends them on issuing loads early. Left alone, it delays loads to save registers.
         """
         if self._on_cpu or not 0 < blocks <= MOST_RESIDENT:
             reason = f"that takes a GPU, and from 1 to {MOST_RESIDENT} blocks"
-            self.refuse(f"occupy a processor with {blocks} blocks", reason, "Leave out the step")
+            self.refuse(f"occupy an SM with {blocks} blocks", reason, "Leave out the step")
         self.resident = blocks
 
     @step
@@ -321,11 +323,13 @@ class Stage(LoopNest):
 
     def copy_from(self, source: Stage, loops: list[Var]) -> None:
         """Makes this stage a reader of `source`, at the same point, that keeps these of its loops."""
-        self.roots, self.loops = source.axes, list(loops)
+        self.roots = source.axes
+        self.loops = list(loops)
         self.bodies = tuple(read(source.func, source.axes, part) for part in range(len(self.bodies)))
         self.reducing &= set(loops)
         self.bindings = {loop: binding for loop, binding in self.bindings.items() if loop in loops}
-        derived, history = set(self.roots), []
+        derived = set(self.roots)
+        history = []
         for transform in self.history:
             if derived.issuperset(transform.sources):
                 derived.update(transform.results)

@@ -1,4 +1,4 @@
-"""Sees an address as that of a strided tensor, which is what bulk copies can walk."""
+"""Sees an address as that of a strided tensor, which is what TMA can walk."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,8 @@ def tensor_view(
         if isinstance(merge, Merge) and all(loop in current for loop in merge.loops):
             joined = address.substitute(dict(zip(merge.loops, merge.backward(merge.results), strict=True)))
             if stride_of(joined, merge.results[0]) is not None:
-                address, current = joined, [axis for axis in current if axis not in merge.loops] + [*merge.results]
+                address = joined
+                current = [axis for axis in current if axis not in merge.loops] + [*merge.results]
     offset = separate(address, current)[0]
     strides = {axis: stride_of(address, axis) for axis in current if axis in address.leaves}
     known = {axis: stride for axis, stride in strides.items() if stride is not None}

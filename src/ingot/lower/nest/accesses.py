@@ -25,11 +25,18 @@ class Accesses:
     """Those of one launch."""
 
     def __init__(self, schedule: Schedule, grid: Grid, storage: dict[Stage, Storage]) -> None:
-        self.schedule, self.grid, self.storage = schedule, grid, storage
+        self.schedule = schedule
+        self.grid = grid
+        self.storage = storage
         self.on_gpu = isinstance(schedule.machine, Gpu)
         self.margins: set[Expr] = set()  # of every guard so far, which tells them from the program's own masks
         products = [stage for stage in schedule.stages if stage.tensorized and stage.combiner]
         self._operands = {operand for stage in products for operand in schedule.producers(stage)}
+
+    @property
+    def gpu(self) -> Gpu:
+        assert isinstance(self.schedule.machine, Gpu)
+        return self.schedule.machine
 
     def locate(self, stage: Stage, counters: Counters) -> GuardedPoint:
         point = guarded_point(stage, counters)
@@ -56,7 +63,8 @@ class Accesses:
 
     def _load_of(self, access: Read, point: GuardedPoint) -> Value:
         kept = self.storage[self.schedule.stage_of(access.func)]
-        buffer, address = kept.buffers[access.part], kept.address(access.indices, point)
+        buffer = kept.buffers[access.part]
+        address = kept.address(access.indices, point)
         is_filled = kept.is_padded and product(loop.extent for loop in kept.stored) is buffer.size
         if buffer.memory is Memory.REGISTERS and is_filled and provably_within(address, buffer.size):
             return load(buffer, address)
@@ -74,7 +82,8 @@ class Accesses:
         return build.at_once(stores) if len(values) > 1 else tuple(stores)
 
     def _keep(self, point: GuardedPoint, values: tuple[Value, ...]) -> list[Store]:
-        stage, kept = point.stage, self.storage[point.stage]
+        stage = point.stage
+        kept = self.storage[point.stage]
         has_place = ALWAYS if kept.is_padded else point.in_range
         if stage.slots:
             mask = self.grid.elect(stage, (PRODUCER,)) & has_place

@@ -1,4 +1,4 @@
-"""Writes out a nest as statements. Each level becomes a loop or one instruction, and each piece of work its stores."""
+"""Writes out a nest as statements. Each level becomes a loop or one instruction, and each item of work its stores."""
 
 from itertools import count
 
@@ -12,18 +12,20 @@ from ingot.lower.nest.guards import GuardedPoint
 from ingot.lower.nest.prefetch import prefetch_during, read_ahead_of
 from ingot.lower.nest.tree import Level, Nest, Phase, Work, works_in
 from ingot.lower.passes.unswitch import skip_idle
-from ingot.lower.pipelining.tma import store_boxes
+from ingot.lower.pipelining.tma import lower_tma_store
 from ingot.lower.reductions.accumulators import Accumulator
-from ingot.lower.tensor_cores.mma import warp_products
+from ingot.lower.tensor_cores.mma import lower_mma
 from ingot.lower.tensor_cores.tile import Tile
-from ingot.lower.tensor_cores.wgmma import group_products
+from ingot.lower.tensor_cores.wgmma import lower_wgmma
 from ingot.schedule import Stage
 
 
 class Emitter:
     def __init__(self, nest: Nest, accesses: Accesses) -> None:
-        self.nest, self.accesses = nest, accesses
-        self.grid, self.storage = accesses.grid, accesses.storage
+        self.nest = nest
+        self.accesses = accesses
+        self.grid = accesses.grid
+        self.storage = accesses.storage
         self._serials = count()
         self._points: dict[Stage, GuardedPoint] = {}
         self._accumulators = {
@@ -72,7 +74,8 @@ class Emitter:
         return None
 
     def _work(self, work: Work) -> Block:
-        stage, point = work.stage, self._point(work.stage)
+        stage = work.stage
+        point = self._point(work.stage)
         if work.phase is Phase.START:
             return self._accumulators[stage].start()
         if work.phase is Phase.FINISH:
@@ -96,22 +99,27 @@ class Emitter:
 
     def _needs(self, work: Work, level: Level) -> set[Expr]:
         """What must not be negative for some work to have an effect outside one iteration of a loop."""
-        stage, path = work.stage, self.nest.paths[work]
+        stage = work.stage
+        path = self.nest.paths[work]
         if stage.running is not None:
             return set()
-        kept, point = self.storage.get(stage), self._point(stage)
+        kept = self.storage.get(stage)
+        point = self._point(stage)
         stays_inside = not stage.outputs and kept is not None and kept.level in path[path.index(level) :]
         return set((point if work.phase is Phase.COMPUTE or stays_inside else point.of_result).in_range.margins)
 
     def _instruction(self, stage: Stage) -> Block:
         assert stage.tensorized is not None
-        (instruction, loops), counters = stage.tensorized, self.nest.counters[stage]
+        (instruction, loops) = stage.tensorized
+        counters = self.nest.counters[stage]
         if instruction == "tma":
-            return store_boxes(stage, counters, self.storage, self.grid)
+            return lower_tma_store(stage, counters, self.storage, self.grid)
         accumulator = self._accumulators[stage]
-        first = Place(accumulator.buffers[0], accumulator.slot(counters | dict.fromkeys(loops, ZERO)))
+        first = Place(accumulator.buffers[0], accumulator.cell(counters | dict.fromkeys(loops, ZERO)))
         tile = Tile(stage, counters, first, self.storage)
-        return (group_products if instruction == "wgmma" else warp_products)(tile, self.grid.thread)
+        if instruction == "mma":
+            return lower_mma(tile, self.grid.thread)
+        return lower_wgmma(tile, self.grid.thread, self.accesses.gpu)
 
     def _point(self, stage: Stage) -> GuardedPoint:
         if stage not in self._points:

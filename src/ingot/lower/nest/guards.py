@@ -49,13 +49,15 @@ class GuardedPoint(Point):
 
 def guarded_point(stage: Stage, counters: Counters) -> GuardedPoint:
     values = unwind(stage.history, counters)
-    roots, plain = ancestry(stage.history, stage.roots), ancestry(stage.history, stage.axes)
+    roots = ancestry(stage.history, stage.roots)
+    plain = ancestry(stage.history, stage.axes)
     guards = []
     implied: set[Var] = set()  # a split's guard fails wherever its outer loop is out of range
     for transform in stage.history:
         if (holds := transform.guard(values)) is ALWAYS:
             continue
-        source, outer = transform.sources[0], transform.results[0]
+        source = transform.sources[0]
+        outer = transform.results[0]
         if isinstance(transform, Split) and outer.extent.constant is None and (source in plain) == (outer in plain):
             implied.add(outer)
         if source not in implied:

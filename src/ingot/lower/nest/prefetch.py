@@ -54,7 +54,8 @@ def _ask_for_lines(source: Load, inner: list[Var], step: Var) -> Block:
         return ()
     lines = math.prod(map(int, extents))
     steps = max(1, step.extent.constant or lines)
-    pause, at_once = max(1, steps // lines), min(MOST_AT_ONCE, math.ceil(lines / steps))
+    pause = max(1, steps // lines)
+    at_once = min(MOST_AT_ONCE, math.ceil(lines / steps))
     requests = []
     for line in (step // pause * at_once + n for n in range(at_once)):
         digits = zip(inner, unflatten(line, extents), strides, strict=True)

@@ -60,9 +60,10 @@ class Storage:
         """Where the element at `indices` lies. They are in terms of the axes of the stage at `point`."""
         address = self._position(indices, point)
         if (swizzle := self.stage.swizzled) is not None:
-            unit, ways = swizzle.unit, swizzle.ways
-            piece = xor(address // unit % ways, address // swizzle.stride % ways)
-            address = (address // (unit * ways) * ways + piece) * unit + address % unit
+            unit = swizzle.unit
+            ways = swizzle.ways
+            chunk = xor(address // unit % ways, address // swizzle.stride % ways)
+            address = (address // (unit * ways) * ways + chunk) * unit + address % unit
         return address + self.offset.substitute(point.values)
 
     def linear_address(self, indices: tuple[Expr, ...], point: Point) -> Expr:
@@ -114,7 +115,8 @@ class Storage:
         return coordinates
 
     def _refuse(self, loop: Var, reader: Stage) -> None:
-        stage, axis = self.stage, self.stage.bindings.get(loop)
+        stage = self.stage
+        axis = self.stage.bindings.get(loop)
         action = f"be read by `{reader.name}` across its loop {stage.loops.index(loop)}"
         if axis in THREAD_AXES:
             reason = f"{axis} would read elements that other threads hold in registers"

@@ -1,6 +1,6 @@
 """The tree of loops of one launch, and where in it each stage works.
 
-A loop bound to blocks or threads is not in the tree: its counter is a hardware index. A reduction is three pieces of
+A loop bound to blocks or threads is not in the tree: its counter is a hardware index. A reduction is three items of
 work: it starts before its first reduction loop, accumulates inside its last loop, and finishes after. A scan has the
 first two. For a softmax with a block for each row:
 
@@ -111,7 +111,8 @@ def build_nest(stages: list[Stage], grid: Grid) -> Nest:
                 counter = Var(f"k{next(serials)}", loop.extent)
                 counters[loop] = counter * 1
                 path += (Level(loop, counter, _loop_kind(stage, loop)),)
-        nest.paths[work], nest.counters[stage] = path, counters
+        nest.paths[work] = path
+        nest.counters[stage] = counters
         if stage.combiner or stage.running:
             nest.paths[Work(stage, Phase.START)] = _around_reduction(stage, path)
         if stage.combiner:

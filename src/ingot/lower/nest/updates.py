@@ -11,7 +11,7 @@ from ingot.ir.loops import Barrier, Block, For, LoopKind, Statement
 from ingot.ir.memory import Buffer
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.tree import Nest, common_prefix
-from ingot.lower.visit import loaded_buffers, map_blocks, stored_buffers
+from ingot.lower.visit import loaded_buffers, map_statement, stored_buffers
 from ingot.schedule import BLOCK_AXES, Stage
 
 
@@ -56,7 +56,7 @@ def order_updates(block: Block, contended: set[Buffer]) -> Block:
         elif loaded & stored_buffers((statement,)):
             body.append(Barrier())
             loaded = set()
-        statement = map_blocks(statement, lambda inner: order_updates(inner, contended))
+        statement = map_statement(statement, block=lambda inner: order_updates(inner, contended))
         if isinstance(statement, For) and statement.kind is LoopKind.VECTOR and Barrier() in statement.body:
             statement = replace(statement, kind=LoopKind.UNROLLED)
         body.append(statement)

@@ -1,19 +1,29 @@
-"""Flattens DAGs of values into `Let`s. Each value is computed once, outside every loop that it does not depend on."""
+"""CSE and loop-invariant code motion, which also flatten DAGs of values into `Let`s.
+
+Each value is computed once, outside every loop that it does not depend on.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from itertools import count
 
-from ingot.index import ALWAYS, Expr, Loaded, Var
+from ingot.index import ALWAYS, Var
 from ingot.ir.instructions import Instruction, MbarrierWait
-from ingot.ir.loops import Barrier, Block, For, If, Let, Move, Statement, Store, statements
+from ingot.ir.loops import Barrier, Block, For, If, Let, Statement, Store, statements
 from ingot.ir.memory import Buffer, Memory
-from ingot.ir.rewrite import index_from, rebuilt, walk
+from ingot.ir.rewrite import rebuilt, walk
 from ingot.ir.values import Const, Load, Shuffle, Temp, Value, load
-from ingot.lower.visit import contains, declared, loaded_buffers, map_blocks, own_indexing, own_values, stored_buffers
+from ingot.lower.visit import (
+    contains,
+    declared,
+    loaded_buffers,
+    map_statement,
+    own_values,
+    stored_buffers,
+)
 
 
-def name_values(block: Block) -> Block:
+def eliminate_common_subexpressions(block: Block) -> Block:
     return _name(block, {}, count())
 
 
@@ -41,12 +51,16 @@ def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Bl
         if isinstance(statement, For | If):
             if isinstance(statement, For):
                 name(_invariants(statement))
+            names = name(own_values(statement))
             forget(stored_buffers((statement,)))
-            body.append(map_blocks(statement, lambda inner: _name(inner, known, serials)))
+            body.append(
+                map_statement(statement, value=names.__getitem__, block=partial(_name, outer=known, serials=serials))
+            )
         elif isinstance(statement, Let):
             known[statement.temp] = name([statement.value])[statement.value]
         else:
-            body.append(named := _renamed(statement, name(own_values(statement))))
+            named = map_statement(statement, value=name(own_values(statement)).__getitem__)
+            body.append(named)
             forget(stored_buffers((statement,)))
             if isinstance(named, Store) and named.buffer.memory is Memory.REGISTERS and named.mask is ALWAYS:
                 known[load(named.buffer, named.index)] = named.value
@@ -74,15 +88,3 @@ def _certain(block: list[Statement] | Block) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, For) and statement.var.extent.lo > 0:
             yield from _certain(statement.body)
-
-
-def _renamed(statement: Statement, names: dict[Value, Value]) -> Statement:
-    loaded = {leaf for part in own_indexing(statement) for leaf in part.leaves if isinstance(leaf, Loaded)}
-    named: dict[Loaded, Expr] = {leaf: index_from(names[leaf.source], leaf.extent) for leaf in loaded}  # type: ignore[index]
-    if isinstance(statement, Store):
-        index, mask = statement.index.substitute(named), statement.mask.substitute(named)
-        return Store(statement.buffer, index, names[statement.value], mask)
-    if isinstance(statement, Move):
-        to, start = statement.to.substitute(named), statement.start.substitute(named)
-        return replace(statement, to=to, start=start, mask=statement.mask.substitute(named))
-    return statement

@@ -3,12 +3,12 @@
 It comes last, since the algebra's rules would rewrite a scaled division back into a plain one.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from ingot.index import Expr, Predicate, Reciprocal, scale_divisions
-from ingot.ir.loops import Block, If, Let, Move, Statement, Store
-from ingot.lower.visit import map_blocks
+from ingot.ir.loops import Block
+from ingot.ir.values import Value
+from ingot.lower.visit import map_block
 
 
 def avoid_divisions(block: Block) -> Block:
@@ -19,16 +19,8 @@ def avoid_divisions(block: Block) -> Block:
             return Predicate(tuple(map(scaled, part.margins)))
         return scale_divisions(part, reciprocals)
 
-    def visit(statement: Statement) -> Statement:
-        match statement:
-            case Let(temp, value) if value.indexing:
-                return Let(temp, value.rebuild(value.operands, scaled))
-            case Store(index=index, mask=mask):
-                return replace(statement, index=scaled(index), mask=scaled(mask))
-            case Move(to=to, start=start, mask=mask):
-                return replace(statement, to=scaled(to), start=scaled(start), mask=scaled(mask))
-            case If(condition=condition):
-                statement = replace(statement, condition=scaled(condition))
-        return map_blocks(statement, lambda inner: tuple(map(visit, inner)))
+    def with_scaled_indices(node: Value) -> Value:
+        """Values are single nodes by now."""
+        return node.rebuild(node.operands, scaled) if node.indexing else node
 
-    return tuple(map(visit, block))
+    return map_block(block, scaled, with_scaled_indices)

@@ -8,23 +8,26 @@
 The test is the same for all threads of a block, so barriers and shuffles may lie under it.
 """
 
-from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from ingot.index import NEVER, Counted, Expr, Leaf, Predicate, Var, extreme, nonnegative
 from ingot.ir.loops import Block, Declare, For, If, Let, LoopKind, Statement, Store, statements
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Holds, Masked, Value, truth
-from ingot.lower.visit import map_blocks, margins
+from ingot.lower.visit import map_block, map_statement, margins
 
 
-def separate_edges(block: Block, guards: set[Expr], thread: Var) -> Block:
+def partition_loops(block: Block, guards: set[Expr], thread: Var) -> Block:
     if not guards:
         return block
     body: list[Statement] = []
     for loops_serially, run in groupby(block, _has_serial_loop):
         if loops_serially:
-            body += [map_blocks(statement, lambda inner: separate_edges(inner, guards, thread)) for statement in run]
+            body += [
+                map_statement(statement, block=lambda inner: partition_loops(inner, guards, thread))
+                for statement in run
+            ]
         else:
             body += _separate(tuple(run), guards, thread)
     return tuple(body)
@@ -48,7 +51,8 @@ def _separate(run: Block, guards: set[Expr], thread: Var) -> Block:
     if all(unrolled.isdisjoint(margin.leaves) for margin in least):
         return run
     touched = [at for at, own in enumerate(used) if not own.isdisjoint(least)]
-    start, stop = touched[0], touched[-1] + 1
+    start = touched[0]
+    stop = touched[-1] + 1
     while stop < len(run) and isinstance(run[stop], Let | Store):  # they may use what a Let before them names
         stop += 1
     span = run[start:stop]
@@ -64,19 +68,14 @@ def _separate(run: Block, guards: set[Expr], thread: Var) -> Block:
 def assume(block: Block, known: set[Expr]) -> Block:
     """The block without the tests of these margins."""
 
-    def rest(predicate: Predicate) -> Predicate:
-        return Predicate(tuple(margin for margin in predicate.margins if margin not in known))
+    def rest(part: Any) -> Any:
+        if not isinstance(part, Predicate):
+            return part
+        return Predicate(tuple(margin for margin in part.margins if margin not in known))
 
     def unguard(_: Value, value: Value) -> Value:
         if isinstance(value, Masked):
             return value.with_mask(rest(value.mask))
         return truth(rest(value.predicate)) if isinstance(value, Holds) else value
 
-    def unguarded(statement: Statement) -> Statement:
-        if isinstance(statement, Store):
-            statement = replace(statement, mask=rest(statement.mask))
-        if isinstance(statement, Let | Store):
-            return replace(statement, value=rewrite([statement.value], unguard)[0])
-        return map_blocks(statement, lambda inner: assume(inner, known))
-
-    return tuple(map(unguarded, block))
+    return map_block(block, rest, lambda value: rewrite([value], unguard)[0])

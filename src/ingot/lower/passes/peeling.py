@@ -8,7 +8,7 @@ A GPU keeps a predicate for each guard, and NVRTC does not draw this conclusion 
 
 from ingot.index import Expr, Symbol, Var, as_expr, provably_nonnegative
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Statement, Store, statements
-from ingot.lower.visit import map_blocks, margins, substituted
+from ingot.lower.visit import map_statement, margins, substituted
 
 
 def peel_certain_iterations(block: Block) -> Block:
@@ -17,7 +17,7 @@ def peel_certain_iterations(block: Block) -> Block:
         if isinstance(statement, For) and statement.kind is LoopKind.UNROLLED and (certain := _certain(statement)):
             body += _part(statement, 0, certain) + _part(statement, certain, int(statement.var.extent))
         else:
-            body.append(map_blocks(statement, peel_certain_iterations))
+            body.append(map_statement(statement, block=peel_certain_iterations))
     return tuple(body)
 
 

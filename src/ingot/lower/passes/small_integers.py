@@ -10,7 +10,8 @@ from ingot.ir.dtypes import DType
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Apply, Cast, Const, Value, apply, bitcast, cast, const
 
-MAGIC, MAGIC_BITS = 1.5 * 2**23, 0x4B400000
+MAGIC = 1.5 * 2**23
+MAGIC_BITS = 0x4B400000
 WHOLE_UP_TO = {DType.BF16: 2**8, DType.F16: 2**11}  # each whole number up to this one is a value of the type
 MOST_OFFSET = 2**16
 
@@ -21,7 +22,8 @@ def convert_cheaply(bodies: tuple[Value, ...]) -> tuple[Value, ...]:
 
     def unbiased(biased: Value, offset: float, known: tuple[float, float]) -> Value:
         value = apply("sub", biased, const(offset, DType.F32))
-        ranges[value], offsets[value] = known, (biased, offset)
+        ranges[value] = known
+        offsets[value] = (biased, offset)
         return value
 
     def range_of(value: Value) -> tuple[float, float]:
@@ -39,7 +41,8 @@ def convert_cheaply(bodies: tuple[Value, ...]) -> tuple[Value, ...]:
             case Cast(source=Cast(source=wide, dtype=half), dtype=DType.F32) if half in WHOLE_UP_TO and wide in ranges:
                 return wide if max(map(abs, ranges[wide])) <= WHOLE_UP_TO[half] else value
             case Apply(op="add" | "sub", arguments=(a, b)) if a in ranges:
-                (low, high), (least, most) = ranges[a], range_of(b)
+                (low, high) = ranges[a]
+                (least, most) = range_of(b)
                 least, most = (least, most) if value.op == "add" else (-most, -least)
                 if max(-low - least, high + most) <= MOST_OFFSET:
                     if a in offsets and isinstance(b, Const):

@@ -12,11 +12,11 @@ from ingot.ir.loops import Block, For, If, LoopKind, Statement
 from ingot.lower import build
 from ingot.lower.nest.tree import Level
 from ingot.lower.passes.loop_partition import assume
-from ingot.lower.visit import map_blocks
+from ingot.lower.visit import map_statement
 
 
 def skip_idle(level: Level, body: Block, needs: list[set[Expr]]) -> Block:
-    """The body of a serial loop. Each piece of work in it has no effect where a margin that it `needs` is negative."""
+    """The body of a serial loop. Each item of work in it has no effect where a margin that it `needs` is negative."""
     inner = {each.counter for each in _levels_in(level)}
     decided = [m for m in set.intersection(*needs) if level.counter in m.leaves and inner.isdisjoint(m.leaves)]
     return build.when(Predicate(tuple(sorted(decided, key=str))), assume(body, set(decided))) if decided else body
@@ -26,13 +26,13 @@ def _levels_in(level: Level) -> list[Level]:
     return [each for item in level.items if isinstance(item, Level) for each in (item, *_levels_in(item))]
 
 
-def hoist_tests(block: Block) -> Block:
+def unswitch_loops(block: Block) -> Block:
     """Makes a test that a serial loop does not change before that loop, if it is all that the loop holds."""
     return tuple(map(_hoisted, block))
 
 
 def _hoisted(statement: Statement) -> Statement:
-    statement = map_blocks(statement, hoist_tests)
+    statement = map_statement(statement, block=unswitch_loops)
     match statement:
         case For(var, LoopKind.SERIAL, (If(condition, then, otherwise),)) if otherwise and var not in condition.leaves:
             return If(condition, (replace(statement, body=then),), (replace(statement, body=otherwise),))

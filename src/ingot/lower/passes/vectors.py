@@ -19,7 +19,7 @@ from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, 
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Load, Value, load
-from ingot.lower.visit import map_blocks, stored_buffers
+from ingot.lower.visit import map_statement, stored_buffers
 
 MOST_WASTED = 2  # a load may fetch this many times what the lanes use
 
@@ -33,61 +33,64 @@ class _Digit:
 
 @dataclass(frozen=True)
 class Runs:
-    """The elements that the lanes of an access touch, as pieces of `width` that start at `starts`."""
+    """The elements that the lanes of an access touch, as vectors of `width` that start at `starts`."""
 
     starts: tuple[Expr, ...]
     width: int
-    slot: Expr  # where a lane's element lies once the pieces are put end to end
+    position: Expr  # where a lane's element lies once the vectors are put end to end
 
     @property
     def size(self) -> int:
         return len(self.starts) * self.width
 
     def masks(self, mask: Predicate, lane: Var) -> list[tuple[Predicate, Var | None]]:
-        """Each piece's mask, and what counts its elements there."""
+        """Each vector's mask, and what counts its elements there."""
         if lane not in mask.leaves:
             return [(mask, None)] * len(self.starts)
         element = Var("lane", as_expr(self.width))
-        pieces = [mask.substitute({lane: element + first}) for first in range(0, self.size, self.width)]
-        return [(piece, element if element in piece.leaves else None) for piece in pieces]
+        vectors = [mask.substitute({lane: element + first}) for first in range(0, self.size, self.width)]
+        return [(vector, element if element in vector.leaves else None) for vector in vectors]
 
 
 def _find_runs(buffer: Buffer, index: Expr, lane: Var, gaps: bool = False) -> Runs | None:
-    """With `gaps`, a piece may hold elements that no lane asks for."""
+    """With `gaps`, a vector may hold elements that no lane asks for."""
     if (found := _digits(index, lane)) is None:
         return None
     base, digits = found
-    length, slot = 1, ZERO
+    length = 1
+    position = ZERO
     if gaps and digits and (step := digits[0].stride.constant or 0) in range(2, MOST_WASTED + 1):
         if buffer.size.divisor % step:
             return None
         # The lanes take every `step`th element, from an offset that must be known.
         shift = sum(coefficient for monomial, coefficient in base.terms if not monomial) % step
-        length, slot, base = step, as_expr(shift), base - shift
+        length = step
+        position = as_expr(shift)
+        base = base - shift
     while digits and digits[0].stride.constant == length:  # these walk one run, and the others count the runs
         digit = digits.pop(0)
-        length, slot = length * digit.values, slot + digit.value * length
+        length, position = length * digit.values, position + digit.value * length
     strides = [digit.stride for digit in digits]
     aligned = min(ALIGNED, buffer.alignment) // buffer.dtype.size
     width = math.gcd(length, aligned, *(stride.divisor for stride in strides))
     width = math.gcd(width, (base % width).divisor)  # the remainder shows that `a - a % 8` is aligned
     if width < 2:
         return None
-    # The lanes must reach every combination of the digits, so that no piece lies outside what they touch.
+    # The lanes must reach every combination of the digits, so that no vector lies outside what they touch.
     wanted = length // (MOST_WASTED if gaps else 1) * math.prod(digit.values for digit in digits)
     offset = separate(index, [lane])[1]
     if len({offset.substitute({lane: as_expr(n)}) for n in range(int(lane.extent))}) != wanted:
         return None
     size = length
     for digit in reversed(digits):
-        size, slot = size * digit.values, slot + digit.value * size
+        size, position = size * digit.values, position + digit.value * size
     corners = product(*([as_expr(n) for n in range(digit.values)] for digit in digits))
-    starts = [base + dot(corner, strides) + piece for corner in corners for piece in range(0, length, width)]
-    return Runs(tuple(starts), width, slot)
+    starts = [base + dot(corner, strides) + vector for corner in corners for vector in range(0, length, width)]
+    return Runs(tuple(starts), width, position)
 
 
 def _digits(index: Expr, lane: Var) -> tuple[Expr, list[_Digit]] | None:
-    """An index as its least value and digits of the lane, by rising stride. One that runs backwards is turned round."""
+    """An index as its least value and digits of the lane, by rising stride. One that runs backwards is reversed."""
     base, varying = separate(index, [lane])
     digits = []
     for monomial, coefficient in varying.terms:
@@ -97,7 +100,9 @@ def _digits(index: Expr, lane: Var) -> tuple[Expr, list[_Digit]] | None:
         value: Expr = own[0]
         stride = polynomial([(tuple(atom for atom in monomial if atom is not value), coefficient)])
         if stride.hi < 0:
-            base, value, stride = base + stride * int(value.hi), int(value.hi) - value, -stride
+            base = base + stride * int(value.hi)
+            value = int(value.hi) - value
+            stride = -stride
         digits.append(_Digit(value, int(value.hi) + 1, stride))
     return base, sorted(digits, key=lambda digit: digit.stride.lo)
 
@@ -113,7 +118,7 @@ def _widen(block: Block, serials: Iterator[int], packed: frozenset[Buffer]) -> B
         if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
             body += _as_copy(statement) or _staged(statement, serials, packed)
         else:
-            body.append(map_blocks(statement, lambda inner: _widen(inner, serials, packed)))
+            body.append(map_statement(statement, block=lambda inner: _widen(inner, serials, packed)))
     return tuple(body)
 
 
@@ -128,7 +133,7 @@ def _runs_of(loop: For, buffer: Buffer, index: Expr, mask: Predicate, gaps: bool
     if runs is None or loop.var not in mask.leaves:
         return runs
     is_linear = all(stride_of(margin, loop.var) is not None for margin in mask.margins)
-    return runs if is_linear and runs.slot is loop.var else None
+    return runs if is_linear and runs.position is loop.var else None
 
 
 def _as_copy(loop: For) -> Block:
@@ -147,11 +152,12 @@ def _as_copy(loop: For) -> Block:
     if not masks_agree:
         return ()
     mask &= source.mask
-    here, there = _runs_of(loop, source.buffer, source.index, mask), _runs_of(loop, destination, to, mask)
-    if here is None or there is None or (here.width, here.slot) != (there.width, there.slot):
+    here = _runs_of(loop, source.buffer, source.index, mask)
+    there = _runs_of(loop, destination, to, mask)
+    if here is None or there is None or (here.width, here.position) != (there.width, there.position):
         return ()
-    pieces = zip(there.starts, here.starts, here.masks(mask, loop.var), strict=True)
-    return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in pieces)
+    vectors = zip(there.starts, here.starts, here.masks(mask, loop.var), strict=True)
+    return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in vectors)
 
 
 def _staged(loop: For, serials: Iterator[int], packed: frozenset[Buffer]) -> Block:
@@ -174,7 +180,7 @@ def _staged(loop: For, serials: Iterator[int], packed: frozenset[Buffer]) -> Blo
                 for at, masked in enumerate(runs.masks(value.mask, loop.var)):
                     to = as_expr(at * runs.width)
                     before.append(Move(buffer, to, value.buffer, runs.starts[at], runs.width, *masked))
-                fetched[value] = load(buffer, runs.slot)
+                fetched[value] = load(buffer, runs.position)
         return fetched.get(value, value)
 
     body: list[Statement] = []
@@ -190,7 +196,7 @@ def _staged(loop: For, serials: Iterator[int], packed: frozenset[Buffer]) -> Blo
             body.append(Store(store.buffer, store.index, value, store.mask))
             continue
         buffer = registers(store.buffer, runs)
-        body.append(Store(buffer, runs.slot, value, ALWAYS))
+        body.append(Store(buffer, runs.position, value, ALWAYS))
         for at, masked in enumerate(runs.masks(store.mask, loop.var)):
             after.append(Move(store.buffer, runs.starts[at], buffer, as_expr(at * runs.width), runs.width, *masked))
     return (*before, For(loop.var, LoopKind.UNROLLED, tuple(body)), *after)

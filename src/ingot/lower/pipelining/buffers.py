@@ -1,4 +1,4 @@
-"""The ring of slots that pipelined stages live in.
+"""The ring buffer that pipelined stages live in. Its *slots* are what CUTLASS calls pipeline stages.
 
 A slot holds what one iteration of a *step loop* needs. The steps are numbered right through the kernel, across chained
 loops and across tiles, so the producer is already fetching the next tile while the consumers finish this one:
@@ -30,7 +30,7 @@ class Ring:
     around: Level  # what holds the step loops: the root, or the one loop over tiles
     turns: int
 
-    def signals(self, name: str) -> Buffer:
+    def mbarriers(self, name: str) -> Buffer:
         return Buffer(name, DType.U64, as_expr(self.turns if name == "turn" else self.slots), Memory.SHARED, 8)
 
     @property
@@ -42,8 +42,8 @@ class Ring:
         before = list(lengths)[: list(lengths).index(level)]
         return (trip * self.turns + turn) * total(lengths.values()) + total(lengths[each] for each in before) + counter
 
-    def signal(self, name: str, step: Expr) -> Place:
-        return Place(self.signals(name), step % self.slots)
+    def mbarrier(self, name: str, step: Expr) -> Place:
+        return Place(self.mbarriers(name), step % self.slots)
 
 
 def make_ring(stages: list[Stage], nest: Nest, grid: Grid, storage: dict[Stage, Storage]) -> Ring | None:
@@ -59,7 +59,8 @@ def make_ring(stages: list[Stage], nest: Nest, grid: Grid, storage: dict[Stage, 
         if alike != (first.slots, first.bodies[0].dtype, paths[first][-2], turns[first]):
             reason = f"it shares one ring with `{first.name}`, but not its depth, type or outer loops"
             stage.refuse("be pipelined", reason, "Pipeline both alike")
-    around, turn = paths[first][-2], turns[first]
+    around = paths[first][-2]
+    turn = turns[first]
     step_loops = {path[-1] for path in paths.values()}
     levels = [item for item in around.items if isinstance(item, Level) and item in step_loops]
     members = {level: [stage for stage in pipelined if paths[stage][-1] is level] for level in levels}

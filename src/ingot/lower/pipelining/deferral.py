@@ -1,18 +1,19 @@
-"""Runs the end of a tile's work one tile late, in pieces between the steps of the next, while the tensor cores work.
+"""Overlaps a tile's epilogue with the next tile's K loop: each subtile of it runs between a few steps of that loop.
 
     for trip < n:                     for late < n + 1:
         start                             start                                 of tile `late`, if there is one
-        for step < 32: multiply    ->     for piece < 8:
+        for step < 32: multiply    ->     for subtile < 8:
         round                                 fetch                             of tile `late - 1`
-        for piece < 8:                        for 4 steps: multiply             of tile `late`
+        for subtile < 8:                      for 4 steps: multiply             of tile `late`
             fetch;  finish                    finish                            of tile `late - 1`
                                           round                                 of tile `late`
 
-So what the pieces read of their tile is *carried* through the next tile's steps, and must be written after its own.
+So what the subtiles read of their tile is *carried* through the next tile's steps, and must be written after its own.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, takewhile
 from typing import NoReturn
 
@@ -25,26 +26,27 @@ from ingot.lower.nest.storage import Storage
 from ingot.lower.nest.tree import ONCE, Level, Nest, Path, Work, works_in
 from ingot.lower.passes.loop_partition import assume
 from ingot.lower.pipelining.buffers import Ring
-from ingot.lower.visit import expressions, loaded_buffers, map_blocks, margins, stored_buffers, substituted
+from ingot.lower.visit import expressions, loaded_buffers, map_statement, margins, stored_buffers, substituted
 from ingot.schedule import Stage
 
 
 @dataclass(frozen=True)
 class Deferral:
-    pieces: Path  # from the last item of the loop over tiles down to the deferred loop
+    subtiles: Path  # from the last item of the loop over tiles down to the deferred loop
     carried: frozenset[Buffer]  # those in registers
 
     @property
     def fetches(self) -> int:
-        """How many of a piece's first items only load. They come before its steps, and so have time to land."""
-        return len(list(takewhile(_only_loads, self.pieces[-1].items)))
+        """How many of a subtile's first items only load. They come before its steps, and so have time to land."""
+        return len(list(takewhile(_only_loads, self.subtiles[-1].items)))
 
     def share_of(self, steps: Var, step: Block) -> Block:
-        """One piece's even share of a loop over steps, given one iteration of that."""
-        extents = [level.counter.extent for level in self.pieces]
-        piece, pieces = flatten([level.counter * 1 for level in self.pieces], extents), math.prod(map(int, extents))
-        first, stop = (steps.extent * each // pieces for each in (piece, piece + 1))
-        counter = Var(f"{steps}_in_piece", stop - first)
+        """One subtile's even share of a loop over steps, given one iteration of that."""
+        extents = [level.counter.extent for level in self.subtiles]
+        subtile = flatten([level.counter * 1 for level in self.subtiles], extents)
+        subtiles = math.prod(map(int, extents))
+        first, stop = (steps.extent * each // subtiles for each in (subtile, subtile + 1))
+        counter = Var(f"{steps}_in_subtile", stop - first)
         return build.loop(counter, LoopKind.SERIAL, substituted(step, {steps: first + counter}))
 
 
@@ -56,22 +58,23 @@ def find_deferral(nest: Nest, ring: Ring | None, storage: dict[Stage, Storage]) 
     stages = [stage for stage in nest.counters if stage.deferred is not None]
     if not stages:
         return None
-    stage, path = stages[0], nest.path(stages[0])
+    stage = stages[0]
+    path = nest.path(stages[0])
     if len(stages) > 1:
         _refuse(stages[1], f"`{stage.name}` defers a loop too", "Defer one loop, and nest the other stages in it")
     if ring is None or ring.around.loop is ONCE or len(ring.stages) > 1 or ring.turns > 1:
         reason = "that takes one pipelined loop, inside a loop over tiles at which no warp groups take turns"
         _refuse(stage, reason, "Leave out the step")
     depth = next((at for at, level in enumerate(path) if level.loop is stage.deferred), 0)
-    pieces = path[2 : depth + 1]
-    if not pieces or pieces[0] is not ring.around.items[-1] or pieces[0] in ring.stages:
+    subtiles = path[2 : depth + 1]
+    if not subtiles or subtiles[0] is not ring.around.items[-1] or subtiles[0] in ring.stages:
         _refuse(stage, "it is not among the loops that end a tile's work", "Nest the later stages in this one")
-    replaced = {loop for work in works_in(pieces[0]) if work.stage.tensorized for loop in work.stage.tensorized.loops}
-    for level in pieces:
+    replaced = {loop for work in works_in(subtiles[0]) if work.stage.tensorized for loop in work.stage.tensorized.loops}
+    for level in subtiles:
         if level.kind is LoopKind.VECTOR or level.loop in replaced or not level.loop.extent.constant:
             _refuse(stage, f"loop {level.loop} has no constant number of separate iterations", "Choose an outer loop")
     kept = [storage[each] for each in _carried(stage, nest, ring)]
-    return Deferral(pieces, frozenset(b for each in kept for b in each.buffers if b.memory is Memory.REGISTERS))
+    return Deferral(subtiles, frozenset(b for each in kept for b in each.buffers if b.memory is Memory.REGISTERS))
 
 
 def _carried(stage: Stage, nest: Nest, ring: Ring) -> set[Stage]:
@@ -97,11 +100,13 @@ def _refuse(stage: Stage, reason: str, advice: str) -> NoReturn:
 
 
 class Trips:
-    """The loop over tiles with its one more trip, and which work belongs to which tile."""
+    """The loop over tiles with a further trip for the last epilogue, and which work belongs to which tile."""
 
     def __init__(self, trip: Var, has_tile: Predicate, guards: set[Expr]) -> None:
         """`guards` gains the margins of both tiles."""
-        self.trip, self.has_tile, self.guards = trip, has_tile, guards
+        self.trip = trip
+        self.has_tile = has_tile
+        self.guards = guards
         self.late = Var(f"{trip}_late", trip.extent + 1)
         self.this, self.previous = self.late * 1, maximum(self.late - 1, 0)
 
@@ -127,7 +132,8 @@ class Trips:
                 continue
             for each in run:
                 is_step = any(each is step for step in steps)
-                body.append(each if is_step else map_blocks(each, lambda inner: self.of_previous_tile(inner, steps)))
+                around_steps = partial(self.of_previous_tile, steps=steps)
+                body.append(each if is_step else map_statement(each, block=around_steps))
         return tuple(body)
 
     def _of(self, tile: Expr, exists: Predicate, block: Block, otherwise: Block = ()) -> Block:
@@ -144,7 +150,8 @@ def cleared(carried: list[Declare]) -> Block:
     body: list[Statement] = []
     for buffer in (each.buffer for each in carried):
         lanes = math.gcd(int(buffer.size), 2)
-        word, lane = Var("word", buffer.size // lanes), Var("part", as_expr(lanes))
+        word = Var("word", buffer.size // lanes)
+        lane = Var("part", as_expr(lanes))
         store = Store(buffer, word * lanes + lane, const(0, buffer.dtype), ALWAYS)
         body.append(For(word, LoopKind.UNROLLED, build.loop(lane, LoopKind.VECTOR, (store,))))
     return tuple(body)

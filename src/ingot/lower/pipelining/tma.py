@@ -1,4 +1,4 @@
-"""Turns the inner loops of a copy between global and shared memory into bulk copies of boxes.
+"""Turns the inner loops of a copy between global and shared memory into TMA copies of boxes.
 
 Nothing is taken on trust. The tensor map comes from the global address and the box from the loops, and the shared
 buffer's own layout must be the one that the hardware reads or writes.
@@ -49,7 +49,7 @@ class Boxes:
         return corner, Place(self.shared.buffer, self.shared.index.substitute(values))
 
 
-def refuse_boxes(stage: Stage, reason: str, advice: str) -> NoReturn:
+def refuse_tma(stage: Stage, reason: str, advice: str) -> NoReturn:
     assert stage.tensorized is not None
     stage.refuse(f"copy its loops from {stage.loops.index(stage.tensorized.loops[0])} on in bulk", reason, advice)
 
@@ -60,7 +60,8 @@ def find_boxes(
     """`address` is in `buffer`, and `kept` holds the same elements in shared memory. `rounds` is to TF32."""
     assert stage.tensorized is not None
     own = {loop: Var(f"box{at}", loop.extent) for at, loop in enumerate(stage.tensorized.loops)}
-    counting, sides = list(own.values())[:-BOX_LOOPS], list(own.values())[-BOX_LOOPS:]
+    counting = list(own.values())[:-BOX_LOOPS]
+    sides = list(own.values())[-BOX_LOOPS:]
     box = [int(side.extent) for side in reversed(sides)]
     if len(box) < BOX_LOOPS or box[0] * buffer.dtype.size != SWIZZLE_BYTES or box[1] > LONGEST_SIDE:
         _refuse(stage, f"its last two loops must be at most {LONGEST_SIDE} rows of {SWIZZLE_BYTES} bytes")
@@ -83,7 +84,8 @@ def find_boxes(
             _refuse(stage, reason)
 
     box += [1] * (len(axes) - BOX_LOOPS)
-    extents, steps = tuple(axis.extent for axis in axes), tuple(strides[axis] for axis in axes)
+    extents = tuple(axis.extent for axis in axes)
+    steps = tuple(strides[axis] for axis in axes)
     tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, steps, tuple(box), rounds)
     corner = tuple(point.values[axis].substitute(dict.fromkeys(sides, ZERO)) for axis in axes)
     return Boxes(tensor, tuple(counting), corner, shared, in_range)
@@ -111,19 +113,19 @@ def _box_axes_first(point: Point, sides: list[Var], axes: list[Var]) -> list[Var
 
 
 def _refuse(stage: Stage, reason: str) -> NoReturn:
-    refuse_boxes(stage, reason, "Change that, or leave out tensorize")
+    refuse_tma(stage, reason, "Change that, or leave out tensorize")
 
 
-def store_boxes(stage: Stage, counters: Counters, storage: dict[Stage, Storage], grid: Grid) -> Block:
+def lower_tma_store(stage: Stage, counters: Counters, storage: dict[Stage, Storage], grid: Grid) -> Block:
     if int(grid.thread.extent) % WARP:
         reason = f"whole warps wait for the copies, and a block would have {grid.thread.extent} threads"
-        refuse_boxes(stage, reason, f"Bind a multiple of {WARP} iterations to threads")
+        refuse_tma(stage, reason, f"Bind a multiple of {WARP} iterations to threads")
     source = stage.bodies[0]
     is_copy = isinstance(source, Read) and source is read(source.func, stage.axes) and source.func.axes == stage.axes
     is_output = [output.buffer.dtype for output in stage.outputs] == [source.dtype] and stage not in storage
     if not (is_copy and is_output):
         reason = "it must be pipelined, or else copy a stage to one output and be read by none"
-        refuse_boxes(stage, reason, "Use pipeline, or cache_write")
+        refuse_tma(stage, reason, "Use pipeline, or cache_write")
     assert isinstance(source, Read)
     (output,) = stage.outputs
     boxes = find_boxes(stage, counters, output.buffer, output.address, storage[stage.schedule.stage_of(source.func)])

@@ -1,7 +1,7 @@
-"""Writes out a nest twice: for the warp group that fills the ring, and for those that do everything else.
+"""Warp specialisation: writes out a nest for the warp group that fills the ring, and again for all the others.
 
-    producer, for each step:  wait until the slot is empty;  fill it;  signal `full`
-    consumers, for each step: wait until it is full;         use it;   signal `empty`
+    producer, for each step:  wait until the slot is empty;  fill it;  arrive at `full`
+    consumers, for each step: wait until it is full;         use it;   arrive at `empty`
 
 A wgmma is still reading its slot when the next is issued, so such consumers release each slot one step late.
 """
@@ -12,7 +12,7 @@ from ingot.index import ALWAYS, ZERO, Counted, Expr, Predicate, Var, as_expr, at
 from ingot.ir import instructions as gpu
 from ingot.ir.contractions import before_tf32
 from ingot.ir.instructions import WARP_GROUP, Place
-from ingot.ir.loops import Barrier, Block, Declare, LoopKind, Move, Role, Specialise, Statement, statements
+from ingot.ir.loops import Barrier, Block, Declare, LoopKind, Move, Specialise, Statement, WarpRole, statements
 from ingot.ir.memory import Memory
 from ingot.ir.values import Load
 from ingot.lower import build
@@ -20,19 +20,20 @@ from ingot.lower.nest.emit import Emitter
 from ingot.lower.nest.tree import ONCE, Level, Work, works_in
 from ingot.lower.pipelining.buffers import Ring
 from ingot.lower.pipelining.deferral import Deferral, Trips, cleared
-from ingot.lower.pipelining.tma import Boxes, find_boxes, refuse_boxes
-from ingot.lower.tensor_cores.wgmma import stack_products
+from ingot.lower.pipelining.tma import Boxes, find_boxes, refuse_tma
+from ingot.lower.tensor_cores.wgmma import merge_wgmmas
 from ingot.lower.visit import contains
-from ingot.machines import WARP, Gpu
+from ingot.machines import WARP
 from ingot.schedule import Stage
 
 REGISTERS = 504  # for a consumer thread of each of two warp groups and a producer thread, together
-FETCHING_REGISTERS, COMPUTING_REGISTERS = 40, 88  # of a producer that only issues bulk copies, and of any other
+FETCHING_REGISTERS, COMPUTING_REGISTERS = 40, 88  # of a producer that only issues TMA copies, and of any other
 
 
 class Roles:
     def __init__(self, plain: Emitter, ring: Ring, deferral: Deferral | None) -> None:
-        self.ring, self.grid = ring, plain.grid
+        self.ring = ring
+        self.grid = plain.grid
         pipelined = [stage for stages in ring.stages.values() for stage in stages]
         self.boxes = {stage: _boxes(stage, plain) for stage in pipelined if stage.tensorized}
         self.computes = len(self.boxes) < len(pipelined)
@@ -40,9 +41,7 @@ class Roles:
         self.in_range = self._tile_guard(plain)
         self.consumer = _DeferringConsumer(plain, self, deferral) if deferral else _Consumer(plain, self)
         self.producer = _Producer(plain, self)
-        machine = plain.accesses.schedule.machine
-        assert isinstance(machine, Gpu)
-        self.features = machine.features
+        self.features = plain.accesses.gpu.features
 
     def _is_same_across_cluster(self, stage: Stage) -> bool:
         count = self.boxes[stage].count
@@ -50,7 +49,8 @@ class Roles:
 
     def _tile_guard(self, plain: Emitter) -> Predicate:
         """Where the loop over tiles has any work. What it cuts off comes last, so no step goes missing in between."""
-        trip, grid = self.ring.around.counter, self.grid
+        trip = self.ring.around.counter
+        grid = self.grid
         if trip is ONCE:
             return ALWAYS
         stages = {work.stage for work in works_in(self.ring.around) if not work.stage.slots}
@@ -58,14 +58,17 @@ class Roles:
         if any(each.stage.memory is Memory.REGISTERS and each.level is plain.nest.root for each in kept):
             return ALWAYS  # a later loop reads those registers, padding and all
         common = set.intersection(*(plain.margins(stage) for stage in stages))
-        cluster, group = Var("cluster", grid.block.extent), Var("group", as_expr(self.ring.turns))
-        rank, member = Var("rank", as_expr(grid.cluster)), Var("member", grid.thread.extent // self.ring.turns)
+        cluster = Var("cluster", grid.block.extent)
+        group = Var("group", as_expr(self.ring.turns))
+        rank = Var("rank", as_expr(grid.cluster))
+        member = Var("member", grid.thread.extent // self.ring.turns)
         digits = {grid.block: cluster * grid.cluster + rank, grid.thread: group * member.extent + member}
 
         def cuts_off_the_end(margin: Expr) -> bool:
             """Whether it is one value for a cluster and a warp group, and only falls from turn to turn."""
             coarse = margin.substitute(digits) // grid.cluster  # of the same sign, and perhaps rid of the rank
-            by_trip, by_turn = stride_of(coarse, trip), stride_of(coarse, group)
+            by_trip = stride_of(coarse, trip)
+            by_turn = stride_of(coarse, group)
             is_uniform = {leaf for leaf in coarse.leaves if isinstance(leaf, Counted)} <= {trip, cluster, group}
             if not is_uniform or by_trip is None or by_turn is None:
                 return False
@@ -75,25 +78,26 @@ class Roles:
 
     def kernel_body(self, consumer: Block, producer: Block) -> tuple[Block, Var]:
         """The whole body and the index of all its threads, given what each role does."""
-        ring, grid = self.ring, self.grid
+        ring = self.ring
+        grid = self.grid
         if contains(consumer, gpu.TmaStore):
             consumer += (Barrier(WARP),)  # shared memory must outlive the copies that read it
         warps = int(grid.thread.extent) // WARP // ring.turns
         body: list[Statement] = [
-            gpu.MbarrierInit(ring.signals("full"), 1 + (WARP_GROUP if self.computes else 0)),
-            gpu.MbarrierInit(ring.signals("empty"), warps * (grid.cluster if self.multicast else 1)),
+            gpu.MbarrierInit(ring.mbarriers("full"), 1 + (WARP_GROUP if self.computes else 0)),
+            gpu.MbarrierInit(ring.mbarriers("empty"), warps * (grid.cluster if self.multicast else 1)),
         ]
         if ring.turns > 1:
-            body.append(gpu.MbarrierInit(ring.signals("turn"), warps))
+            body.append(gpu.MbarrierInit(ring.mbarriers("turn"), warps))
         spared = COMPUTING_REGISTERS if self.computes or contains(producer, Move) else FETCHING_REGISTERS
         trades = self.features.register_reallocation and grid.thread.extent.constant == 2 * WARP_GROUP
         roles = (
-            Role(grid.thread, consumer, (REGISTERS - spared) // 2 if trades else None),
-            Role(self.producer_thread, producer, spared if trades else None),
+            WarpRole(grid.thread, consumer, (REGISTERS - spared) // 2 if trades else None),
+            WarpRole(self.producer_thread, producer, spared if trades else None),
         )
         body += [Barrier(cluster=grid.cluster > 1), Specialise(roles)]
         if grid.cluster > 1:
-            body.append(Barrier(cluster=True))  # a block must outlive the signals that its neighbours send it
+            body.append(Barrier(cluster=True))  # a block must outlive its neighbours' arrivals at its mbarriers
         return tuple(body), Var("all_threads", grid.thread.extent + WARP_GROUP)
 
     @property
@@ -105,7 +109,7 @@ def _boxes(stage: Stage, plain: Emitter) -> Boxes:
     (value,) = stage.bodies
     source = before_tf32(value) or value
     if not isinstance(source, Load) or source.mask is not ALWAYS:
-        refuse_boxes(stage, "it computes or masks what it loads", 'Bind its threads to "producer" instead')
+        refuse_tma(stage, "it computes or masks what it loads", 'Bind its threads to "producer" instead')
     assert stage.tensorized is not None
     path = plain.nest.path(stage)
     kept = plain.storage[stage]
@@ -113,14 +117,15 @@ def _boxes(stage: Stage, plain: Emitter) -> Boxes:
     for loop in stage.loops:
         if loop.extent.constant != 1 and (loop in in_slot) != (loop in stage.tensorized.loops):
             reason = f"they must be the loops of one slot, and {loop} is {'one too' if loop in in_slot else 'not'}"
-            refuse_boxes(stage, reason, "Tensorize from the first loop that it does not share with its readers")
+            refuse_tma(stage, reason, "Tensorize from the first loop that it does not share with its readers")
     return find_boxes(stage, plain.nest.counters[stage], source.buffer, source.index, kept, rounds=source is not value)
 
 
 class _Role(Emitter):
     def __init__(self, plain: Emitter, roles: Roles) -> None:
         super().__init__(plain.nest, plain.accesses)
-        self.roles, self.ring = roles, roles.ring
+        self.roles = roles
+        self.ring = roles.ring
 
 
 class _Consumer(_Role):
@@ -140,28 +145,36 @@ class _Consumer(_Role):
 
     def _step(self, level: Level, turn: Expr) -> tuple[Block, Block]:
         """One iteration of a step loop, and what follows the last."""
-        ring, counter = self.ring, level.counter
+        ring = self.ring
+        counter = level.counter
         step, last = (ring.step(level, ring.trip, turn, at) for at in (counter * 1, counter.extent - 1))
-        emitted = stack_products(self.emit(level), self.grid.thread)
+        emitted = merge_wgmmas(self.emit(level), self.grid.thread, self.accesses.gpu)
         hints = [statement for statement in emitted if isinstance(statement, gpu.Prefetch)]
         work = [statement for statement in emitted if not isinstance(statement, gpu.Prefetch)]
         products = [statement for statement in statements(work) if isinstance(statement, gpu.Wgmma)]
-        body: list[Statement] = [*hints, gpu.MbarrierWait(ring.signal("full", step), step // ring.slots % 2)]
+        body: list[Statement] = [*hints, gpu.MbarrierWait(ring.mbarrier("full", step), step // ring.slots % 2)]
         # The producer's own fence misses its cp.async, which must precede wgmma, and another loop's TMA into the slot.
         if self.roles.computes and (products or (self.roles.boxes and len(ring.stages) > 1)):
             body.append(gpu.ProxyFence())
         if not products:
             return (*body, *work, Barrier(WARP), self._release(step, ALWAYS)), ()
         if len(products) < len(work):
-            action, reason = f"be pipelined along {level.loop}", "a loop that issues wgmma can hold no other work"
+            action = f"be pipelined along {level.loop}"
+            reason = "a loop that issues wgmma can hold no other work"
             ring.stages[level][0].refuse(action, reason, "Compute the other stages outside it")
-        body += [gpu.WgmmaFence(), *work, gpu.WgmmaWait(True, 1), self._release(step - 1, less(0, counter))]
+        body += [gpu.WgmmaFence(), *work, gpu.WgmmaCommit()]
+        # This step's wgmma stays in flight. The previous one is done, so its slot is free.
+        body += [gpu.WgmmaWait(pending=1), self._release(step - 1, mask=less(0, counter))]
         accumulators = tuple(dict.fromkeys(place.buffer for each in products for place in each.accumulators))
-        return tuple(body), (gpu.WgmmaWait(False, 0, accumulators), self._release(last, less(0, counter.extent)))
+        return tuple(body), (
+            gpu.WgmmaWait(pending=0, accumulators=accumulators),
+            self._release(last, less(0, counter.extent)),
+        )
 
     def _release(self, step: Expr, mask: Predicate) -> gpu.MbarrierArrive:
-        """One lane of each warp signals. If the cluster fills the slot together, one for each of its blocks."""
-        lane, empty = self.grid.thread % WARP, self.ring.signal("empty", step)
+        """One lane of each warp arrives. If the cluster fills the slot together, one for each of its blocks."""
+        lane = self.grid.thread % WARP
+        empty = self.ring.mbarrier("empty", step)
         if self.roles.multicast:
             return gpu.MbarrierArrive(empty, mask & less(lane, self.grid.cluster), lane)
         return gpu.MbarrierArrive(empty, mask & less(lane, 1))
@@ -171,17 +184,18 @@ class _Consumer(_Role):
         ring = self.ring
         if ring.turns == 1:
             return steps
-        signals, levels = ring.signals("turn"), list(ring.stages)
+        mbarriers = ring.mbarriers("turn")
+        levels = list(ring.stages)
         if level is levels[0]:
-            # The first group's first wait is for parity 1, which a fresh signal grants at once.
+            # The first group's first wait is for parity 1, which a fresh mbarrier grants at once.
             steps = (
-                gpu.MbarrierWait(Place(signals, turn), (ring.trip + (ring.turns - turn) // ring.turns) % 2),
+                gpu.MbarrierWait(Place(mbarriers, turn), (ring.trip + (ring.turns - turn) // ring.turns) % 2),
                 *steps,
             )
         if level is levels[-1]:
             steps = (
                 *steps,
-                gpu.MbarrierArrive(Place(signals, (turn + 1) % ring.turns), less(self.grid.thread % WARP, 1)),
+                gpu.MbarrierArrive(Place(mbarriers, (turn + 1) % ring.turns), less(self.grid.thread % WARP, 1)),
             )
         return steps
 
@@ -190,19 +204,22 @@ class _DeferringConsumer(_Consumer):
     def __init__(self, plain: Emitter, roles: Roles, deferral: Deferral) -> None:
         super().__init__(plain, roles)
         self.deferral = deferral
-        self.share: Block = ()  # of the next tile's steps, in each piece
+        self.share: Block = ()  # of the next tile's steps, in each subtile
 
     def emit(self, level: Level | None = None) -> Block:
-        if level is not self.deferral.pieces[-1]:
+        if level is not self.deferral.subtiles[-1]:
             return super().emit(level)
-        fetches, rest = level.items[: self.deferral.fetches], level.items[self.deferral.fetches :]
+        fetches = level.items[: self.deferral.fetches]
+        rest = level.items[self.deferral.fetches :]
         return self.opening(level) + self.items(fetches) + self.share + self.items(rest)
 
     def item(self, item: Level | Work) -> Block:
         if item is not (tiles := self.ring.around):
             return super().item(item)
-        (steps,), trips = self.ring.stages, Trips(tiles.counter, self.roles.in_range, self.accesses.margins)
-        at, (step, closing) = tiles.items.index(steps), self._step(steps, ZERO)
+        (steps,) = self.ring.stages
+        trips = Trips(tiles.counter, self.roles.in_range, self.accesses.margins)
+        at = tiles.items.index(steps)
+        (step, closing) = self._step(steps, ZERO)
         self.share = trips.of_this_tile(self.deferral.share_of(steps.counter, step))
         opening = self.opening(tiles)
         carried = [each for each in opening if isinstance(each, Declare) and each.buffer in self.deferral.carried]
@@ -234,13 +251,15 @@ class _Producer(_Role):
         return super().item(item)
 
     def _steps(self, level: Level) -> Block:
-        ring, roles = self.ring, self.roles
+        ring = self.ring
+        roles = self.roles
         step = ring.step(level, ring.trip, self.grid.turn * 1 if ring.turns > 1 else ZERO, level.counter * 1)
-        full, first = ring.signal("full", step), at_most(roles.producer_thread, 0)
+        full = ring.mbarrier("full", step)
+        first = at_most(roles.producer_thread, 0)
         copied = [stage for stage in ring.stages[level] if stage in roles.boxes]
         expected = sum(roles.boxes[stage].count * roles.boxes[stage].bytes for stage in copied)
         body: list[Statement] = [
-            gpu.MbarrierWait(ring.signal("empty", step), (step // ring.slots + 1) % 2),
+            gpu.MbarrierWait(ring.mbarrier("empty", step), (step // ring.slots + 1) % 2),
             gpu.MbarrierArrive(full, first, expected=expected),
             *(copy for stage in copied for copy in self._load_boxes(stage, full, first)),
         ]
@@ -253,7 +272,8 @@ class _Producer(_Role):
 
     def _load_boxes(self, stage: Stage, full: Place, leader: Predicate) -> Iterator[gpu.TmaLoad]:
         """In a multicast, each block fetches its share of the boxes for all."""
-        boxes, is_multicast = self.roles.boxes[stage], stage in self.roles.multicast
+        boxes = self.roles.boxes[stage]
+        is_multicast = stage in self.roles.multicast
         share = boxes.count // self.grid.cluster if is_multicast else boxes.count
         first = self.grid.coordinates["cluster"] * share if is_multicast else ZERO
         for number in range(share):

@@ -1,8 +1,8 @@
-"""The running state of a reduction or a scan. It has a *slot* for each result that is under way at one time.
+"""The running state of a reduction or a scan. It has a *cell* for each result that is under way at one time.
 
 for j < 4: acc[j] = 0                        start
 for r < 100:
-    for k < 4: acc[k] += x[r, k]             add; `k` is a plain loop inside a reduction loop, so there are 4 slots
+    for k < 4: acc[k] += x[r, k]             add; `k` is a plain loop inside a reduction loop, so there are 4 cells
 for j < 4: out[j] = acc[j]                   finish, once threads and blocks have combined theirs
 """
 
@@ -31,11 +31,15 @@ class Accumulator:
     def __init__(self, stage: Stage, nest: Nest, accesses: Accesses, new_counter: NewCounter) -> None:
         combiner = stage.combiner or stage.running
         assert combiner is not None
-        self.stage, self.combiner, self.counters = stage, combiner, nest.counters[stage]
+        self.stage = stage
+        self.combiner = combiner
+        self.counters = nest.counters[stage]
         self.batch = find_batch(stage, nest)
-        self._nest, self._accesses, self._new_counter = nest, accesses, new_counter
+        self._nest = nest
+        self._accesses = accesses
+        self._new_counter = new_counter
         folded = stage.reducing | stage.ordered
-        self._slot_loops = {level.loop: level.kind for level in nest.accumulating(stage) if level.loop not in folded}
+        self._cell_loops = {level.loop: level.kind for level in nest.accumulating(stage) if level.loop not in folded}
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -43,23 +47,24 @@ class Accumulator:
 
     @cached_property
     def _shape(self) -> list[Expr]:
-        return [fixed_room(self.stage, loop) for loop in self._slot_loops]
+        return [fixed_room(self.stage, loop) for loop in self._cell_loops]
 
-    def slot(self, counters: Counters) -> Expr:
-        return flatten([counters[loop] for loop in self._slot_loops], self._shape)
+    def cell(self, counters: Counters) -> Expr:
+        return flatten([counters[loop] for loop in self._cell_loops], self._shape)
 
     def start(self) -> Block:
-        stage, declared = self.stage, tuple(map(Declare, self.buffers))
+        stage = self.stage
+        declared = tuple(map(Declare, self.buffers))
         if stage.initial and (
             bound := [loop for loop in stage.loops if loop in stage.reducing and stage.is_parallel(loop)]
         ):
             reason = f"each thread that shares reduction loop {bound[0]} would count it"
             stage.refuse("start from the value that it absorbed", reason, "Take the bound loops out with rfactor first")
-        if not stage.initial and any(loop.extent.constant is None for loop in self._slot_loops):
-            slot = self._new_counter(self.buffers[0].size)  # threads combine all the slots that there is room for
-            fill = build.stores(self.buffers, slot * 1, self.combiner.identity)
-            return declared + build.loop(slot, LoopKind.SERIAL, fill)
-        return declared + self._each_slot(lambda at: build.stores(self.buffers, self.slot(at), self._initial(at)))
+        if not stage.initial and any(loop.extent.constant is None for loop in self._cell_loops):
+            cell = self._new_counter(self.buffers[0].size)  # threads combine all the cells that there is room for
+            fill = build.stores(self.buffers, cell * 1, self.combiner.identity)
+            return declared + build.loop(cell, LoopKind.SERIAL, fill)
+        return declared + self._each_cell(lambda at: build.stores(self.buffers, self.cell(at), self._initial(at)))
 
     def _initial(self, counters: Counters) -> State:
         if not self.stage.initial:
@@ -69,13 +74,14 @@ class Accumulator:
     def add(self, point: GuardedPoint, element: State) -> Block:
         if self.batch is not None:
             return self.batch.keep(self.counters, element)
-        slot = self.slot(self.counters)
-        state, term = build.loads(self.buffers, slot), element[0]
+        cell = self.cell(self.counters)
+        state = build.loads(self.buffers, cell)
+        term = element[0]
         if self.combiner.name == "add" and isinstance(term, Apply) and term.op == "mul" and term.dtype.is_float:
             combined: State = (apply("fma", *term.operands, state[0]),)
         else:
             combined = self.combiner(state, element)
-        return build.update(self.buffers, slot, build.either(truth(point.counts), combined, state))
+        return build.update(self.buffers, cell, build.either(truth(point.counts), combined, state))
 
     def add_batch(self) -> Block:
         assert self.batch is not None
@@ -83,28 +89,29 @@ class Accumulator:
         def counts(counters: Counters) -> Predicate:
             return self._accesses.locate(self.stage, counters).counts
 
-        return self.batch.fold(self.counters, self.buffers, self.slot, counts, self._new_counter)
+        return self.batch.fold(self.counters, self.buffers, self.cell, counts, self._new_counter)
 
     def scan(self, point: GuardedPoint, element: State) -> Block:
         """Stores one result, and carries the state on to the next."""
         assert isinstance(self.stage.func, Scan)
-        slot = self.slot(self.counters)
+        cell = self.cell(self.counters)
         element = build.either(truth(point.in_range), element, self.combiner.identity)
-        step = advance(self.stage, build.loads(self.buffers, slot), element, self._accesses.grid)
+        step = advance(self.stage, build.loads(self.buffers, cell), element, self._accesses.grid)
         result = step.before if self.stage.func.is_exclusive else self.combiner(step.before, element)
-        return step.exchange + self._accesses.store(point, result) + build.update(self.buffers, slot, step.after)
+        return step.exchange + self._accesses.store(point, result) + build.update(self.buffers, cell, step.after)
 
     def finish(self) -> Block:
-        stage, grid = self.stage, self._accesses.grid
+        stage = self.stage
+        grid = self._accesses.grid
 
         def store(counters: Counters) -> Block:
             point = self._accesses.locate(stage, counters).of_result
-            return self._accesses.store(point, build.loads(self.buffers, self.slot(counters)))
+            return self._accesses.store(point, build.loads(self.buffers, self.cell(counters)))
 
         across_blocks = combine_blocks(stage, self.buffers, grid, self._new_counter)
         if across_blocks and self._nest.paths[Work(stage, Phase.FINISH)][-1] is not self._nest.root:
             across_blocks += (Barrier(cluster=True),)  # the next iteration overwrites what the other blocks are reading
-        return combine_threads(stage, self.buffers, grid, self._new_counter) + across_blocks + self._each_slot(store)
+        return combine_threads(stage, self.buffers, grid, self._new_counter) + across_blocks + self._each_cell(store)
 
-    def _each_slot(self, body: Callable[[Counters], Block]) -> Block:
-        return build.loops(self._slot_loops, self.counters, body, self._new_counter)
+    def _each_cell(self, body: Callable[[Counters], Block]) -> Block:
+        return build.loops(self._cell_loops, self.counters, body, self._new_counter)

@@ -27,17 +27,19 @@ def combine_blocks(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_coun
     result, results = grid.flat(distinct)
     offered = make_buffers(stage, "_offered", state[0].size * results, Memory.SHARED)
     fetched = make_buffers(stage, "_fetched", as_expr(grid.cluster), Memory.REGISTERS)
-    own, slot, rank = new_counter(state[0].size), new_counter(state[0].size), new_counter(as_expr(grid.cluster))
+    own = new_counter(state[0].size)
+    cell = new_counter(state[0].size)
+    rank = new_counter(as_expr(grid.cluster))
     offer = build.stores(offered, own * results + result, build.loads(state, own * 1), grid.elect(stage, THREAD_AXES))
     fetch = tuple(
-        RemoteLoad(Place(to, rank * 1), Place(source, slot * results + result), rank * 1)
+        RemoteLoad(Place(to, rank * 1), Place(source, cell * results + result), rank * 1)
         for to, source in zip(fetched, offered, strict=True)
     )
     total = reduce(stage.combiner, [build.loads(fetched, as_expr(block)) for block in range(grid.cluster)])
-    gather = build.loop(rank, LoopKind.UNROLLED, fetch) + build.update(state, slot * 1, total)
+    gather = build.loop(rank, LoopKind.UNROLLED, fetch) + build.update(state, cell * 1, total)
     return (
         *map(Declare, fetched),
         *build.loop(own, LoopKind.UNROLLED, offer),
         Barrier(cluster=True),
-        *build.loop(slot, LoopKind.UNROLLED, gather),
+        *build.loop(cell, LoopKind.UNROLLED, gather),
     )

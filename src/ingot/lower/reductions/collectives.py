@@ -36,22 +36,24 @@ def combine_threads(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_cou
     distances: list[int] = []  # between the lanes of a warp that hold parts of one result
     leader, part, parts = ALWAYS, ZERO, 1  # the shuffles leave so many parts to combine
     for axis in (axis for axis in axes if axis in reducing):
-        at, lanes = grid.coordinates[axis], grid.lanes(axis)
+        at = grid.coordinates[axis]
+        lanes = grid.lanes(axis)
         runs = int(grid.extents[axis]) // lanes
         distances += [grid.stride(axis) << bit for bit in range(lanes.bit_length() - 1)]
         leader &= at_most(at % lanes, 0)
-        part, parts = part * runs + at // lanes, parts * runs
+        part = part * runs + at // lanes
+        parts = parts * runs
     distances.sort()
 
-    def each_slot(body: Callable[[Expr], Block]) -> Block:
-        slot = new_counter(state[0].size)
-        return build.loop(slot, LoopKind.UNROLLED, body(slot * 1))
+    def each_cell(body: Callable[[Expr], Block]) -> Block:
+        cell = new_counter(state[0].size)
+        return build.loop(cell, LoopKind.UNROLLED, body(cell * 1))
 
-    def within_warp(slot: Expr) -> State:
-        return _butterfly(combiner, build.loads(state, slot), distances)
+    def within_warp(cell: Expr) -> State:
+        return _butterfly(combiner, build.loads(state, cell), distances)
 
     if parts == 1:
-        return each_slot(lambda slot: build.update(state, slot, within_warp(slot)))
+        return each_cell(lambda cell: build.update(state, cell, within_warp(cell)))
     result, results = grid.flat([axis for axis in axes if axis not in reducing])
     exchange = make_buffers(stage, "_parts", state[0].size * parts * results, Memory.SHARED)
     # Lanes that are this far apart read different parts, and shuffle again.
@@ -59,17 +61,17 @@ def combine_threads(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_cou
     spread = distances[: sharing.bit_length() - 1]
     lane = total(grid.thread // distance % 2 * 2**bit for bit, distance in enumerate(spread))
 
-    def address(slot: Expr, which: Expr) -> Expr:
-        return (slot * parts + which) * results + result
+    def address(cell: Expr, which: Expr) -> Expr:
+        return (cell * parts + which) * results + result
 
-    def publish(slot: Expr) -> Block:
-        return build.stores(exchange, address(slot, part), within_warp(slot), leader)
+    def publish(cell: Expr) -> Block:
+        return build.stores(exchange, address(cell, part), within_warp(cell), leader)
 
-    def gather(slot: Expr) -> Block:
-        pieces = [build.loads(exchange, address(slot, lane + start)) for start in range(0, parts, sharing)]
-        return build.update(state, slot, _butterfly(combiner, reduce(combiner, pieces), spread))
+    def gather(cell: Expr) -> Block:
+        partials = [build.loads(exchange, address(cell, lane + start)) for start in range(0, parts, sharing)]
+        return build.update(state, cell, _butterfly(combiner, reduce(combiner, partials), spread))
 
-    return each_slot(publish) + each_slot(gather)
+    return each_cell(publish) + each_cell(gather)
 
 
 def _butterfly(combiner: Combiner, state: State, distances: list[int]) -> State:

@@ -32,10 +32,13 @@ def advance(stage: Stage, carried: State, element: State, grid: Grid) -> Advance
     if not shared:
         return Advance((), carried, combiner(carried, element))
     axis = stage.bindings[shared[0]]
-    at, extent, stride = grid.coordinates[axis], int(grid.extents[axis]), grid.stride(axis)
+    at = grid.coordinates[axis]
+    extent = int(grid.extents[axis])
+    stride = grid.stride(axis)
     lanes = grid.lanes(axis)
 
-    below, total = combiner.identity, element
+    below = combiner.identity
+    total = element
     for bit in range(lanes.bit_length() - 1):
         other = tuple(Shuffle(part, stride << bit) for part in total)
         below = build.either(truth(at_most(1, at // 2**bit % 2)), _joined(combiner, other, below), below)

@@ -26,7 +26,7 @@ MOST_BATCHED = 64  # elements, which each take a register
 
 
 @dataclass(frozen=True)
-class Batch:
+class UnrolledBatch:
     stage: Stage
     level: Level  # each run of this loop fills the batch
     loops: tuple[Var, ...]  # that one, and those inside it
@@ -46,7 +46,7 @@ class Batch:
         self,
         counters: Counters,
         state: tuple[Buffer, ...],
-        slot_at: Callable[[Counters], Expr],
+        cell_at: Callable[[Counters], Expr],
         counts_at: Callable[[Counters], Predicate],
         new_counter: NewCounter,
     ) -> Block:
@@ -68,13 +68,13 @@ class Batch:
             return (Store(totals[-1], ZERO, last, ALWAYS),)
 
         def one_result(at: Counters) -> Block:
-            slot = slot_at(at)
+            cell = cell_at(at)
             return (
                 *map(Declare, totals),
                 *build.stores(totals, ZERO, combiner.identity),
                 *build.loops(reducing, at, first_pass, new_counter),
                 *build.loops(reducing, at, second_pass, new_counter),
-                *build.update(state, slot, combiner(build.loads(state, slot), total)),
+                *build.update(state, cell, combiner(build.loads(state, cell), total)),
             )
 
         return build.loops(plain, counters, one_result, new_counter)
@@ -87,7 +87,7 @@ class Batch:
         return flatten([counters[loop] for loop in self.loops], [loop.extent for loop in self.loops])
 
 
-def find_batch(stage: Stage, nest: Nest) -> Batch | None:
+def find_batch(stage: Stage, nest: Nest) -> UnrolledBatch | None:
     """The innermost unrolled loops of a reduction, if they give each result several elements."""
     if stage.combiner is None or stage.combiner.second_pass is None or not isinstance(stage.schedule.machine, Gpu):
         return None
@@ -98,5 +98,5 @@ def find_batch(stage: Stage, nest: Nest) -> Batch | None:
         if level.kind is LoopKind.SERIAL or math.prod(loop.extent.hi for loop in loops) > MOST_BATCHED:
             break
         if level.loop in stage.reducing and level.loop.extent.hi > 1:
-            found = Batch(stage, level, loops)
+            found = UnrolledBatch(stage, level, loops)
     return found

@@ -7,7 +7,7 @@ from ingot.ir.memory import Memory
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.storage import Point, Storage
 from ingot.lower.nest.tree import Nest
-from ingot.lower.visit import map_blocks, stored_buffers
+from ingot.lower.visit import map_statement, stored_buffers
 from ingot.machines import WARP
 from ingot.schedule import THREAD_AXES, Stage
 
@@ -47,6 +47,6 @@ def narrow_barriers(block: Block, threads: int) -> Block:
     return tuple(
         replace(statement, threads=threads)
         if statement == Barrier()
-        else map_blocks(statement, lambda inner: narrow_barriers(inner, threads))
+        else map_statement(statement, block=lambda inner: narrow_barriers(inner, threads))
         for statement in block
     )

@@ -54,7 +54,8 @@ def _insert(block: Block, pending: Uses) -> tuple[Block, Uses]:
         elif isinstance(statement, If) and uses.conflicts(uses):
             then, after_then = _insert(statement.then, pending)
             otherwise, after_otherwise = _insert(statement.otherwise, pending)
-            statement, pending = If(statement.condition, then, otherwise), after_then | after_otherwise
+            statement = If(statement.condition, then, otherwise)
+            pending = after_then | after_otherwise
         elif pending.conflicts(uses):
             body.append(Barrier())
             pending = uses

@@ -15,13 +15,14 @@ from ingot.lower.tensor_cores.tile import Operand, Tile
 from ingot.machines import WARP
 
 
-def warp_products(tile: Tile, thread: Var) -> Block:
+def lower_mma(tile: Tile, thread: Var) -> Block:
     together = 1 if tile.right.in_registers else 2  # tiles of columns, which one ldmatrix fetches
     if tile.column_tiles % together:
         tile.refuse("mma needs a multiple of 16 columns")
     name, fetched = tile.stage.name, ALIGNED // tile.dtype.size  # each lane gets this many elements of a load
     step = Var(f"{name}_step", as_expr(tile.steps))
-    rows, rows_again = Var(f"{name}_rows", as_expr(tile.row_tiles)), Var(f"{name}_again", as_expr(tile.row_tiles))
+    rows = Var(f"{name}_rows", as_expr(tile.row_tiles))
+    rows_again = Var(f"{name}_again", as_expr(tile.row_tiles))
     columns = Var(f"{name}_columns", as_expr(tile.column_tiles // together))
     fragments: list[Buffer] = []
     load_left: Block = ()
@@ -31,14 +32,14 @@ def warp_products(tile: Tile, thread: Var) -> Block:
     else:
         fragments.append(held := Buffer(f"{name}_left", tile.dtype, rows.extent * fetched, Memory.REGISTERS, ALIGNED))
         left = Place(held, rows_again * fetched).words(4)
-        fetch = _load_fragments(tile, tile.left, Place(held, rows * fetched), rows * 1, ZERO, step, thread)
+        fetch = _ldmatrix(tile, tile.left, Place(held, rows * fetched), rows * 1, ZERO, step, thread)
         load_left = _unrolled(rows, (fetch,))
     if tile.right.in_registers:
         right = _own_words(tile, tile.right, ZERO, columns * 8, step, thread)
     else:
         fragments.append(held := Buffer(f"{name}_right", tile.dtype, as_expr(fetched), Memory.REGISTERS, ALIGNED))
         right = Place(held, ZERO).words(4)
-        load_right = (_load_fragments(tile, tile.right, Place(held, ZERO), ZERO, columns * 16, step, thread),)
+        load_right = (_ldmatrix(tile, tile.right, Place(held, ZERO), ZERO, columns * 16, step, thread),)
     products = tuple(
         Mma(tile.registers(rows_again, columns * together + n), left, right[2 * n : 2 * n + 2]) for n in range(together)
     )
@@ -55,8 +56,10 @@ def _own_words(
 ) -> tuple[Place, ...]:
     """The words of its own registers that a lane gives the instruction. Storage refuses those of other lanes."""
     x, y = (tile.counters[tile.threads[axis]] for axis in ("thread.x", "thread.y"))
-    packed, is_left = WORD_BYTES // tile.dtype.size, operand is tile.left
-    part, other = Var("part", as_expr(packed)), Var("other", as_expr(8 if is_left else 16))
+    packed = WORD_BYTES // tile.dtype.size
+    is_left = operand is tile.left
+    part = Var("part", as_expr(packed))
+    other = Var("other", as_expr(8 if is_left else 16))
     words = []
     for k_half in range(2):
         k = step * tile.step + (x + 4 * k_half) * packed + part
@@ -68,12 +71,15 @@ def _own_words(
     return tuple(words)
 
 
-def _load_fragments(
+def _ldmatrix(
     tile: Tile, operand: Operand, to: Place, row_tile: Expr, first_column: Expr, step: Var, thread: Var
 ) -> Ldmatrix:
     """Loads 16 rows or columns by one step of K, as four matrices. Each lane gives the address of one run."""
-    run, is_left = tile.step // 2, operand is tile.left
-    own, k, other = Var("own", as_expr(16)), Var("k", as_expr(tile.step)), Var("other", as_expr(16))
+    run = tile.step // 2
+    is_left = operand is tile.left
+    own = Var("own", as_expr(16))
+    k = Var("k", as_expr(tile.step))
+    other = Var("other", as_expr(16))
 
     def address(at: Expr, depth: Expr) -> Expr:
         row, column = (at, other * 1) if is_left else (other * 1, at)
@@ -81,16 +87,18 @@ def _load_fragments(
 
     probe = address(own * 1, k * 1)
     transposed = not _is_in_runs(probe, k, run)
-    if other in probe.leaves or (transposed and not (tile.dtype.is_half and _is_in_runs(probe, own, run))):
+    if other in probe.leaves or (transposed and not (tile.instruction.transposes and _is_in_runs(probe, own, run))):
         tile.refuse(f"`{operand.name}` is not in aligned runs of {ALIGNED} bytes, as ldmatrix reads it")
     lane = thread % WARP
     own_half, k_half = (lane // 8 % 2, lane // 16) if is_left else (lane // 16, lane // 8 % 2)
-    at, depth = own_half * 8, k_half * run
+    at = own_half * 8
+    depth = k_half * run
     start = address(at, depth + lane % 8) if transposed else address(at + lane % 8, depth)
     return Ldmatrix(to, Place(operand.buffer, start), transposed)
 
 
 def _is_in_runs(address: Expr, along: Var, run: int) -> bool:
-    piece, lane = Var("piece", as_expr(2)), Var("lane", as_expr(run))
-    start, rest = separate(address.substitute({along: piece * run + lane}), [lane])
+    half = Var("half", as_expr(2))
+    lane = Var("lane", as_expr(run))
+    start, rest = separate(address.substitute({along: half * run + lane}), [lane])
     return rest is lane and start.divisor % run == 0

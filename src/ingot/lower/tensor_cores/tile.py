@@ -17,11 +17,12 @@ from typing import NoReturn
 
 from ingot.index import ALWAYS, Expr, Var, as_expr, product, unflatten
 from ingot.ir.contractions import before_tf32, factors, unrounded
-from ingot.ir.instructions import STEP_BYTES, Place
+from ingot.ir.instructions import Place
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Apply, Read, Value
 from ingot.lower.nest.storage import Point, Storage
 from ingot.lower.nest.tree import Counters
+from ingot.machines.instructions import matrix_instruction
 from ingot.schedule import Stage
 from ingot.schedule.transforms import Merge, ancestry, unwind
 
@@ -51,12 +52,19 @@ class Tile:
     def __init__(self, stage: Stage, counters: Counters, accumulator: Place, storage: dict[Stage, Storage]) -> None:
         """`accumulator` is the first register of the tile, whose plain loops are the last of the stage's."""
         assert stage.tensorized is not None
-        self.stage, self.counters, self._accumulator = stage, counters, accumulator
-        self._instruction, self._loops = stage.tensorized
+        self.stage = stage
+        self.counters = counters
+        self._accumulator = accumulator
+        self._family, self._loops = stage.tensorized
         self.threads = {axis: loop for loop, axis in stage.bindings.items() if stage.is_parallel(loop)}
         operands = self._operands(storage)
         self.dtype = operands[0].access.dtype
-        self.step = STEP_BYTES // self.dtype.size  # the K of one instruction
+        instruction = matrix_instruction(self._family, *(operand.access.dtype for operand in operands))
+        if instruction is None:
+            self.refuse(f"no {self._family} multiplies {' by '.join(str(each.access.dtype) for each in operands)}")
+        self.instruction = instruction
+        self.step = instruction.k
+        self._require_places(operands)
 
         self._depth = [loop for loop in self._loops if loop in stage.reducing]
         plain = [loop for loop in self._loops if loop not in stage.reducing]
@@ -106,15 +114,18 @@ class Tile:
         reads = [side for side in self._factors() if isinstance(side, Read) and side.mask is ALWAYS]
         if len(reads) != 2 or any(side.indices != tuple(axis * 1 for axis in side.func.axes) for side in reads):
             self.refuse("it must multiply two cached operands of 16 bits, or of TF32 where torch's setting allows that")
-        operands = [Operand(storage[self.stage.schedule.stage_of(access.func)], access) for access in reads]
-        takes_registers = self._instruction == "mma"
+        return [Operand(storage[self.stage.schedule.stage_of(access.func)], access) for access in reads]
+
+    def _require_places(self, operands: list[Operand]) -> None:
+        """ldmatrix serves an instruction that takes registers from a pipelined operand."""
+        takes_registers = Memory.REGISTERS in self.instruction.rhs_in
         if not all(operand.storage.stage.slots or (takes_registers and operand.in_registers) for operand in operands):
             self.refuse("its operands must be pipelined" + (", or cached in registers" if takes_registers else ""))
-        return operands
 
     def _factors(self) -> tuple[Value, ...]:
         """Once operands of TF32 are cached, the rounding that marks them is in their own stages."""
-        stage, term = self.stage, unrounded(self.stage.bodies[0])
+        stage = self.stage
+        term = unrounded(self.stage.bodies[0])
         assert stage.combiner is not None
         if pair := factors(stage.combiner, stage.bodies):
             return pair
@@ -132,7 +143,8 @@ class Tile:
     def _require_zero_tails(self, operands: list[Operand]) -> None:
         """The instruction has no guard, so both operands must hold zeros wherever K is out of range."""
         history = self.stage.history
-        values, plain = unwind(history, self.counters), ancestry(history, self.stage.axes)
+        values = unwind(history, self.counters)
+        plain = ancestry(history, self.stage.axes)
         whole = {*self.stage.roots, *(transform.results[0] for transform in history if isinstance(transform, Merge))}
         for transform in history:
             if (loop := transform.sources[0]) in plain or transform.guard(values) is ALWAYS:
@@ -152,7 +164,8 @@ class Tile:
                     self.refuse(f"a ragged split runs past the end of loop {loop} of `{kept.stage.name}`")
 
     def _depends(self, operand: Operand, loop: Var) -> bool:
-        probe, kept = Var("probe", loop.extent), operand.storage
+        probe = Var("probe", loop.extent)
+        kept = operand.storage
         point = self._point({loop: probe * 1})
         found = (kept.coordinate(own, operand.access.indices, point) for own in kept.stage.loops)
         return any(at is not None and probe in at.leaves for at in found)

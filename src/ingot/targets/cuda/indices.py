@@ -41,7 +41,8 @@ def _operand(e: Expr) -> str:
 
 def _binary(e: Binary) -> str:
     signed = index_type(e)
-    left, right = _operand(e.left), _operand(e.right)
+    left = _operand(e.left)
+    right = _operand(e.right)
     if isinstance(e, Xor):
         return f"{left} ^ {right}"
     if isinstance(e, Min | Max):

@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from ingot.index import Expr, Var
 from ingot.ir import instructions as gpu
-from ingot.ir.dtypes import DType
-from ingot.ir.instructions import STEP_BYTES, SWIZZLE_BYTES, Instruction, Matrix, Place
+from ingot.ir.instructions import SWIZZLE_BYTES, WORD_BYTES, Instruction, Matrix, Place
 from ingot.ir.loops import Kernel
 from ingot.machines import Gpu
+from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 from ingot.targets.cuda.indices import guarded, index
 from ingot.targets.cuda.registers import Registers
 
 PROXY_FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
-AWAIT_BOX_STORES = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
-_OPERAND_TYPES = {DType.BF16: "bf16", DType.F16: "f16", DType.F32: "tf32"}
+AWAIT_TMA_STORES = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
 
 
 def ptx(text: str, inputs: Sequence[str] = (), outputs: Sequence[str] = (), memory: bool = True) -> str:
@@ -33,9 +32,16 @@ def _ints(expressions: Sequence[Expr]) -> list[str]:
     return [f'"r"((int)({index(e)}))' for e in expressions]
 
 
+def _record(family: str, lhs: Place, rhs: Place) -> MatrixInstruction:
+    record = matrix_instruction(family, lhs.buffer.dtype, rhs.buffer.dtype)
+    assert record is not None
+    return record
+
+
 class Instructions:
     def __init__(self, kernel: Kernel, machine: Gpu) -> None:
-        self.kernel, self.machine = kernel, machine
+        self.kernel = kernel
+        self.machine = machine
         # Spellings that keep the loop around wgmma short, and in uniform registers: the thread by its warp group, which
         # the compiler knows a warp to agree on, and the loop's counter by its slot.
         self.cheaper: dict[Var, Expr] = {}
@@ -43,14 +49,14 @@ class Instructions:
 
     def lines(self, instruction: Instruction, registers: Registers) -> Iterator[str]:
         match instruction:
-            case gpu.MbarrierInit(signals, arrivals):
-                start = ptx(f"mbarrier.init.shared.b64 [%0], {arrivals};", [f'"r"(shared_address({signals} + n))'])
-                yield f"if ({self.kernel.thread} == 0) for (int n = 0; n < {signals.size}; n++) {start}"
+            case gpu.MbarrierInit(mbarriers, arrivals):
+                start = ptx(f"mbarrier.init.shared.b64 [%0], {arrivals};", [f'"r"(shared_address({mbarriers} + n))'])
+                yield f"if ({self.kernel.thread} == 0) for (int n = 0; n < {mbarriers.size}; n++) {start}"
                 if self.machine.has_clusters:
                     yield ptx("fence.mbarrier_init.release.cluster;")
-            case gpu.MbarrierWait(signal, parity):
+            case gpu.MbarrierWait(mbarrier, parity):
                 wait = "await_phase" if self.machine.features.mbarrier_try_wait else "poll_phase"
-                yield f"{wait}({self._signal(signal)}, {index(parity.substitute(self.cheaper))});"
+                yield f"{wait}({self._mbarrier(mbarrier)}, {index(parity.substitute(self.cheaper))});"
             case gpu.MbarrierArrive():
                 yield guarded(instruction.mask, self._arrival(instruction))
             case gpu.Prefetch(source, mask):
@@ -58,12 +64,17 @@ class Instructions:
                 yield guarded(mask, ptx("prefetch.global.L2 [%0];", [address], memory=False))
             case gpu.ProxyFence():
                 yield PROXY_FENCE
-            case gpu.TmaLoad(destination, tensor, corner, signal, mask, multicast):
+            case gpu.TmaLoad(destination, tensor, corner, mbarrier, mask, multicast):
                 rank = len(corner)
                 text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 text += ".multicast::cluster" * multicast + f" [%0], [%1, {_numbered(3, rank)}], [%2]"
                 text += f", %{3 + rank}" * multicast + ";"
-                inputs = [f'"r"({_shared(destination)})', f'"l"(&{tensor})', f'"r"({_shared(signal)})', *_ints(corner)]
+                inputs = [
+                    f'"r"({_shared(destination)})',
+                    f'"l"(&{tensor})',
+                    f'"r"({_shared(mbarrier)})',
+                    *_ints(corner),
+                ]
                 inputs += [f'"h"((u16){2**self.kernel.cluster - 1})'] * multicast
                 yield guarded(mask, ptx(text, inputs))
             case gpu.TmaStore(tensor, corner, source, mask):
@@ -77,9 +88,11 @@ class Instructions:
             case gpu.WgmmaFence():
                 yield ptx("wgmma.fence.sync.aligned;")
             case gpu.Wgmma():
-                yield self._group_product(instruction)
-            case gpu.WgmmaWait(closes, pending, accumulators):
-                yield ptx("wgmma.commit_group.sync.aligned; " * closes + f"wgmma.wait_group.sync.aligned {pending};")
+                yield self._wgmma(instruction)
+            case gpu.WgmmaCommit():
+                yield ptx("wgmma.commit_group.sync.aligned;")
+            case gpu.WgmmaWait(pending, accumulators):
+                yield ptx(f"wgmma.wait_group.sync.aligned {pending};")
                 for buffer in accumulators:  # this keeps the compiler from using them any earlier
                     yield "#pragma unroll"
                     yield f"for (int n = 0; n < {buffer.size}; n++) " + ptx("", outputs=[f'"+f"({buffer}[n])'])
@@ -87,20 +100,25 @@ class Instructions:
                 words = registers.words(destination.buffer, destination.index, 16 // source.buffer.dtype.size)
                 text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_numbered(0, 4)}, [%4];"
                 yield ptx(text, [f'"r"({_shared(source)})'], [f'"=r"({word})' for word in words])
-            case gpu.Mma(accumulator, left, right):
-                dtype = left[0].buffer.dtype
-                kind, k = _OPERAND_TYPES[dtype], STEP_BYTES // dtype.size
-                words = [registers.words(word.buffer, word.index, k // 8)[0] for word in (*left, *right)]
-                sums = [f'"+f"({registers.element(accumulator.buffer, accumulator.index + n)})' for n in range(4)]
-                operands = ", ".join(_numbered(first, count) for first, count in ((0, 4), (4, 4), (8, 2), (0, 4)))
-                text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {operands};"
-                yield ptx(text, [f'"r"({word})' for word in words], sums, memory=False)
+            case gpu.Mma():
+                yield self._mma(instruction, registers)
 
-    def _signal(self, signal: Place) -> str:
-        return _shared(Place(signal.buffer, signal.index.substitute(self.cheaper)))
+    def _mma(self, mma: gpu.Mma, registers: Registers) -> str:
+        record = _record("mma", mma.left[0], mma.right[0])
+        words = [
+            registers.words(word.buffer, word.index, WORD_BYTES // word.buffer.dtype.size)[0]
+            for word in (*mma.left, *mma.right)
+        ]
+        first = mma.accumulator
+        sums = [f'"+f"({registers.element(first.buffer, first.index + n)})' for n in range(4)]
+        operands = ", ".join(_numbered(start, count) for start, count in ((0, 4), (4, 4), (8, 2), (0, 4)))
+        return ptx(f"{record.ptx(8)} {operands};", [f'"r"({word})' for word in words], sums, memory=False)
+
+    def _mbarrier(self, mbarrier: Place) -> str:
+        return _shared(Place(mbarrier.buffer, mbarrier.index.substitute(self.cheaper)))
 
     def _arrival(self, arrive: gpu.MbarrierArrive) -> str:
-        address = [f'"r"({self._signal(arrive.signal)})']
+        address = [f'"r"({self._mbarrier(arrive.mbarrier)})']
         if arrive.rank is not None:
             text = "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
             return ptx(text, address + _ints([arrive.rank]))
@@ -109,13 +127,14 @@ class Instructions:
         moves = "cp.async.mbarrier.arrive.shared.b64 [%0]; " * arrive.after_moves
         return ptx(f"{{ .reg .b64 state; {moves}mbarrier.arrive.shared.b64 state, [%0]; }}", address)
 
-    def _group_product(self, product: gpu.Wgmma) -> str:
-        dtype, count, parts = product.left.start.buffer.dtype, product.columns // 2, len(product.accumulators)
-        turned = [int(matrix.stride is not None) for matrix in (product.left, product.right)]
-        kind = _OPERAND_TYPES[dtype]
-        name = f"wgmma_{kind}_{parts}x{product.columns // parts}_{turned[0]}{turned[1]}"
-        text = f"wgmma.mma_async.sync.aligned.m64n{product.columns}k{STEP_BYTES // dtype.size}.f32.{kind}.{kind} "
-        transposes = f", {turned[0]}, {turned[1]}" if dtype.is_half else ""
+    def _wgmma(self, product: gpu.Wgmma) -> str:
+        record = _record("wgmma", product.left.start, product.right.start)
+        count = product.columns // 2
+        parts = len(product.accumulators)
+        transposed = [int(matrix.stride is not None) for matrix in (product.left, product.right)]
+        name = f"wgmma_{record.lhs.ptx}_{parts}x{product.columns // parts}_{transposed[0]}{transposed[1]}"
+        text = f"{record.ptx(product.columns)} "
+        transposes = f", {transposed[0]}, {transposed[1]}" if record.transposes else ""
         text += f"{_numbered(0, count)}, %{count}, %{count + 1}, 1, 1, 1{transposes};"  # it adds, and negates nothing
         sums = [f'"+f"(d{part}[{n}])' for part in range(parts) for n in range(count // parts)]
         parameters = "".join(f"float* d{part}, " for part in range(parts))

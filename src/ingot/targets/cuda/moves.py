@@ -19,12 +19,14 @@ def is_asynchronous(move: Move) -> bool:
 
 def move_text(move: Move, registers: Registers, op: str | None, gpu: Gpu) -> str:
     """With an `op`, each element is combined with the destination's, atomically."""
-    to, start = f"&{move.destination}[{index(move.to)}]", f"&{move.source}[{index(move.start)}]"
+    to = f"&{move.destination}[{index(move.to)}]"
+    start = f"&{move.source}[{index(move.start)}]"
     if move.destination.memory is Memory.REGISTERS:
         return _into_registers(move, registers, start)
     if is_asynchronous(move):
         return _masked(move, f"copy_async_16({to}, {start});", to, start)
-    wide, vector = _WIDE[move.bytes], _vector(move, registers, start)
+    wide = _WIDE[move.bytes]
+    vector = _vector(move, registers, start)
     if op is not None:
         whole = combine_vector(op, move.destination, to, "lanes", move.count, gpu)
     elif move.source.memory is Memory.REGISTERS and move.lane is not None:

@@ -15,10 +15,10 @@ from ingot.ir.loops import (
     Let,
     LoopKind,
     Move,
-    Role,
     Specialise,
     Statement,
     Store,
+    WarpRole,
     statements,
 )
 from ingot.ir.memory import Buffer, Memory
@@ -28,7 +28,7 @@ from ingot.targets.cuda import scalars
 from ingot.targets.cuda.atomics import combine_element
 from ingot.targets.cuda.helpers import preamble
 from ingot.targets.cuda.indices import condition, guarded, index, index_type
-from ingot.targets.cuda.instructions import AWAIT_BOX_STORES, PROXY_FENCE, Instructions, ptx
+from ingot.targets.cuda.instructions import AWAIT_TMA_STORES, PROXY_FENCE, Instructions, ptx
 from ingot.targets.cuda.long_grids import FIRST_BLOCK
 from ingot.targets.cuda.moves import is_asynchronous, move_text
 from ingot.targets.cuda.registers import Registers
@@ -49,7 +49,8 @@ def _function(head: str, parameters: list[str], body: list[str]) -> str:
 
 class _Printer:
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
-        self.kernel, self.gpu = kernel, gpu
+        self.kernel = kernel
+        self.gpu = gpu
         self.instructions = Instructions(kernel, gpu)
         self.atomic = {buffer: op for buffer, op in kernel.scattered if op != "set"}
         self.is_specialised = any(isinstance(statement, Specialise) for statement in kernel.body)
@@ -57,9 +58,10 @@ class _Printer:
 
     def _enter(self, thread: Var, body: Block) -> None:
         """Starts on the code of one kind of thread."""
-        self.thread, self.registers = thread, Registers(body)
+        self.thread = thread
+        self.registers = Registers(body)
         self.copies_asynchronously = any(isinstance(s, Move) and is_asynchronous(s) for s in statements(body))
-        self.stores_boxes = any(isinstance(statement, TmaStore) for statement in statements(body))
+        self.has_tma_stores = any(isinstance(statement, TmaStore) for statement in statements(body))
 
     def source(self) -> str:
         kernel = self.kernel
@@ -84,7 +86,8 @@ class _Printer:
 
     def _batched(self, head: str, parameters: list[str], body: list[str]) -> str:
         """The kernel finds its block's row by bisection. The rest is a function, since only parameters are restrict."""
-        block, rows = self.kernel.block, self.kernel.batch
+        block = self.kernel.block
+        rows = self.kernel.batch
         unqualified = (each.removeprefix("const ").replace(" __restrict__", "") for each in parameters)
         fields = " ".join(f"alignas(8) {each};" for each in unqualified)
         passed = ", ".join(f"batch.rows[row].{name}" for name in (*self.kernel.parameters, *self.kernel.symbols))
@@ -111,7 +114,8 @@ class _Printer:
         return f"{'const ' * (buffer not in self.kernel.written)}{element}* __restrict__ {buffer}"
 
     def _start(self) -> Iterator[str]:
-        block, is_part = self.kernel.block, FIRST_BLOCK in self.kernel.symbols
+        block = self.kernel.block
+        is_part = FIRST_BLOCK in self.kernel.symbols
         own = f"{block}_in_part" if is_part else block
         if self.gpu.features.dependent_launch:
             yield f"const int {own} = await_previous_kernel();"
@@ -176,7 +180,8 @@ class _Printer:
         return f'if ({inside}!{_operand(check.ok)}) __assertfail({message}, "ingot", 0, "{self.kernel.name}", 1);'
 
     def _store(self, store: Store) -> str:
-        buffer, value = store.buffer, _operand(store.value)
+        buffer = store.buffer
+        value = _operand(store.value)
         if buffer.memory is Memory.REGISTERS:
             return self.registers.assignment(buffer, store.index, store.value, value)
         element = f"{buffer}[{index(store.index)}]"
@@ -185,7 +190,8 @@ class _Printer:
         return f"{element} = {scalars.to_memory(value, buffer.dtype)};"
 
     def _loop(self, loop: For) -> Iterator[str]:
-        var, outside = loop.var, self.instructions.cheaper
+        var = loop.var
+        outside = self.instructions.cheaper
         walk = ring_walk(loop, outside)
         start, step = (walk.start, walk.step) if walk else ("", "")
         yield "#pragma unroll" + " 1" * (loop.kind is LoopKind.SERIAL)
@@ -198,8 +204,8 @@ class _Printer:
     def _barrier(self, barrier: Barrier) -> Iterator[str]:
         if self.copies_asynchronously:
             yield ptx("cp.async.wait_all;")
-        if self.stores_boxes:
-            yield from (AWAIT_BOX_STORES, PROXY_FENCE)
+        if self.has_tma_stores:
+            yield from (AWAIT_TMA_STORES, PROXY_FENCE)
         if barrier.cluster and barrier is self.kernel.body[-1] and not self.is_specialised:
             # No thread reads after it, so it need not wait for the stores to land.
             yield ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
@@ -210,17 +216,20 @@ class _Printer:
         else:
             yield ptx(f"bar.sync %0, {barrier.threads};", [f'"r"(1 + {self.thread} / {barrier.threads})'])
 
-    def _roles(self, roles: tuple[Role, ...]) -> Iterator[str]:
-        everyone, first = self.kernel.thread, 0
+    def _roles(self, roles: tuple[WarpRole, ...]) -> Iterator[str]:
+        everyone = self.kernel.thread
+        first = 0
         # The shuffle shows the compiler that a warp agrees on its group, so that what follows from it is uniform.
         yield f"const int group = __shfl_sync(~0u, {everyone} / {WARP_GROUP}, 0);"
         for role in roles:
-            count, groups = int(role.thread.extent), -(-int(role.thread.extent) // WARP_GROUP)
+            count = int(role.thread.extent)
+            groups = -(-int(role.thread.extent) // WARP_GROUP)
             yield "} else {" if role is roles[-1] else f"{'} else ' * bool(first)}if (group < {first + groups}) {{"
             if role.registers is not None:
                 grows = role.registers * int(everyone.extent) > self.gpu.register_file
                 yield "  " + ptx(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {role.registers};")
-            group, member = Var("own_group", as_expr(groups)), Var("member", as_expr(WARP_GROUP))
+            group = Var("own_group", as_expr(groups))
+            member = Var("member", as_expr(WARP_GROUP))
             self.instructions.cheaper = {role.thread: group * WARP_GROUP + member}
             yield f"  const int {group} = group - {first}, {member} = {everyone} % {WARP_GROUP};"
             yield f"  const int {role.thread} = {index(group * WARP_GROUP + member)};"

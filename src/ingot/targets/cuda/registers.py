@@ -12,7 +12,7 @@ from ingot.targets.cuda.indices import index
 from ingot.targets.cuda.scalars import bits_of, converted, from_memory, register_type, to_memory, with_bits
 
 
-class Form(Enum):
+class Packing(Enum):
     ELEMENTS = "one register for each element"
     WORDS = "packed as in memory, since wide loads fill it"
     UNROUNDED = "16-bit floats still as float32: one instruction rounds two of them on their way out"
@@ -20,7 +20,7 @@ class Form(Enum):
 
 class Registers:
     def __init__(self, body: Block) -> None:
-        """A buffer's form follows from all its uses in `body`."""
+        """A buffer's packing follows from all its uses in `body`."""
         everything = list(statements(body))
         self._defined: dict[Value, Value] = {let.temp: let.value for let in everything if isinstance(let, Let)}
         self._filled = {move.destination for move in everything if isinstance(move, Move)}
@@ -32,20 +32,20 @@ class Registers:
         definition = self._defined.get(value)
         return definition if isinstance(definition, Cast) else None
 
-    def form(self, buffer: Buffer) -> Form:
+    def packing(self, buffer: Buffer) -> Packing:
         if buffer in self._filled:
-            return Form.WORDS
-        return Form.UNROUNDED if buffer.dtype.is_half and buffer not in self._exact else Form.ELEMENTS
+            return Packing.WORDS
+        return Packing.UNROUNDED if buffer.dtype.is_half and buffer not in self._exact else Packing.ELEMENTS
 
     def declaration(self, buffer: Buffer) -> str:
-        form = self.form(buffer)
-        if form is Form.WORDS:
+        packing = self.packing(buffer)
+        if packing is Packing.WORDS:
             return f"u32 {buffer}[{-(-int(buffer.size) * buffer.dtype.size // 4)}] = {{}};"
-        return f"{'float' if form is Form.UNROUNDED else register_type(buffer.dtype)} {buffer}[{buffer.size}];"
+        return f"{'float' if packing is Packing.UNROUNDED else register_type(buffer.dtype)} {buffer}[{buffer.size}];"
 
     def element(self, buffer: Buffer, at: Expr) -> str:
         dtype = buffer.dtype
-        if self.form(buffer) is not Form.WORDS:
+        if self.packing(buffer) is not Packing.WORDS:
             return f"{buffer}[{index(at)}]"
         if dtype.size < 4:
             name = "bf16_at" if dtype is DType.BF16 else "half_at" if dtype.size == 2 else "byte_at"
@@ -55,11 +55,12 @@ class Registers:
         return with_bits(f"({buffer}[{index(at * 2)}] | (u64){buffer}[{index(at * 2 + 1)}] << 32)", dtype)
 
     def assignment(self, buffer: Buffer, at: Expr, value: Value, text: str) -> str:
-        dtype, form = buffer.dtype, self.form(buffer)
-        if form is Form.UNROUNDED:
+        dtype = buffer.dtype
+        packing = self.packing(buffer)
+        if packing is Packing.UNROUNDED:
             source = self._unrounded(value).source  # type: ignore[union-attr]
             text = converted(str(source), source.dtype, DType.F32)
-        if form is not Form.WORDS:
+        if packing is not Packing.WORDS:
             return f"{buffer}[{index(at)}] = {text};"
         if dtype.size < 4:
             return f"put_{'half' if dtype.size == 2 else 'byte'}({buffer}, {index(at)}, {to_memory(text, dtype)});"
@@ -73,8 +74,9 @@ class Registers:
 
     def words(self, buffer: Buffer, start: Expr, count: int) -> list[str]:
         """The 32-bit words that hold `count` elements as memory would. Two bytes are the low half of one word."""
-        dtype, form = buffer.dtype, self.form(buffer)
-        if form is Form.WORDS:
+        dtype = buffer.dtype
+        packing = self.packing(buffer)
+        if packing is Packing.WORDS:
             if count * dtype.size < 4:
                 return [f"half_at({buffer}, {index(start // 2)})"]
             return [f"{buffer}[{index(start * dtype.size // 4 + n)}]" for n in range(count * dtype.size // 4)]
@@ -84,5 +86,5 @@ class Registers:
             return [half.format(bits_of(element, dtype)) for element in elements for half in halves]
         per_word = 4 // dtype.size
         plain = "join_bf16" if dtype is DType.BF16 else "join_halves" if per_word == 2 else "join_bytes"
-        join = f"pack_{dtype}" if form is Form.UNROUNDED else plain
+        join = f"pack_{dtype}" if packing is Packing.UNROUNDED else plain
         return [f"{join}({', '.join(elements[at : at + per_word])})" for at in range(0, count, per_word)]

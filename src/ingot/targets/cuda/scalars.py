@@ -37,7 +37,8 @@ def to_memory(text: str, dtype: DType) -> str:
 
 
 def literal(constant: Const) -> str:
-    dtype, value = constant.dtype, constant.value
+    dtype = constant.dtype
+    value = constant.value
     if dtype is DType.BOOL:
         return str(value).lower()
     if dtype is DType.F16:
@@ -106,7 +107,8 @@ def _float_function(op: str, dtype: DType) -> str:
 
 
 def _on_integers(op: str, operands: list[str], dtype: DType) -> str:
-    a, b = operands[0], operands[-1]
+    a = operands[0]
+    b = operands[-1]
     unsigned = "u64" if dtype.bits == 64 else "u32"  # signed overflow is undefined in C, and eager wraps
     negated = f"-({unsigned}){a}"
     if op in ("add", "sub", "mul"):

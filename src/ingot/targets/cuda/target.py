@@ -57,7 +57,8 @@ class CudaTarget:
             from ingot.targets.simulator import simulate
 
             return simulate(kernel)
-        device, stream = self.card.index, self.card.current_stream
+        device = self.card.index
+        stream = self.card.current_stream
         return all_parts(
             kernel,
             driver.load(one_part(kernel), binary, device, stream, overlap=self.machine.features.dependent_launch),

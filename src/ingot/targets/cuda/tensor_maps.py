@@ -1,4 +1,4 @@
-"""Encodes the descriptors that bulk copies take, from a launch's arguments."""
+"""Encodes the descriptors that TMA copies take, from a launch's arguments."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,15 +11,22 @@ from ingot.ir.loops import Kernel
 BYTES, ALIGNMENT = 128, 128  # of a CUtensorMap. Before CUDA 13, 64 was enough
 MOST_REMEMBERED = 1024
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType by size: a copy only moves bits
-_TF32, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS = 11, 0, 3, 3, 0
+_TF32 = 11
+_NO_INTERLEAVE = 0
+_SWIZZLE_128 = 3
+_PROMOTE_256 = 3
+_FILL_ZEROS = 0
 
 
 class Encoder:
     """Keeps one descriptor up to date. Layers share a kernel and steps repeat, so most addresses have been seen."""
 
     def __init__(self, tensor: TensorMap, kernel: Kernel, encode: Callable[..., int]) -> None:
-        self.tensor, self.symbols, self.encode = tensor, kernel.symbols, encode
-        self.position, self.first_symbol = kernel.parameters.index(tensor.buffer), len(kernel.parameters)
+        self.tensor = tensor
+        self.symbols = kernel.symbols
+        self.encode = encode
+        self.position = kernel.parameters.index(tensor.buffer)
+        self.first_symbol = len(kernel.parameters)
         memory = ctypes.create_string_buffer(BYTES + ALIGNMENT)
         skipped = -ctypes.addressof(memory) % ALIGNMENT
         self.address = ctypes.addressof(memory) + skipped
@@ -31,7 +38,8 @@ class Encoder:
 
     def update(self, arguments: tuple[Any, ...]) -> int:
         """Returns the driver's status."""
-        start, sizes = arguments[self.position], arguments[self.first_symbol :]
+        start = arguments[self.position]
+        sizes = arguments[self.first_symbol :]
         if sizes != self._sizes:
             self._remembered.clear()
             self._lay_out(sizes)
@@ -42,7 +50,8 @@ class Encoder:
             return 0
         tensor = self.tensor
         kind = _TF32 if tensor.rounds else _UNSIGNED[tensor.buffer.dtype.size]
-        where, first = ctypes.c_void_p(self.address), ctypes.c_void_p(start + self._offset)
+        where = ctypes.c_void_p(self.address)
+        first = ctypes.c_void_p(start + self._offset)
         if status := self.encode(where, kind, len(tensor.box), first, *self._layout):
             return status
         if len(self._remembered) == MOST_REMEMBERED:
@@ -51,13 +60,18 @@ class Encoder:
         return 0
 
     def _lay_out(self, sizes: tuple[int, ...]) -> None:
-        values, tensor = dict(zip(self.symbols, sizes, strict=True)), self.tensor
+        values = dict(zip(self.symbols, sizes, strict=True))
+        tensor = self.tensor
 
         def array(expressions: tuple[Expr, ...], scale: int) -> Any:
             return (ctypes.c_uint64 * len(expressions))(*(evaluate(e, values) * scale for e in expressions))
 
-        size, words = tensor.buffer.dtype.size, ctypes.c_uint32 * len(tensor.box)
-        extents, strides = array(tensor.extents, 1), array(tensor.strides[1:], size)
-        box, steps = words(*tensor.box), words(*[1] * len(tensor.box))
+        size = tensor.buffer.dtype.size
+        words = ctypes.c_uint32 * len(tensor.box)
+        extents = array(tensor.extents, 1)
+        strides = array(tensor.strides[1:], size)
+        box = words(*tensor.box)
+        steps = words(*[1] * len(tensor.box))
         self._layout = (extents, strides, box, steps, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS)
-        self._offset, self._sizes = evaluate(tensor.offset, values) * size, sizes
+        self._offset = evaluate(tensor.offset, values) * size
+        self._sizes = sizes

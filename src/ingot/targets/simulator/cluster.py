@@ -1,7 +1,7 @@
 """A wave whose threads synchronise in parts. Vector clocks say which accesses are ordered.
 
 A *clock* holds, for each agent of each thread, the latest epoch whose accesses lie in the past. Its second row holds
-the same for the past that a proxy fence has passed on to bulk copies and products. Threads wait as whole warps, so a
+the same for the past that a proxy fence has passed on to TMA copies and products. Threads wait as whole warps, so a
 warp has one clock. They arrive one by one, and a thread vouches for its own accesses but not for its neighbours'.
 """
 
@@ -14,19 +14,21 @@ from numpy.typing import NDArray
 
 from ingot.ir.instructions import WARP_GROUP
 from ingot.machines import WARP
-from ingot.targets.simulator.wave import BLOCK, EPOCH, MOST_THREADS, Access, Agent, Flags, Integers, Wave
+from ingot.targets.simulator.wave import BLOCK, EPOCH, MOST_THREADS, Agent, Flags, Integers, MemoryAccess, Wave
 
 Clock = NDArray[np.int32]
-SEEN, FENCED = 0, 1
+SEEN = 0
+FENCED = 1
 NEVER_SEEN = BLOCK // EPOCH - 1  # an epoch that no clock reaches
 
-_BLOCK_SHIFT, _EPOCH_SHIFT = BLOCK.bit_length() - 1, EPOCH.bit_length() - 1
+_BLOCK_SHIFT = BLOCK.bit_length() - 1
+_EPOCH_SHIFT = EPOCH.bit_length() - 1
 
 
 class Cluster(Wave):
-    def __init__(self, blocks: Integers, threads: int, signals: int) -> None:
+    def __init__(self, blocks: Integers, threads: int, mbarriers: int) -> None:
         super().__init__(blocks, threads)
-        width = max(threads, signals)
+        width = max(threads, mbarriers)
         low = np.arange(EPOCH)
         self._within_block = low // MOST_THREADS * width + low % MOST_THREADS  # by the low bits of a stamp
         self._per_block = len(Agent) * width
@@ -65,25 +67,27 @@ class Cluster(Wave):
         seen: Flags = clocks[:, self.column(stamps)].max(0) >= epoch_of(stamps)
         return seen
 
-    def unordered(self, earlier: Integers, access: Access) -> Flags:
+    def unordered(self, earlier: Integers, access: MemoryAccess) -> Flags:
         return self._unknown(earlier, access, SEEN, NEVER_SEEN)
 
-    def unfenced(self, written: Integers, access: Access) -> Flags:
-        if access.agent < Agent.PRODUCT or not (ordinary := written & EPOCH - 1 < Agent.PRODUCT * MOST_THREADS).any():
+    def unfenced(self, written: Integers, access: MemoryAccess) -> Flags:
+        if access.agent < Agent.WGMMA or not (ordinary := written & EPOCH - 1 < Agent.WGMMA * MOST_THREADS).any():
             return super().unfenced(written, access)
         return self._unknown(written * ordinary, access, FENCED, self.last_fence[access.lanes])
 
-    def parties(self, access: Access) -> Iterable[tuple[int, slice]]:
+    def parties(self, access: MemoryAccess) -> Iterable[tuple[int, slice]]:
         warps = access.lanes // WARP
         edges = [0, *(np.flatnonzero(warps[1:] != warps[:-1]) + 1).tolist(), len(warps)]
         return [(int(warps[a]) * len(Agent) + access.agent, slice(a, b)) for a, b in pairwise(edges) if a < b]
 
-    def _unknown(self, earlier: Integers, access: Access, row: int, own_until: Any) -> Flags:
+    def _unknown(self, earlier: Integers, access: MemoryAccess, row: int, own_until: Any) -> Flags:
         if (earlier == earlier[..., :1, :]).all():  # as after most wide accesses
             earlier = earlier[..., :1, :]
-        columns, epochs, warps = self.column(earlier), epoch_of(earlier), access.lanes // WARP
+        columns = self.column(earlier)
+        epochs = epoch_of(earlier)
+        warps = access.lanes // WARP
         inside = columns.view(np.uint64) < self.clocks.shape[2]
-        if access.agent is Agent.PRODUCT:  # any warp of the group may be the one to start it
+        if access.agent is Agent.WGMMA:  # any warp of the group may be the one to start it
             known = self.clocks[warps[0] : warps[0] + WARP_GROUP // WARP, row].min(0)[columns * inside] >= epochs
         else:
             known = self.clocks[warps, row, columns * inside] >= epochs

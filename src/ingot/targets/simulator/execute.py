@@ -20,7 +20,7 @@ from ingot.targets.simulator.interleaving import Group, Stall, interleave, run_t
 from ingot.targets.simulator.mbarriers import Synchroniser
 from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.scope import Scope
-from ingot.targets.simulator.tensor_cores import TensorCores, load_fragments, warp_product
+from ingot.targets.simulator.tensor_cores import TensorCores, ldmatrix, mma
 from ingot.targets.simulator.tma import Copier, Tensor
 from ingot.targets.simulator.wave import Agent, Misbehaviour, author
 
@@ -81,7 +81,8 @@ class Executor:
         return [None]
 
     def _loop(self, loop: For, scope: Scope) -> Group:
-        extents, done = _per_block(scope, scope.index(loop.var.extent)), 0
+        extents = _per_block(scope, scope.index(loop.var.extent))
+        done = 0
         for end in sorted(set(extents[extents > 0].tolist())):  # blocks drop out as their loops end
             running = scope.of_blocks(extents >= end)
             for counter in range(done, end):
@@ -98,8 +99,10 @@ class ClusterExecutor(Executor):
         self, name: str, random: Random, cluster: Cluster, tensors: Mapping[TensorMap, Tensor], barriers_fence: bool
     ) -> None:
         super().__init__(name, random)
-        self.cluster, self.sync = cluster, Synchroniser(cluster, barriers_fence)
-        self.copier, self.cores = Copier(self.sync, tensors), TensorCores(cluster)
+        self.cluster = cluster
+        self.sync = Synchroniser(cluster, barriers_fence)
+        self.copier = Copier(self.sync, tensors)
+        self.cores = TensorCores(cluster)
 
     def complete(self, body: Block, scope: Scope) -> None:
         if stuck := run_to_end(self.run(body, scope), self.cluster.in_flight, self.random):
@@ -129,15 +132,17 @@ class ClusterExecutor(Executor):
     def _instruct(self, instruction: Instruction, scope: Scope) -> None:
         match instruction:
             case special.Mma():
-                warp_product(instruction, scope)
+                mma(instruction, scope)
             case special.Ldmatrix():
-                load_fragments(instruction, scope)
+                ldmatrix(instruction, scope)
             case special.Wgmma():
                 self.cores.multiply(instruction, scope)
             case special.WgmmaFence():
-                self.cores.begin(scope)
+                self.cores.fence(scope)
+            case special.WgmmaCommit():
+                self.cores.commit(scope)
             case special.WgmmaWait():
-                self.cores.finish(instruction, scope)
+                self.cores.wait(instruction, scope)
             case special.MbarrierInit():
                 self.sync.start(instruction, scope)
             case special.ProxyFence():
@@ -158,7 +163,8 @@ class ClusterExecutor(Executor):
             for at, (role, first) in enumerate(places):
                 threads = np.arange(first, min(first + WARP_GROUP, int(role.thread.extent)))
                 group = scope.of_threads(block, at * WARP_GROUP, len(threads))
-                group.names[role.thread], group.fixed = threads[None, :], group.fixed | {role.thread}
+                group.names[role.thread] = threads[None, :]
+                group.fixed = group.fixed | {role.thread}
                 yield self.run(role.body, group)
 
 
@@ -180,7 +186,8 @@ def _typed(scope: Scope, value: Value, dtype: DType) -> Any:
 
 
 def _store(store: Store, scope: Scope) -> None:
-    active, dtype = scope.holds(store.mask), store.buffer.dtype
+    active = scope.holds(store.mask)
+    dtype = store.buffer.dtype
     if (row := scope.row(store.buffer, store.index, active)) is not None:
         bits = scope.where(active, to_bits(_typed(scope, store.value, dtype), dtype))
         scope.registers(store.buffer).write_rows(scope.span, row, bits[None])
@@ -190,7 +197,8 @@ def _store(store: Store, scope: Scope) -> None:
 
 
 def _move(move: Move, scope: Scope) -> None:
-    source, destination = scope.memory(move.source), scope.memory(move.destination)
+    source = scope.memory(move.source)
+    destination = scope.memory(move.destination)
     scope.require_dtype(move.source.dtype, move.destination.dtype)
     if move.bytes not in (2, 4, 8, 16):
         raise scope.misbehaviour(f"moves {move.bytes} bytes at once")

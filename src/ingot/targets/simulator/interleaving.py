@@ -1,4 +1,4 @@
-"""Groups of threads take turns. Each is a generator, which yields wherever it synchronises."""
+"""Interleaves groups of threads. Each is a generator, which yields wherever it synchronises."""
 
 from collections.abc import Callable, Iterator
 from random import Random

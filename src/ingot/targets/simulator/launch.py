@@ -35,10 +35,12 @@ def simulate(kernel: Kernel, seed: int = 0) -> Launcher:
 
 def _launch_batch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
     """The rows run one by one, so it is by their addresses that they are shown not to race."""
-    count, width = len(kernel.parameters), len(kernel.parameters) + len(kernel.symbols)
+    count = len(kernel.parameters)
+    width = len(kernel.parameters) + len(kernel.symbols)
     if len(arguments) != kernel.batch * (1 + width):
         raise _refusal(kernel, f"{len(arguments)} arguments, where it takes {kernel.batch * (1 + width)}")
-    firsts, table = (*arguments[: kernel.batch], blocks), arguments[kernel.batch :]
+    firsts = (*arguments[: kernel.batch], blocks)
+    table = arguments[kernel.batch :]
     if firsts[0] or list(firsts) != sorted(firsts):
         raise _refusal(kernel, f"rows that start at the blocks {firsts[:-1]} of {blocks}")
     rows = [(b - a, table[at * width : (at + 1) * width]) for at, (a, b) in enumerate(pairwise(firsts)) if a < b]
@@ -53,7 +55,8 @@ def _launch_batch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> No
 
 
 def _launch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
-    threads, count = int(kernel.thread.extent), len(kernel.parameters)
+    threads = int(kernel.thread.extent)
+    count = len(kernel.parameters)
     if not (0 < blocks <= STAMPED_BLOCKS and 0 < threads <= MOST_THREADS):
         raise _refusal(kernel, f"{blocks} blocks of {threads} threads")
     if len(arguments) != count + len(kernel.symbols):
@@ -63,19 +66,21 @@ def _launch(kernel: Kernel, seed: int, blocks: int, *arguments: Any) -> None:
     _require_disjoint(kernel, [storage for buffer, storage in parameters.items() if buffer.memory is Memory.GLOBAL])
     tensors = {tensor: _tensor(kernel, tensor, parameters, symbols) for tensor in kernel.tensor_maps}
 
-    plain, random = _is_plain(kernel), Random(seed)
+    plain = _is_plain(kernel)
+    random = Random(seed)
     if not plain and (blocks % kernel.cluster or threads % WARP):
         raise _refusal(kernel, f"{blocks} blocks of {threads} threads, which are not whole clusters of whole warps")
-    signals = sum(int(buffer.size) for buffer in kernel.shared if buffer.dtype is DType.U64)
+    mbarriers = sum(int(buffer.size) for buffer in kernel.shared if buffer.dtype is DType.U64)
     barriers_fence = any(isinstance(statement, TmaStore) for statement in statements(kernel.body))
     firsts = range(0, blocks, _blocks_per_wave(kernel) if plain else kernel.cluster)
     with np.errstate(all="ignore"):
         for first in random.sample(firsts, len(firsts)):
             members = np.arange(first, min(first + firsts.step, blocks))
             if plain:
-                wave, executor = Wave(members, threads), Executor(kernel.name, random)
+                wave = Wave(members, threads)
+                executor = Executor(kernel.name, random)
             else:
-                wave = Cluster(members, threads, min(signals, MOST_THREADS))
+                wave = Cluster(members, threads, min(mbarriers, MOST_THREADS))
                 executor = ClusterExecutor(kernel.name, random, wave, tensors, barriers_fence)
             names = symbols | {kernel.block: members[:, None], kernel.thread: np.arange(threads)[None, :]}
             storage = parameters | {buffer: Shared(buffer, wave) for buffer in kernel.shared}

@@ -1,4 +1,4 @@
-"""How the threads of a cluster wait for each other: barriers, and signals with their phases."""
+"""How the threads of a cluster wait for each other: barriers, and mbarriers with their phases."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,18 +16,24 @@ from ingot.ir.memory import Buffer, Memory
 from ingot.machines import WARP
 from ingot.targets.simulator.cluster import NEVER_SEEN, SEEN, Clock, Cluster
 from ingot.targets.simulator.scope import Scope
-from ingot.targets.simulator.wave import BLOCK, EPOCH, MOST_THREADS, Access, Agent, Integers, Misbehaviour, author
+from ingot.targets.simulator.wave import BLOCK, EPOCH, MOST_THREADS, Agent, Integers, MemoryAccess, Misbehaviour, author
 
 Waiting = Iterator[Misbehaviour | None]  # what to report if the wait never ends, or None after some progress
 MOST_COUNT = 2**20 - 1  # of arrivals or of bytes, in one phase
 
 
-class Signal:
+class Mbarrier:
     """An mbarrier. `identity` is the stamp of the boxes that it counts, without the phase."""
 
     def __init__(self, cluster: Cluster, name: str, identity: int, arrivals: int, started: Integers) -> None:
-        self.name, self.identity, self.arrivals, self.started = name, identity, arrivals, started
-        self.phase, self.missing, self.bytes, self.moves = 0, arrivals, 0, 0
+        self.name = name
+        self.identity = identity
+        self.arrivals = arrivals
+        self.started = started
+        self.phase = 0
+        self.missing = arrivals
+        self.bytes = 0
+        self.moves = 0
         self._column = cluster.column(identity)
         self._gathering: Clock = np.zeros_like(cluster.clocks[0])
         self.published = self._gathering.copy()
@@ -52,7 +58,8 @@ class Signal:
         self.bytes += bytes
         self.moves += moves
         if not (self.missing or self.bytes or self.moves):
-            self.phase, self.missing = self.phase + 1, self.arrivals
+            self.phase = self.phase + 1
+            self.missing = self.arrivals
             self._gathering[SEEN, self._column] = self.phase
             self.published = self._gathering.copy()
 
@@ -70,13 +77,15 @@ class Meeting:
 
 class Synchroniser:
     def __init__(self, cluster: Cluster, barriers_fence: bool) -> None:
-        self.cluster, self.barriers_fence = cluster, barriers_fence
-        self.signals: dict[tuple[Buffer, int, int], Signal] = {}
+        self.cluster = cluster
+        self.barriers_fence = barriers_fence
+        self.mbarriers: dict[tuple[Buffer, int, int], Mbarrier] = {}
         self.meetings: dict[tuple[int, int], Meeting] = defaultdict(Meeting)
         self.visits: dict[int, list[Integers]] = defaultdict(list)  # the stamps of what each block must outlive
 
     def barrier(self, barrier: Barrier, scope: Scope) -> Waiting:
-        cluster, lanes = self.cluster, scope.lanes.ravel()
+        cluster = self.cluster
+        lanes = scope.lanes.ravel()
         width = cluster.lanes.size if barrier.cluster else barrier.threads or cluster.threads
         if width % WARP:
             raise scope.misbehaviour(f"waits for {width} threads, which are not whole warps")
@@ -94,68 +103,79 @@ class Synchroniser:
         meeting.present.append(lanes)
         if sum(map(len, meeting.present)) == width:
             everyone = np.concatenate(meeting.present)
-            self.cluster.acquire(everyone, self.cluster.release(everyone, (Agent.MOVE, Agent.BOX_SOURCE)))
+            self.cluster.acquire(everyone, self.cluster.release(everyone, (Agent.MOVE, Agent.TMA_SOURCE)))
             self.cluster.advance(everyone)
             self.meetings.pop((first, width)).over = True
         return meeting
 
     def start(self, init: MbarrierInit, scope: Scope) -> None:
-        buffer, cluster = init.signals, self.cluster
+        buffer = init.mbarriers
+        cluster = self.cluster
         if (buffer.dtype, buffer.memory) != (DType.U64, Memory.SHARED) or not 0 < init.arrivals <= MOST_COUNT:
-            raise scope.misbehaviour(f"cannot make signals of {init.arrivals} arrivals in `{buffer}`")
+            raise scope.misbehaviour(f"cannot make mbarriers of {init.arrivals} arrivals in `{buffer}`")
         access = scope.access(scope.lanes % cluster.threads == 0, ZERO, int(buffer.size))
         scope.memory(buffer).write(access, np.zeros((), np.uint64))
         for rank, started in zip((access.lanes // cluster.threads).tolist(), access.stamps, strict=True):
             for at in range(int(buffer.size)):
-                if (buffer, rank, at) in self.signals:
-                    raise scope.misbehaviour(f"starts the signals of `{buffer}` a second time")
-                block, number = int(cluster.blocks[rank]), sum(key[1] == rank for key in self.signals)
-                identity, name = block * BLOCK + Agent.BOX_LOAD * MOST_THREADS + number, f"{buffer}[{at}]"
-                self.signals[buffer, rank, at] = Signal(cluster, name, identity, init.arrivals, started.reshape(1, 1))
+                if (buffer, rank, at) in self.mbarriers:
+                    raise scope.misbehaviour(f"starts the mbarriers of `{buffer}` a second time")
+                block = int(cluster.blocks[rank])
+                number = sum(key[1] == rank for key in self.mbarriers)
+                identity = block * BLOCK + Agent.TMA_LOAD * MOST_THREADS + number
+                name = f"{buffer}[{at}]"
+                self.mbarriers[buffer, rank, at] = Mbarrier(
+                    cluster, name, identity, init.arrivals, started.reshape(1, 1)
+                )
 
     def wait(self, wait: MbarrierWait, scope: Scope) -> Waiting:
         everyone = np.True_
         parities = scope.where(everyone, scope.index(wait.parity))
-        for signal, _, chosen in self._named(wait.signal, scope, everyone):
-            lanes, parity = scope.lanes.ravel()[chosen], parities[chosen]
+        for mbarrier, _, chosen in self._named(wait.mbarrier, scope, everyone):
+            lanes = scope.lanes.ravel()[chosen]
+            parity = parities[chosen]
             if (chosen != chosen[::WARP].repeat(WARP)[: len(chosen)]).any() or (parity != parity[0]).any():
-                raise Misbehaviour(lanes[0], "waits for another signal or phase than its neighbours")
+                raise Misbehaviour(lanes[0], "waits for another mbarrier or phase than its neighbours")
             if parity[0] not in (0, 1):
                 raise Misbehaviour(lanes[0], f"waits for the parity {parity[0]}")
-            while signal.phase % 2 == parity[0]:
-                yield Misbehaviour(lanes[0], f"waits for {signal}")
-            self.cluster.acquire(lanes, signal.published)
+            while mbarrier.phase % 2 == parity[0]:
+                yield Misbehaviour(lanes[0], f"waits for {mbarrier}")
+            self.cluster.acquire(lanes, mbarrier.published)
         yield None
 
     def arrive(self, arrive: MbarrierArrive, scope: Scope) -> None:
-        cluster, active = self.cluster, scope.holds(arrive.mask)
+        cluster = self.cluster
+        active = scope.holds(arrive.mask)
         ranks = None if arrive.rank is None else scope.where(active, scope.index(arrive.rank))
-        for signal, rank, chosen in self._named(arrive.signal, scope, active, ranks):
+        for mbarrier, rank, chosen in self._named(arrive.mbarrier, scope, active, ranks):
             lanes = scope.where(active, scope.lanes)[chosen]
             if arrive.expected * len(lanes) > MOST_COUNT:
-                raise Misbehaviour(lanes[0], f"expects more bytes than {signal.name} can count")
+                raise Misbehaviour(lanes[0], f"expects more bytes than {mbarrier.name} can count")
             if arrive.after_moves:
-                signal.count(moves=1)
-                cluster.in_flight.append(partial(signal.count, moves=-1))
-            signal.arrive(lanes, cluster.release(lanes, [Agent.MOVE] * arrive.after_moves), arrive.expected)
+                mbarrier.count(moves=1)
+                cluster.in_flight.append(partial(mbarrier.count, moves=-1))
+            mbarrier.arrive(lanes, cluster.release(lanes, [Agent.MOVE] * arrive.after_moves), arrive.expected)
             self.visit(rank, lanes)
         cluster.advance(scope.lanes)
 
-    def find(self, buffer: Buffer, rank: int, at: int, lanes: Integers) -> Signal:
-        """The signal, which `lanes` must know to have been started."""
+    def find(self, buffer: Buffer, rank: int, at: int, lanes: Integers) -> Mbarrier:
+        """The mbarrier, which `lanes` must know to have been started."""
         if not 0 <= rank < len(self.cluster.blocks):
             raise Misbehaviour(lanes[0], f"reaches for rank {rank} in a cluster of {len(self.cluster.blocks)}")
         if not 0 <= at < int(buffer.size):
             raise Misbehaviour(lanes[0], f"uses {buffer}[{at}], which is out of bounds: the size is {buffer.size}")
-        signal = self.signals.get((buffer, rank, at))
-        if not signal or self.cluster.unordered(signal.started, Access(self.cluster, lanes, signal.started)).any():
+        mbarrier = self.mbarriers.get((buffer, rank, at))
+        if (
+            not mbarrier
+            or self.cluster.unordered(mbarrier.started, MemoryAccess(self.cluster, lanes, mbarrier.started)).any()
+        ):
             block = self.cluster.blocks[rank]
             raise Misbehaviour(lanes[0], f"uses {buffer}[{at}] of block {block}, which may not have been started")
-        return signal
+        return mbarrier
 
-    def _named(self, place: Place, scope: Scope, active: Any, ranks: Any = None) -> Iterator[tuple[Signal, int, Any]]:
-        """Each signal that the active lanes name, the rank of its block, and which of those lanes name it."""
-        lanes, indices = scope.where(active, scope.lanes), scope.where(active, scope.index(place.index))
+    def _named(self, place: Place, scope: Scope, active: Any, ranks: Any = None) -> Iterator[tuple[Mbarrier, int, Any]]:
+        """Each mbarrier that the active lanes name, the rank of its block, and which of those lanes name it."""
+        lanes = scope.where(active, scope.lanes)
+        indices = scope.where(active, scope.index(place.index))
         ranks = lanes // self.cluster.threads if ranks is None else ranks
         for rank, at in sorted(set(zip(ranks.tolist(), indices.tolist(), strict=True))):
             chosen = (ranks == rank) & (indices == at)

@@ -6,10 +6,11 @@ import numpy as np
 
 from ingot.ir.memory import Buffer
 from ingot.targets.simulator.storage import Bits, Storage, fresh
-from ingot.targets.simulator.wave import Access, Integers, Misbehaviour, Wave
+from ingot.targets.simulator.wave import Integers, MemoryAccess, Misbehaviour, Wave
 
-# Who has an element. A positive number is the batch of the last product that added to it.
-ORDINARY, OFFERED = 0, -1
+# Who has an element. A positive number is the group of the last wgmma that added to it.
+ORDINARY = 0
+OFFERED = -1
 _LENT = "which a product may still be using: no WgmmaWait has handed it back"
 
 
@@ -23,19 +24,20 @@ class Registers(Storage):
         self.written = np.zeros(self.rows.shape, bool)
         self.holder: Any = None  # until a product may want them
 
-    def read(self, access: Access) -> Bits:
+    def read(self, access: MemoryAccess) -> Bits:
         at = self._locate(access, "reads")
         self._refuse(access, ~self.written.ravel()[at], "reads", "which is unwritten")
         if self.holder is not None:
             self._refuse(access, self.holder.ravel()[at] > 0, "reads", _LENT)
         return self.bits[at]
 
-    def write(self, access: Access, bits: Bits) -> None:
+    def write(self, access: MemoryAccess, bits: Bits) -> None:
         at = self._locate(access, "writes")
         if self.holder is not None:
             self._refuse(access, self.holder.ravel()[at] > 0, "writes", _LENT)
             self.holder.ravel()[at] = ORDINARY
-        self.bits[at], self.written.ravel()[at] = bits, True
+        self.bits[at] = bits
+        self.written.ravel()[at] = True
 
     def read_rows(self, lanes: slice, start: int, count: int) -> Bits:
         """A view, which a later write changes."""
@@ -50,7 +52,8 @@ class Registers(Storage):
         if self.holder is not None:
             self._refuse_rows(at, self.holder[at] > 0, "writes", _LENT)
             self.holder[at] = ORDINARY
-        self.rows[at], self.written[at] = bits, True
+        self.rows[at] = bits
+        self.written[at] = True
 
     def offer(self, lanes: slice) -> None:
         """Lets products have what ordinary code has written so far."""
@@ -59,20 +62,20 @@ class Registers(Storage):
         holder = self.holder[:, lanes]
         holder[holder == ORDINARY] = OFFERED
 
-    def accumulate(self, lanes: slice, start: int, terms: Any, batch: int) -> None:
+    def accumulate(self, lanes: slice, start: int, terms: Any, group: int) -> None:
         at = self._rows(lanes, start, len(terms), "adds to")
         self._refuse_rows(at, ~self.written[at], "adds to", "which is unwritten")
         unoffered = self.written[at] if self.holder is None else self.holder[at] == ORDINARY
         self._refuse_rows(at, unoffered, "adds to", "with no WgmmaFence since ordinary code had it")
         self.rows.view(np.float32)[at] += terms
-        self.holder[at] = batch
+        self.holder[at] = group
 
     def take_back(self, lanes: slice, finished: int) -> None:
         if self.holder is not None:
             holder = self.holder[:, lanes]
             holder[(holder > 0) & (holder <= finished)] = ORDINARY
 
-    def _positions(self, access: Access) -> Integers:
+    def _positions(self, access: MemoryAccess) -> Integers:
         return access.elements * len(self.lanes) + access.lanes
 
     def _rows(self, lanes: slice, start: int, count: int, verb: str) -> tuple[slice, slice]:

@@ -17,7 +17,7 @@ from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexVa
 from ingot.machines import WARP
 from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.storage import Bits, Storage
-from ingot.targets.simulator.wave import Access, Agent, Integers, Misbehaviour, Wave
+from ingot.targets.simulator.wave import Agent, Integers, MemoryAccess, Misbehaviour, Wave
 
 
 @dataclass
@@ -153,9 +153,9 @@ class Scope:
             return values.ravel()
         return values[np.broadcast_to(active, self.lanes.shape)]
 
-    def access(self, active: Any, start: Expr, count: int = 1, agent: Agent = Agent.THREAD) -> Access:
+    def access(self, active: Any, start: Expr, count: int = 1, agent: Agent = Agent.THREAD) -> MemoryAccess:
         elements = self.where(active, self.index(start)) + np.arange(count)[:, None]
-        return Access(self.wave, self.where(active, self.lanes), elements, agent)
+        return MemoryAccess(self.wave, self.where(active, self.lanes), elements, agent)
 
     def row(self, buffer: Buffer, index: Expr, active: Any) -> int | None:
         """The index, if it is a register that all of a run of lanes use."""

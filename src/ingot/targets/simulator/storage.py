@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ingot.ir.dtypes import from_bits
 from ingot.ir.memory import Buffer
 from ingot.ir.ops import OPS
-from ingot.targets.simulator.wave import BLOCK, EPOCH, Access, Agent, Integers, Misbehaviour, Wave, author
+from ingot.targets.simulator.wave import BLOCK, EPOCH, Agent, Integers, MemoryAccess, Misbehaviour, Wave, author
 
 Bits = NDArray[Any]
 
@@ -19,30 +19,32 @@ class Storage:
     """Memory that a kernel may only read."""
 
     def __init__(self, buffer: Buffer, size: int, bits: Bits, address: int | None = None) -> None:
-        self.buffer, self.size, self.bits = buffer, size, bits
+        self.buffer = buffer
+        self.size = size
+        self.bits = bits
         self.address = buffer.alignment if address is None else address  # if unknown, the least aligned it may be
 
-    def read(self, access: Access) -> Bits:
+    def read(self, access: MemoryAccess) -> Bits:
         return self.bits[self._locate(access, "reads")]
 
-    def write(self, access: Access, bits: Bits) -> None:
+    def write(self, access: MemoryAccess, bits: Bits) -> None:
         raise Misbehaviour(access.lanes[0], f"writes `{self.buffer}`, which the kernel declares as only read")
 
-    def require_aligned(self, access: Access) -> None:
+    def require_aligned(self, access: MemoryAccess) -> None:
         width = len(access.elements) * self.buffer.dtype.size
         addresses = self.address + access.elements[:1] * self.buffer.dtype.size
         self._refuse(access, addresses % width != 0, "moves from or to", f"which is misaligned for {width} bytes")
 
-    def _locate(self, access: Access, verb: str) -> Integers:
+    def _locate(self, access: MemoryAccess, verb: str) -> Integers:
         """Where the elements are in `bits`."""
         outside = access.elements.view(np.uint64) >= self.size  # which takes in the negative ones
         self._refuse(access, outside, verb, f"which is out of bounds: the size is {self.size}")
         return self._positions(access)
 
-    def _positions(self, access: Access) -> Integers:
+    def _positions(self, access: MemoryAccess) -> Integers:
         return access.elements
 
-    def _refuse(self, access: Access, wrong: Any, verb: str, reason: str, others: Integers | None = None) -> None:
+    def _refuse(self, access: MemoryAccess, wrong: Any, verb: str, reason: str, others: Integers | None = None) -> None:
         if np.count_nonzero(wrong):
             column, row = np.argwhere(wrong.T)[0]
             other = "" if others is None else f" by {author(int(others[row, column]))}"
@@ -67,25 +69,27 @@ class Contended(Storage):
         self.writer = np.zeros(len(bits), np.int64)
         self.readers: dict[tuple[int, int], Integers] = {}  # by flip and party
 
-    def read(self, access: Access) -> Bits:
+    def read(self, access: MemoryAccess) -> Bits:
         at = self._locate(access, "reads")
         self._require_written(access, self.writer[at], "reads")
         for party, lanes in access.wave.parties(access):
-            elements, stamps = at[:, lanes].ravel(), access.stamps[lanes]
-            for flip in self._FLIPS[: 1 if access.agent is Agent.PRODUCT else 2]:  # a group's products have one maker
+            elements = at[:, lanes].ravel()
+            stamps = access.stamps[lanes]
+            for flip in self._FLIPS[: 1 if access.agent is Agent.WGMMA else 2]:  # a group's products have one maker
                 if (flip, party) not in self.readers:
                     self.readers[flip, party] = np.zeros(len(self.bits), np.int64)
                 np.maximum.at(self.readers[flip, party], elements, (stamps ^ flip)[None].repeat(len(at), 0).ravel())
         return self.bits[at]
 
-    def write(self, access: Access, bits: Bits) -> None:
+    def write(self, access: MemoryAccess, bits: Bits) -> None:
         at = self._locate(access, "writes")
         self._require_written(access, self.writer[at], "writes")
         if readers := list(self._take_readers(at)):
             earlier = np.stack(readers)
             for racing in earlier[access.wave.unordered(earlier, access).any(axis=(1, 2))]:
                 self._require_after(access, racing, "writes", "read")
-        self.bits[at], self.writer[at] = bits, access.stamps
+        self.bits[at] = bits
+        self.writer[at] = access.stamps
         winners = self.writer[at]  # of two lanes that wrote one element just now, one has lost
         self._refuse(access, winners != access.stamps, "writes", "in a race with a write", winners)
 
@@ -96,10 +100,10 @@ class Contended(Storage):
                 greatest[at] = 0
                 yield np.where(kept == 0, 0, kept ^ flip) if flip else kept
 
-    def _require_written(self, access: Access, writers: Integers, verb: str) -> None:
+    def _require_written(self, access: MemoryAccess, writers: Integers, verb: str) -> None:
         self._require_after(access, writers, verb, "write")
 
-    def _require_after(self, access: Access, earlier: Integers, verb: str, kind: str) -> None:
+    def _require_after(self, access: MemoryAccess, earlier: Integers, verb: str, kind: str) -> None:
         self._refuse(access, access.wave.unordered(earlier, access), verb, f"in a race with a {kind}", earlier)
 
 
@@ -109,17 +113,17 @@ class Shared(Contended):
     def __init__(self, buffer: Buffer, wave: Wave) -> None:
         super().__init__(buffer, int(buffer.size), fresh(buffer, len(wave.blocks)))
 
-    def credit(self, access: Access) -> None:
+    def credit(self, access: MemoryAccess) -> None:
         """Gives an earlier write the stamps that the access has now."""
         self.writer[self._positions(access)] = access.stamps
 
-    def _require_written(self, access: Access, writers: Integers, verb: str) -> None:
+    def _require_written(self, access: MemoryAccess, writers: Integers, verb: str) -> None:
         super()._require_written(access, writers, verb)
         if verb == "reads":
             self._refuse(access, writers == 0, verb, "which is unwritten")
         self._refuse(access, access.wave.unfenced(writers, access), verb, "with no ProxyFence since a write", writers)
 
-    def _positions(self, access: Access) -> Integers:
+    def _positions(self, access: MemoryAccess) -> Integers:
         owners = access.lanes // access.wave.threads if access.owners is None else access.owners
         return access.elements + owners * self.size
 
@@ -131,11 +135,12 @@ class Scattered(Storage):
         super().__init__(buffer, size, bits, address)
         self.op = op
 
-    def read(self, access: Access) -> Bits:
+    def read(self, access: MemoryAccess) -> Bits:
         raise Misbehaviour(access.lanes[0], f"reads `{self.buffer}`, which other threads scatter into")
 
-    def write(self, access: Access, bits: Bits) -> None:
-        at, dtype = self._locate(access, "writes"), self.buffer.dtype
+    def write(self, access: MemoryAccess, bits: Bits) -> None:
+        at = self._locate(access, "writes")
+        dtype = self.buffer.dtype
         if self.op == "set":
             self.bits[at] = bits
         else:

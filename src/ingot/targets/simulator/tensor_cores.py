@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ingot.ir.dtypes import DType, from_bits
+from ingot.ir.dtypes import DType
 from ingot.ir.instructions import (
     STEP_BYTES,
     SWIZZLE_BYTES,
@@ -22,17 +22,18 @@ from ingot.ir.instructions import (
 )
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.machines import WARP
+from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 from ingot.targets.simulator.cluster import SEEN, Cluster, epoch_of
 from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.scope import Scope
-from ingot.targets.simulator.storage import Bits
 from ingot.targets.simulator.tma import PATTERN_BYTES, require_swizzlable, swizzled
-from ingot.targets.simulator.wave import MOST_THREADS, Access, Agent, Integers
+from ingot.targets.simulator.wave import MOST_THREADS, Agent, Integers, MemoryAccess
 
 
-def load_fragments(load: Ldmatrix, scope: Scope) -> None:
+def ldmatrix(load: Ldmatrix, scope: Scope) -> None:
     scope.require_whole_warps()
-    dtype, source = load.source.buffer.dtype, scope.memory(load.source.buffer)
+    dtype = load.source.buffer.dtype
+    source = scope.memory(load.source.buffer)
     scope.require_dtype(dtype, load.destination.buffer.dtype)
     if load.source.buffer.memory is not Memory.SHARED:
         raise scope.misbehaviour(f"loads fragments from `{source.buffer}`, which is not shared memory")
@@ -45,74 +46,79 @@ def load_fragments(load: Ldmatrix, scope: Scope) -> None:
     registers.write_rows(scope.span, start, by_lane.view(source.bits.dtype).T)
 
 
-def warp_product(product: Mma, scope: Scope) -> None:
-    dtype = _operand_type(product.left[0].buffer, product.right[0].buffer, (product.accumulator,), scope)
-    packed = WORD_BYTES // dtype.size
+def mma(product: Mma, scope: Scope) -> None:
+    record = _record("mma", product.left[0].buffer, product.right[0].buffer, (product.accumulator,), scope)
+    packed = WORD_BYTES // record.lhs.dtype.size
     scope.require_whole_warps()
 
     def words(places: tuple[Place, ...]) -> Any:
         held = [_registers(place, scope) for place in places]
-        return _numbers(np.concatenate([each.read_rows(scope.span, start, packed) for each, start in held]), dtype)
+        return np.concatenate([each.read_rows(scope.span, start, packed) for each, start in held])
 
     # A lane is [warp, lane // 4, lane % 4]. K is in the same order on both sides: [word, lane % 4, part of the word].
     left = words(product.left).reshape(2, 2, packed, -1, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(-1, 16, 8 * packed)
     right = words(product.right).reshape(2, packed, -1, 8, 4).transpose(2, 0, 4, 1, 3).reshape(-1, 8 * packed, 8)
     registers, start = _registers(product.accumulator, scope)
-    sums = registers.read_rows(scope.span, start, 4).view(np.float32) + _fragments(left @ right)
+    sums = registers.read_rows(scope.span, start, 4).view(np.float32) + _fragments(record.meaning(left, right))
     registers.write_rows(scope.span, start, sums.view(np.uint32))
 
 
 @dataclass
-class Batches:
-    """A warp group's products. A batch goes by its number, counted from 1."""
+class WgmmaGroups:
+    """The wgmmas of one warp group, in the groups that it committed. Each goes by its number, counted from 1."""
 
-    closed: list[int] = field(default_factory=list)  # the group's epoch when each was closed
+    committed: list[int] = field(default_factory=list)  # the warp group's epoch at each commit
     finished: int = 0
 
 
 class TensorCores:
-    """The products of warp groups. Each is computed at once: what could tell the difference is a fault."""
+    """Runs wgmmas. Each is computed at once: what could tell the difference is a fault."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.batches: dict[int, Batches] = defaultdict(Batches)  # by the group's first lane
+        self.groups: dict[int, WgmmaGroups] = defaultdict(WgmmaGroups)  # by the warp group's first lane
 
-    def begin(self, scope: Scope) -> None:
+    def fence(self, scope: Scope) -> None:
         for storage in scope.storage.values():
             if isinstance(storage, Registers) and storage.buffer.dtype is DType.F32:
                 storage.offer(scope.span)
 
-    def multiply(self, product: Wgmma, scope: Scope) -> None:
-        _operand_type(product.left.start.buffer, product.right.start.buffer, product.accumulators, scope)
-        shares = len(product.accumulators)
-        if not 0 < product.columns <= 256 or product.columns % (8 * shares):
-            raise scope.misbehaviour(f"multiplies into {product.columns} columns")
-        for group in scope.warp_groups():
-            left, right = self._operand(product.left, 64, group), self._operand(product.right, product.columns, group)
-            terms = _fragments((left @ right.T).reshape(WARP_GROUP // WARP, 16, -1))
-            batch = len(self.batches[group.span.start].closed) + 1
-            for place, share in zip(product.accumulators, terms.reshape(shares, -1, WARP_GROUP), strict=True):
-                registers, start = _registers(place, group)
-                registers.accumulate(group.span, start, share, batch)
+    def multiply(self, wgmma: Wgmma, scope: Scope) -> None:
+        record = _record("wgmma", wgmma.left.start.buffer, wgmma.right.start.buffer, wgmma.accumulators, scope)
+        shares = len(wgmma.accumulators)
+        if wgmma.columns not in record.n or wgmma.columns % (8 * shares):
+            raise scope.misbehaviour(f"multiplies into {wgmma.columns} columns")
+        for warp_group in scope.warp_groups():
+            left = self._operand(wgmma.left, record.m, warp_group)
+            right = self._operand(wgmma.right, wgmma.columns, warp_group)
+            terms = _fragments(record.meaning(left, right.T).reshape(WARP_GROUP // WARP, 16, -1))
+            number = len(self.groups[warp_group.span.start].committed) + 1
+            for place, share in zip(wgmma.accumulators, terms.reshape(shares, -1, WARP_GROUP), strict=True):
+                registers, start = _registers(place, warp_group)
+                registers.accumulate(warp_group.span, start, share, number)
 
-    def finish(self, wait: WgmmaWait, scope: Scope) -> None:
+    def commit(self, scope: Scope) -> None:
+        for lanes in (warp_group.span for warp_group in scope.warp_groups()):
+            self.groups[lanes.start].committed.append(epoch_of(self.cluster.stamps[lanes.start]))
+            self.cluster.advance(lanes)
+
+    def wait(self, wait: WgmmaWait, scope: Scope) -> None:
         cluster = self.cluster
-        for group in scope.warp_groups():
-            lanes = group.span
-            batches, stamp = self.batches[lanes.start], cluster.stamps[lanes.start]
-            if wait.closes:
-                batches.closed.append(epoch_of(stamp))
-                cluster.advance(lanes)
-            batches.finished = max(batches.finished, len(batches.closed) - wait.pending)
-            if batches.finished:
-                column = cluster.column(stamp + Agent.PRODUCT * MOST_THREADS)
+        for warp_group in scope.warp_groups():
+            lanes = warp_group.span
+            groups = self.groups[lanes.start]
+            groups.finished = max(groups.finished, len(groups.committed) - wait.pending)
+            if groups.finished:
+                column = cluster.column(cluster.stamps[lanes.start] + Agent.WGMMA * MOST_THREADS)
                 warps = slice(lanes.start // WARP, lanes.stop // WARP)
-                cluster.clocks[warps, SEEN, column] = batches.closed[batches.finished - 1]
+                cluster.clocks[warps, SEEN, column] = groups.committed[groups.finished - 1]
             for buffer in wait.accumulators:
-                group.registers(buffer).take_back(lanes, batches.finished)
+                warp_group.registers(buffer).take_back(lanes, groups.finished)
 
     def _operand(self, matrix: Matrix, rows: int, group: Scope) -> Any:
-        buffer, start, lane = matrix.start.buffer, group.uniform(matrix.start.index), group.lanes[0, :1]
+        buffer = matrix.start.buffer
+        start = group.uniform(matrix.start.index)
+        lane = group.lanes[0, :1]
         size = buffer.dtype.size
         require_swizzlable(buffer, lane[0])
         if matrix.stride is not None and (size != 2 or matrix.stride * size % PATTERN_BYTES):
@@ -122,13 +128,15 @@ class TensorCores:
             raise group.misbehaviour(f"has an operand at {buffer}[{start}], which is misaligned for the swizzle")
         within = start % (PATTERN_BYTES // size)
         elements = start - within + _operand_elements(within, rows, matrix.stride, buffer.dtype)
-        bits = group.memory(buffer).read(Access(self.cluster, lane, elements, Agent.PRODUCT))
-        return _numbers(bits, buffer.dtype).reshape(rows, -1)
+        bits = group.memory(buffer).read(MemoryAccess(self.cluster, lane, elements, Agent.WGMMA))
+        return bits.reshape(rows, -1)
 
 
 @lru_cache(maxsize=256)
 def _operand_elements(start: int, rows: int, stride: int | None, dtype: DType) -> Integers:
-    i, k, line = np.arange(rows)[:, None], np.arange(STEP_BYTES // dtype.size), SWIZZLE_BYTES // dtype.size
+    i = np.arange(rows)[:, None]
+    k = np.arange(STEP_BYTES // dtype.size)
+    line = SWIZZLE_BYTES // dtype.size
     elements = i * line + k if stride is None else i // line * stride + k * line + i % line
     return swizzled(start + elements, dtype).reshape(-1, 1)
 
@@ -139,18 +147,14 @@ def _fragments(tiles: Any) -> Any:
     return tiles.reshape(warps, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, warps * WARP)
 
 
-def _numbers(bits: Bits, dtype: DType) -> Any:
-    if dtype is DType.F32:
-        return (bits & np.uint32(0xFFFFE000)).view(np.float32)
-    return from_bits(bits, dtype).astype(np.float32, copy=False)
-
-
-def _operand_type(left: Buffer, right: Buffer, accumulators: tuple[Place, ...], scope: Scope) -> DType:
-    if left.dtype is not right.dtype or left.dtype not in (DType.F16, DType.BF16, DType.F32):
+def _record(
+    family: str, left: Buffer, right: Buffer, accumulators: tuple[Place, ...], scope: Scope
+) -> MatrixInstruction:
+    if (record := matrix_instruction(family, left.dtype, right.dtype)) is None:
         raise scope.misbehaviour(f"multiplies {left.dtype} by {right.dtype}")
     for place in accumulators:
-        scope.require_dtype(DType.F32, place.buffer.dtype)
-    return left.dtype
+        scope.require_dtype(record.accumulator, place.buffer.dtype)
+    return record
 
 
 def _registers(place: Place, scope: Scope) -> tuple[Registers, int]:

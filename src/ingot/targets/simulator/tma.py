@@ -12,10 +12,10 @@ from ingot.index import evaluate
 from ingot.ir.dtypes import DType
 from ingot.ir.instructions import SWIZZLE_BYTES, Place, RemoteLoad, TensorMap, TmaLoad, TmaStore
 from ingot.ir.memory import ALIGNED, Buffer, Memory
-from ingot.targets.simulator.mbarriers import Signal, Synchroniser
+from ingot.targets.simulator.mbarriers import Mbarrier, Synchroniser
 from ingot.targets.simulator.scope import Scope
 from ingot.targets.simulator.storage import Bits, Shared
-from ingot.targets.simulator.wave import Access, Agent, Flags, Integers, Misbehaviour
+from ingot.targets.simulator.wave import Agent, Flags, Integers, MemoryAccess, Misbehaviour
 
 PATTERN_BYTES = 8 * SWIZZLE_BYTES  # after which the swizzle repeats
 
@@ -45,7 +45,8 @@ class Tensor:
 
     def flaws(self, address: int) -> Iterator[str]:
         """Why the driver would refuse to encode it."""
-        box, size = self.map.box, self.map.buffer.dtype.size
+        box = self.map.box
+        size = self.map.buffer.dtype.size
         if not 1 <= len(box) == len(self.extents) == len(self.strides) <= 5:
             yield "does not have one to five dimensions, each with an extent, a stride and a side of the box"
         if (address + self.offset * size) % ALIGNED:
@@ -61,10 +62,12 @@ class Tensor:
 
     def box_at(self, corner: list[int]) -> tuple[Integers, Flags]:
         """The elements of the box that lie inside the tensor, and which of the box's those are."""
-        elements, inside = np.array([self.offset]), np.array([True])
+        elements = np.array([self.offset])
+        inside = np.array([True])
         for start, side, extent, stride in zip(corner, self.map.box, self.extents, self.strides, strict=True):
             along = np.arange(start, start + side)[:, None]
-            elements, inside = (along * stride + elements).ravel(), ((along >= 0) & (along < extent) & inside).ravel()
+            elements = (along * stride + elements).ravel()
+            inside = ((along >= 0) & (along < extent) & inside).ravel()
         return elements[inside, None], inside
 
 
@@ -74,35 +77,39 @@ class Copier:
     tensors: Mapping[TensorMap, Tensor]
 
     def load(self, load: TmaLoad, scope: Scope) -> None:
-        cluster, shared = self.sync.cluster, scope.memory(load.destination.buffer)
-        signals = scope.where(scope.holds(load.mask), scope.index(load.signal.index)).tolist()
-        for at, (lane, elements, inside, box) in zip(signals, self._boxes(load, load.destination, scope), strict=True):
+        cluster = self.sync.cluster
+        shared = scope.memory(load.destination.buffer)
+        mbarriers = scope.where(scope.holds(load.mask), scope.index(load.mbarrier.index)).tolist()
+        for at, (lane, elements, inside, box) in zip(
+            mbarriers, self._boxes(load, load.destination, scope), strict=True
+        ):
             assert isinstance(shared, Shared)
             bits = np.zeros(box.shape, shared.bits.dtype)
-            bits[inside] = scope.memory(load.tensor.buffer).read(Access(cluster, lane, elements))
+            bits[inside] = scope.memory(load.tensor.buffer).read(MemoryAccess(cluster, lane, elements))
             for rank in range(len(cluster.blocks)) if load.multicast else [int(lane[0]) // cluster.threads]:
-                signal = self.sync.find(load.signal.buffer, rank, at, lane)
-                access = Access(cluster, lane, box, Agent.BOX_LOAD, rank)
-                access.stamps = np.array([signal.unlanded])
+                mbarrier = self.sync.find(load.mbarrier.buffer, rank, at, lane)
+                access = MemoryAccess(cluster, lane, box, Agent.TMA_LOAD, rank)
+                access.stamps = np.array([mbarrier.unlanded])
                 shared.write(access, _to_tf32(bits) if load.tensor.rounds else bits)
-                cluster.in_flight.append(partial(self._land, shared, access, signal))
+                cluster.in_flight.append(partial(self._land, shared, access, mbarrier))
 
-    def _land(self, shared: Shared, access: Access, signal: Signal) -> None:
-        access.stamps = np.array([signal.stamp])
+    def _land(self, shared: Shared, access: MemoryAccess, mbarrier: Mbarrier) -> None:
+        access.stamps = np.array([mbarrier.stamp])
         shared.credit(access)
         self.sync.visits[access.owners].append(access.stamps)
-        signal.count(bytes=-access.elements.size * shared.buffer.dtype.size)
+        mbarrier.count(bytes=-access.elements.size * shared.buffer.dtype.size)
 
     def store(self, store: TmaStore, scope: Scope) -> None:
         cluster = self.sync.cluster
         for lane, elements, inside, box in self._boxes(store, store.source, scope):
-            reading = Access(cluster, lane, box[inside], Agent.BOX_SOURCE)
+            reading = MemoryAccess(cluster, lane, box[inside], Agent.TMA_SOURCE)
             bits = scope.memory(store.source.buffer).read(reading)
-            scope.memory(store.tensor.buffer).write(Access(cluster, lane, elements, Agent.BOX_DESTINATION), bits)
+            scope.memory(store.tensor.buffer).write(MemoryAccess(cluster, lane, elements, Agent.TMA_DESTINATION), bits)
             self.sync.visits[int(lane[0]) // cluster.threads].append(reading.stamps)
 
     def fetch(self, load: RemoteLoad, scope: Scope) -> None:
-        everyone, blocks = np.True_, len(self.sync.cluster.blocks)
+        everyone = np.True_
+        blocks = len(self.sync.cluster.blocks)
         scope.require_dtype(load.source.buffer.dtype, load.destination.buffer.dtype)
         if (load.source.buffer.memory, load.destination.buffer.memory) != (Memory.SHARED, Memory.REGISTERS):
             raise scope.misbehaviour("loads from another block, but not from shared memory to registers")
@@ -122,7 +129,8 @@ class Copier:
         """For each lane that copies: itself, the two results of `box_at`, and the box's elements in shared memory."""
         if copy.tensor not in self.tensors:
             raise scope.misbehaviour(f"uses `{copy.tensor}`, which is not among the kernel's tensor maps")
-        active, dtype = scope.holds(copy.mask), place.buffer.dtype
+        active = scope.holds(copy.mask)
+        dtype = place.buffer.dtype
         scope.require_dtype(copy.tensor.buffer.dtype, dtype)
         columns = [scope.lanes, *map(scope.index, (place.index, *copy.corner))]
         for lane, start, *corner in zip(*(scope.where(active, column).tolist() for column in columns), strict=True):

@@ -27,14 +27,14 @@ class Agent(IntEnum):
 
     THREAD = 0
     MOVE = 1
-    PRODUCT = 2  # the rest reach shared memory through the asynchronous proxy
-    BOX_SOURCE = 3
-    BOX_DESTINATION = 4  # a write to global memory, for which nothing in the kernel waits
-    BOX_LOAD = 5  # its stamp holds a signal and a phase, in place of a thread and an epoch
+    WGMMA = 2  # the rest reach shared memory through the asynchronous proxy
+    TMA_SOURCE = 3
+    TMA_DESTINATION = 4  # a write to global memory, for which nothing in the kernel waits
+    TMA_LOAD = 5  # its stamp holds an mbarrier and a phase, in place of a thread and an epoch
 
 
 @dataclass
-class Access:
+class MemoryAccess:
     """Each of `lanes` touches the elements in its column of `elements`."""
 
     wave: "Wave"
@@ -57,24 +57,25 @@ class Wave:
     """
 
     def __init__(self, blocks: Integers, threads: int) -> None:
-        self.blocks, self.threads = blocks, threads
+        self.blocks = blocks
+        self.threads = threads
         self.lanes = np.arange(len(blocks) * threads).reshape(-1, threads)
         self.stamps = (blocks[:, None] * BLOCK + EPOCH + np.arange(threads)).ravel()
 
     def advance(self, lanes: Any) -> None:
         self.stamps[lanes] += EPOCH
 
-    def unordered(self, earlier: Integers, access: Access) -> Flags:
+    def unordered(self, earlier: Integers, access: MemoryAccess) -> Flags:
         """Whether a card could make the accesses in either order. Zero stands for no access."""
         differing = earlier ^ self.stamps[access.lanes]
         result: Flags = (earlier != 0) & ((differing >= BLOCK) | ((differing != 0) & (differing < EPOCH)))
         return result
 
-    def unfenced(self, written: Integers, access: Access) -> Flags:
+    def unfenced(self, written: Integers, access: MemoryAccess) -> Flags:
         """Whether the access goes through the asynchronous proxy, to which no fence has shown the write."""
         return np.zeros((), bool)
 
-    def parties(self, access: Access) -> Iterable[tuple[int, slice]]:
+    def parties(self, access: MemoryAccess) -> Iterable[tuple[int, slice]]:
         """Divides the lanes of an access among parties. Within a party and a block, epochs advance together."""
         return [(0, slice(None))]
 
@@ -90,14 +91,14 @@ class Misbehaviour(Exception):
 _UNFINISHED = {
     Agent.THREAD: "",
     Agent.MOVE: ", whose asynchronous move is still in flight",
-    Agent.PRODUCT: ", whose product may still be running",
-    Agent.BOX_SOURCE: ", whose TmaStore may still be reading",
-    Agent.BOX_DESTINATION: ", whose TmaStore may still be writing",
+    Agent.WGMMA: ", whose product may still be running",
+    Agent.TMA_SOURCE: ", whose TmaStore may still be reading",
+    Agent.TMA_DESTINATION: ", whose TmaStore may still be writing",
 }
 
 
 def author(stamp: int) -> str:
     agent = Agent(stamp % EPOCH // MOST_THREADS)
-    if agent is Agent.BOX_LOAD:
+    if agent is Agent.TMA_LOAD:
         return f"a TmaLoad into block {stamp // BLOCK}, which may not have landed"
     return f"block {stamp // BLOCK}, thread {stamp % MOST_THREADS}{_UNFINISHED[agent]}"
