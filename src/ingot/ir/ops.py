@@ -19,7 +19,10 @@ NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {DType.BOOL}
 SINGLE = frozenset({DType.F32})
 
-CHEAP, SLOW, LIBRARY = 1, 6, 16  # roughly the instructions that an op takes
+# Roughly the instructions that an op takes, on any machine.
+CHEAP = 1
+SLOW = 6
+LIBRARY = 16
 
 
 @dataclass(frozen=True)

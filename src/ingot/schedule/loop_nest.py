@@ -27,7 +27,7 @@ THREAD_AXES = ("thread.x", "thread.y", "thread.z", "thread.w")
 PRODUCER = "producer"  # the threads of the warp group that computes pipelined stages
 UNROLL = "unroll"
 VECTOR = "vector"
-MOST_UNROLLED = 1024
+MOST_UNROLLED = 1024  # iterations of a loop that is written out, which bounds the time to compile it
 
 
 class LoopNest:

@@ -6,7 +6,7 @@ from ingot.index import ONE, Counted, Expr, Var, separate, stride_of
 from ingot.ir.memory import ALIGNED, Buffer
 from ingot.schedule.transforms import Merge, Transform
 
-MOST_DIMENSIONS = 5
+MOST_DIMENSIONS = 5  # of a tensor map
 
 
 def tensor_view(

@@ -17,7 +17,7 @@ from ingot.machines import CACHE_LINE
 from ingot.schedule.transforms import unwind
 
 LINE_BYTES = 128  # of a GPU's L2 cache
-MOST_AT_ONCE = 16
+MOST_AT_ONCE = 16  # requests in one iteration, each of which is written out
 
 
 def prefetch_during(level: Level, nest: Nest, accesses: Accesses) -> Iterator[Statement]:

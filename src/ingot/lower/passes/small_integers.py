@@ -13,7 +13,7 @@ from ingot.ir.values import Apply, Cast, Const, Value, apply, bitcast, cast, con
 MAGIC = 1.5 * 2**23
 MAGIC_BITS = 0x4B400000
 WHOLE_UP_TO = {DType.BF16: 2**8, DType.F16: 2**11}  # each whole number up to this one is a value of the type
-MOST_OFFSET = 2**16
+MOST_OFFSET = 2**16  # from MAGIC, well within the range where floats are a whole number apart
 
 
 def convert_cheaply(bodies: tuple[Value, ...]) -> tuple[Value, ...]:

@@ -20,7 +20,7 @@ from ingot.machines import WARP
 from ingot.schedule import Stage
 from ingot.schedule.strided import is_mappable, tensor_view
 
-LONGEST_SIDE = 256
+LONGEST_SIDE = 256  # of a box, in a tensor map
 BOX_LOOPS = 2
 
 

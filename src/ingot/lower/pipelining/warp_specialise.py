@@ -27,7 +27,8 @@ from ingot.machines import WARP
 from ingot.schedule import Stage
 
 REGISTERS = 504  # for a consumer thread of each of two warp groups and a producer thread, together
-FETCHING_REGISTERS, COMPUTING_REGISTERS = 40, 88  # of a producer that only issues TMA copies, and of any other
+FETCHING_REGISTERS = 40  # of a producer that only issues TMA copies: ptxas spills with fewer
+COMPUTING_REGISTERS = 88  # of any other
 
 
 class Roles:

@@ -23,7 +23,7 @@ from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.storage import make_buffers
 from ingot.schedule import THREAD_AXES, Stage
 
-MOST_READ_IN_TURN = 4  # beyond this many partial results, a second round of shuffles beats reading them all
+MOST_READ = 4  # partial results. Beyond so many, a second round of shuffles takes fewer instructions
 
 
 def combine_threads(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_counter: NewCounter) -> Block:
@@ -34,7 +34,9 @@ def combine_threads(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_cou
     assert combiner is not None
     axes = [axis for axis in reversed(THREAD_AXES) if axis in grid.extents]
     distances: list[int] = []  # between the lanes of a warp that hold parts of one result
-    leader, part, parts = ALWAYS, ZERO, 1  # the shuffles leave so many parts to combine
+    leader = ALWAYS
+    part = ZERO
+    parts = 1  # the shuffles leave so many parts to combine
     for axis in (axis for axis in axes if axis in reducing):
         at = grid.coordinates[axis]
         lanes = grid.lanes(axis)
@@ -57,7 +59,7 @@ def combine_threads(stage: Stage, state: tuple[Buffer, ...], grid: Grid, new_cou
     result, results = grid.flat([axis for axis in axes if axis not in reducing])
     exchange = make_buffers(stage, "_parts", state[0].size * parts * results, Memory.SHARED)
     # Lanes that are this far apart read different parts, and shuffle again.
-    sharing = math.gcd(parts, 2 ** len(distances)) if parts > MOST_READ_IN_TURN else 1
+    sharing = math.gcd(parts, 2 ** len(distances)) if parts > MOST_READ else 1
     spread = distances[: sharing.bit_length() - 1]
     lane = total(grid.thread // distance % 2 * 2**bit for bit, distance in enumerate(spread))
 

@@ -19,7 +19,8 @@ def lower_mma(tile: Tile, thread: Var) -> Block:
     together = 1 if tile.right.in_registers else 2  # tiles of columns, which one ldmatrix fetches
     if tile.column_tiles % together:
         tile.refuse("mma needs a multiple of 16 columns")
-    name, fetched = tile.stage.name, ALIGNED // tile.dtype.size  # each lane gets this many elements of a load
+    name = tile.stage.name
+    fetched = ALIGNED // tile.dtype.size  # each lane gets this many elements of a load
     step = Var(f"{name}_step", as_expr(tile.steps))
     rows = Var(f"{name}_rows", as_expr(tile.row_tiles))
     rows_again = Var(f"{name}_again", as_expr(tile.row_tiles))

@@ -8,8 +8,9 @@ from ingot.index import Expr, evaluate
 from ingot.ir.instructions import TensorMap
 from ingot.ir.loops import Kernel
 
-BYTES, ALIGNMENT = 128, 128  # of a CUtensorMap. Before CUDA 13, 64 was enough
-MOST_REMEMBERED = 1024
+BYTES = 128  # of a CUtensorMap
+ALIGNMENT = 128  # before CUDA 13, 64 was enough
+MOST_REMEMBERED = 1024  # descriptors, which bounds their memory
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType by size: a copy only moves bits
 _TF32 = 11
 _NO_INTERLEAVE = 0
