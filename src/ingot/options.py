@@ -51,7 +51,7 @@ class Options:
 
 
 def targets() -> tuple[str, ...]:
-    return ("auto", "cpu", *dict.fromkeys(gpu.name for gpu in gpu_tables().values()))
+    return ("auto", "cpu", *(name for name, gpu in gpu_tables().items() if gpu.name == name))
 
 
 def _parse(name: str, kind: Any, value: Any) -> Any:

@@ -21,10 +21,10 @@ def take(own, elements=N):
 @pytest.fixture
 def blocks(monkeypatch):
     """The sizes of the blocks that have been made."""
-    made, block = [], pool.Block
+    made, block = [], pool.PooledBlock
     for name, empty in vars(pool.Pool(pool.POOL.limit)).items():  # of the blocks of earlier tests
         monkeypatch.setattr(pool.POOL, name, empty)
-    monkeypatch.setattr(pool, "Block", lambda elements, dtype: made.append(elements) or block(elements, dtype))
+    monkeypatch.setattr(pool, "PooledBlock", lambda elements, dtype: made.append(elements) or block(elements, dtype))
     return made
 
 

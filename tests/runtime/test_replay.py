@@ -9,8 +9,11 @@ import torch.nn.functional as F
 import ingot
 from ingot.compiler import compile_graph
 from ingot.frontend.trace import trace
+from ingot.machines import gpu_tables
 from ingot.options import Options
 from ingot.runtime import recorder, replay
+
+RATES = gpu_tables()["sm_90a"].rates
 
 
 class PretendRecorder:
@@ -51,7 +54,7 @@ def graphs(request, monkeypatch):
 
             def build(traced):
                 program = compile_graph(traced.graph, Options.resolve())
-                return replay.Replayer(program.run, program.run_watched, program.plan, "cpu", lambda: pretend)
+                return replay.Replayer(program.run, program.run_watched, program.plan, "cpu", RATES, lambda: pretend)
 
             return torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build), **keywords)
 
@@ -165,7 +168,10 @@ def test_each_thread_may_call_only_once(graphs):
 
 
 def test_results_too_large_to_copy_are_never_captured(graphs):
-    compiled, x = graphs.compile(lambda x: x + 1), torch.ones(2 * replay.BYTES_PER_LAUNCH // 4, device=graphs.device)
+    compiled, x = (
+        graphs.compile(lambda x: x + 1),
+        torch.ones(int(2 * RATES.host_launch_copy_bytes) // 4, device=graphs.device),
+    )
     assert all(compiled(x).sum() == 2 * len(x) for _ in range(3))
     assert graphs.captures == 0
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import ingot
 import ingot.compiler
 from ingot.strategies import recipes
-from ingot.strategies.cpu import traffic
 from ingot.targets.cpu import AVX2, AVX512, NEON, SSE2, CpuTarget, Isa
 
 BF16, I8, U8 = torch.bfloat16, torch.int8, torch.uint8
@@ -70,7 +69,7 @@ CASES = {
     "dot products": ("dot_products", swiglu, [(7, 1100), (301, 1100), (301, 1100)]),
     "dot products of halves": ("dot_products", F.linear, [(16, 300, BF16), (301, 300, BF16), (301, BF16)]),
     "long dot products": ("dot_products", F.linear, [(3, 100_003), (5, 100_003)]),
-    "turned operand": ("dot_products", torch.bmm, [(2, 301, 200), (2, 200, 10)]),
+    "transposed operand": ("dot_products", torch.bmm, [(2, 301, 200), (2, 200, 10)]),
     "int4": ("dot_products", int4_linear, [(5, 320), (301, 160, U8), (301, 10, 1)]),
     "distances": ("dot_products", lambda a, b: (a[:, None] - b).square().sum(-1), [(37, 70), (45, 70)]),
     "outer products": ("outer_products", lambda x, w, b: torch.addmm(b, x, w).relu(), [(13, 301), (301, 403), (403,)]),
@@ -95,11 +94,13 @@ def target_for(isa, folder):
 
 @pytest.fixture
 def chosen(monkeypatch, tmp_path):
-    """Compiles for an instruction set and three processors, as if nothing fitted a cache. Returns the recipes taken."""
+    """Compiles for an instruction set and three cores, as if nothing fitted a cache. Returns the recipes taken."""
 
     def install(name, choice=0):
         target, taken = target_for(ISAS[name], tmp_path), []
-        target.machine = replace(target.machine, cores=3)
+        kernels = target.machine.kernels
+        uncached = replace(kernels.traffic, cache_bytes_per_core=0, private_cache_bytes=0)
+        target.machine = replace(target.machine, cores=3, kernels=replace(kernels, traffic=uncached))
 
         def automatic(fusion, machine):
             found = recipes(fusion, machine)
@@ -109,8 +110,6 @@ def chosen(monkeypatch, tmp_path):
         monkeypatch.setattr(ingot.compiler, "automatic", automatic)
         monkeypatch.setattr(ingot.compiler, "target_for", lambda device, name: target)
         monkeypatch.setenv("PATH", "")  # so that no C compiler can be found
-        monkeypatch.setattr(traffic, "CACHED_BYTES", 0)
-        monkeypatch.setattr(traffic, "NEAR_BYTES", 0)
         return taken
 
     return install

@@ -1,5 +1,7 @@
 """Every strategy, and every alternative that it offers, gives eager's values on sizes that no tile divides."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,10 +124,14 @@ def test_a_long_row_is_held_by_a_cluster(columns, choose):
 
 
 @pytest.mark.parametrize(
-    "f", [lambda x, y: x + y.t(), lambda x, y: (x * 2).t().contiguous()], ids=["turned read", "turned write"]
+    "f", [lambda x, y: x + y.t(), lambda x, y: (x * 2).t().contiguous()], ids=["transposed read", "transposed write"]
 )
 def test_a_large_transpose_of_16_bits_has_wide_tiles(f, place, choose, monkeypatch):
-    monkeypatch.setattr(transposes, "LEAST_WIDEST_TILES", 4)
+    def with_few_tiles(problem, gpu, recipes=transposes.recipes):
+        costs = replace(gpu.kernels.transpose, least_wide_tiles=4)
+        return recipes(problem, replace(gpu, kernels=replace(gpu.kernels, transpose=costs)))
+
+    monkeypatch.setattr(transposes, "recipes", with_few_tiles)
     offered, given = choose(0), [numbers(*shape, dtype=torch.bfloat16) for shape in ((250, 376), (376, 250))]
     given = [each.to(place.device) for each in given]
     assert torch.equal(place.compile(f, {"cache": False})(*given), f(*given))

@@ -27,12 +27,18 @@ class StandIn:
 
     def __init__(self):
         self.version, self.statuses, self.launches, self.extents = 99000, [], [], []
+        self.cluster, self.asked = 8, []
 
     def __getattr__(self, name):
         return lambda *arguments: 0
 
     def cuDriverGetVersion(self, result):
         result._obj.value = self.version
+        return 0
+
+    def cuOccupancyMaxPotentialClusterSize(self, result, function, reference):
+        self.asked.append((reference._obj.block[0], reference._obj.shared_bytes))
+        result._obj.value = self.cluster
         return 0
 
     def cuTensorMapEncodeTiled(self, where, kind, rank, start, extents, strides, box, *rest):
@@ -223,9 +229,16 @@ def test_a_product_over_no_rows(place):
 
 @pytest.fixture
 def target_on(cuda, monkeypatch):
-    def target(major, minor, name="auto"):
-        sizes = {"multi_processor_count": 50, "shared_memory_per_block_optin": 99 * 1024}
-        card = SimpleNamespace(name="Some Card", major=major, minor=minor, **sizes)
+    def target(major, minor, name="auto", sms=50):
+        card = SimpleNamespace(
+            name="Some Card",
+            major=major,
+            minor=minor,
+            multi_processor_count=sms,
+            L2_cache_size=5 << 20,
+            shared_memory_per_block_optin=99 * 1024,
+            regs_per_multiprocessor=32_768,
+        )
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
         return devices.target_for.__wrapped__("cuda:1", name)
 
@@ -258,7 +271,29 @@ def test_each_call_takes_its_tensors_device_and_its_stream_and_restores_the_devi
 def test_a_card_gets_code_for_itself_within_its_limits(target_on, major, minor, machine):
     target = target_on(major, minor)
     assert (target.machine.name, target.machine.shared_bytes, target.card.index) == (machine, 99 * 1024, 1)
+    assert (target.machine.sms, target.machine.l2_bytes, target.machine.register_file) == (50, 5 << 20, 32_768)
     assert target.architecture.startswith(f"sm_{major}{minor}")
+
+
+@pytest.mark.parametrize(
+    ("card", "architecture"), [((9, 0, "sm_80"), "sm_90a"), ((10, 0), "sm_100"), ((12, 0), "sm_120")]
+)
+def test_a_later_card_runs_amperes_kernels_built_for_itself(cuda, target_on, card, architecture):
+    target = target_on(*card)
+    assert (target.machine.name, target.machine.largest_cluster, target.architecture) == ("sm_80", 1, architecture)
+    assert cuda.asked == []
+
+
+@pytest.mark.parametrize(("reported", "taken"), [(16, 8), (8, 8), (7, 4), (2, 2), (0, 1)])
+def test_a_slice_of_a_card_gets_the_clusters_that_fit_it(cuda, target_on, reported, taken):
+    cuda.cluster = reported
+    assert target_on(9, 0, sms=16).machine.largest_cluster == taken
+    assert cuda.asked == [(1024, 99 * 1024)]
+
+
+def test_a_whole_card_has_portable_clusters_without_asking(cuda, target_on):
+    assert target_on(9, 0, sms=132).machine.largest_cluster == 8
+    assert cuda.asked == []
 
 
 @pytest.mark.parametrize(
@@ -266,7 +301,7 @@ def test_a_card_gets_code_for_itself_within_its_limits(target_on, major, minor, 
     [
         ((7, 5), r"Some Card has compute capability 7\.5.*another card"),
         ((99, 0), r"does not know this card \(sm_990\).*later CUDA"),
-        ((8, 0, "sm_90a"), "needs a Hopper card.*'auto'"),
+        ((8, 0, "sm_90a"), "runs only on sm_90a.*which is sm_80.*'auto' or 'sm_80'"),
         ((8, 0, "cpu"), "cannot run on tensors that are on cuda:1.*'auto'"),
     ],
 )

@@ -109,13 +109,13 @@ def test_a_failing_candidate_is_skipped_with_its_reason(tuned, monkeypatch, capl
 
 
 def test_a_winner_with_wrong_results_is_refused(tuned, monkeypatch, caplog):
-    default, load = schedule(tuned(total, rows())), schedules.Traced.load
+    default, load = schedule(tuned(total, rows())), schedules.TracedVariant.load
 
     def idle_unless_default(traced, compiled):
         is_default = compiled.result().schedule == str(automatic(traced.fusion, traced.target.machine))
         return load(traced, compiled) if is_default else lambda *arguments: None
 
-    monkeypatch.setattr(schedules.Traced, "load", idle_unless_default)
+    monkeypatch.setattr(schedules.TracedVariant, "load", idle_unless_default)
     assert schedule(tuned(total, rows(), clock=Clock())) == default
     assert "results differ" in caplog.text
 

@@ -1,39 +1,16 @@
-"""Integer expressions in normal form, with ranges and divisibility."""
+"""Integer expressions in normal form, with ranges and divisibility.
 
-from ingot.index.expr import (  # isort: skip  (first, since the rules need its classes)
-    Atom,
-    Binary,
-    Counted,
-    Expr,
-    FloorDiv,
-    Leaf,
-    Loaded,
-    Max,
-    Min,
-    Mod,
-    Symbol,
-    Var,
-    Xor,
-    polynomial_text,
-)
-from ingot.index.algebra import (
-    ONE,
-    ZERO,
-    as_expr,
-    ceildiv,
-    maximum,
-    minimum,
-    polynomial,
-    product,
-    separate,
-    stride_of,
-    total,
-    xor,
-)
-from ingot.index.bounds import extreme, provably_at_most, provably_nonnegative, provably_within
-from ingot.index.division import exact_quotient
+Each module builds on those before it: `expr`, `polynomials`, `binary`, `bounds`, `division`, `reciprocal`, `algebra`.
+"""
+
+from ingot.index.algebra import xor
+from ingot.index.binary import Binary, FloorDiv, Max, Min, Mod, Xor
+from ingot.index.bounds import extreme, maximum, minimum, provably_at_most, provably_nonnegative, provably_within
+from ingot.index.division import ceildiv, total
 from ingot.index.evaluate import evaluate, holds
+from ingot.index.expr import Atom, Counted, Expr, Leaf, Loaded, Symbol, Var, polynomial_text
 from ingot.index.interning import Interned, node
+from ingot.index.polynomials import ONE, ZERO, as_expr, exact_quotient, polynomial, product, separate, stride_of
 from ingot.index.predicate import ALWAYS, NEVER, Predicate, at_most, equal, less, nonnegative, within
 from ingot.index.reciprocal import Reciprocal, Scaled, scale_divisions, scaled_quotient
 from ingot.index.shapes import Shape, as_shape, axes_of, dot, flatten, row_major, span, unflatten

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ingot.index import algebra
-from ingot.index.expr import Atom, Binary, Counted, Expr, FloorDiv, Leaf, Max, Min, Mod, Symbol
+from ingot.index.binary import Binary, FloorDiv, Max, Min, Mod
+from ingot.index.expr import Atom, Counted, Expr, Leaf, Symbol, Term
 from ingot.index.interning import remembered
+from ingot.index.polynomials import ZERO, as_expr, polynomial, product
 
 
 def extreme(e: Expr, varies: Callable[[Leaf], bool], upper: bool) -> Expr | None:
@@ -16,7 +17,7 @@ def extreme(e: Expr, varies: Callable[[Leaf], bool], upper: bool) -> Expr | None
         return e
     if isinstance(e, Atom):
         return _atom_extreme(e, varies, upper)
-    terms = []
+    terms: list[Term] = []
     for monomial, coefficient in e.terms:
         if len(monomial) > 1 and any(atom.lo < 0 for atom in monomial):
             return None
@@ -24,26 +25,27 @@ def extreme(e: Expr, varies: Callable[[Leaf], bool], upper: bool) -> Expr | None
         factors = [bound for bound in bounds if bound is not None]
         if len(factors) < len(monomial) or sum(factor.lo < 0 for factor in factors) > 1:  # two signs would cancel
             return None
-        terms.append(algebra.product([coefficient, *factors]))
-    return algebra.total(terms)
+        terms += product([coefficient, *factors]).terms
+    return polynomial(terms) + 0  # an addition rejoins quotients and remainders
 
 
 def _atom_extreme(atom: Atom, varies: Callable[[Leaf], bool], upper: bool) -> Expr | None:
     if isinstance(atom, Counted):
-        return atom.extent - 1 if upper else algebra.ZERO
+        return atom.extent - 1 if upper else ZERO
     if isinstance(atom, Binary):
         fixed_divisor = atom.right.lo >= 0 and not any(map(varies, atom.right.leaves))
         if isinstance(atom, Mod) and fixed_divisor:
-            return atom.right - 1 if upper else algebra.ZERO
+            return atom.right - 1 if upper else ZERO
         if isinstance(atom, FloorDiv) and fixed_divisor:
             dividend = extreme(atom.left, varies, upper)
             return None if dividend is None else dividend // atom.right
         if isinstance(atom, Min | Max):
-            left, right = extreme(atom.left, varies, upper), extreme(atom.right, varies, upper)
+            left = extreme(atom.left, varies, upper)
+            right = extreme(atom.right, varies, upper)
             if left is not None and right is not None:
-                return (algebra.minimum if isinstance(atom, Min) else algebra.maximum)(left, right)
+                return (minimum if isinstance(atom, Min) else maximum)(left, right)
     end = atom.hi if upper else atom.lo
-    return None if math.isinf(end) else algebra.as_expr(int(end))
+    return None if math.isinf(end) else as_expr(int(end))
 
 
 @remembered
@@ -65,10 +67,22 @@ def _from_least_values(e: Expr) -> Expr:
 
 
 def provably_at_most(a: Expr | int, b: Expr | int) -> bool:
-    return provably_nonnegative(algebra.as_expr(b) - a)
+    return provably_nonnegative(as_expr(b) - a)
 
 
 @remembered
 def provably_within(e: Expr, extent: Expr | int) -> bool:
     """Whether `0 <= e < extent`."""
     return provably_nonnegative(e) and provably_at_most(e + 1, extent)
+
+
+@remembered
+def minimum(a: Expr | int, b: Expr | int) -> Expr:
+    a, b = sorted((as_expr(a), as_expr(b)), key=str, reverse=True)
+    return a if provably_at_most(a, b) else b if provably_at_most(b, a) else Min(a, b)
+
+
+@remembered
+def maximum(a: Expr | int, b: Expr | int) -> Expr:
+    a, b = sorted((as_expr(a), as_expr(b)), key=str, reverse=True)
+    return b if provably_at_most(a, b) else a if provably_at_most(b, a) else Max(a, b)

@@ -1,19 +1,21 @@
-"""The rules for floor division and modulo. Each states its identity, and holds wherever the divisor is not zero."""
+"""Floor division, modulo, and the sums that rejoin them. Each rule states its identity, for a divisor not zero."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from ingot.index import algebra, bounds
-from ingot.index.expr import Expr, FloorDiv, Mod, Monomial, Term
+from ingot.index.binary import FloorDiv, Mod
+from ingot.index.bounds import provably_within
+from ingot.index.expr import Expr
 from ingot.index.interning import remembered
+from ingot.index.polynomials import ONE, ZERO, as_expr, divide, exact_quotient, polynomial, without_factors
 
 
 @remembered
 def floordiv(x: Expr, d: Expr) -> Expr:
     if d.constant == 0:
-        return algebra.ZERO  # only an empty tensor is indexed this way, so the value is never used
+        return ZERO  # only an empty tensor is indexed this way, so the value is never used
     if d.hi <= 0:  # x // -d == -x // d
         return floordiv(-x, -d)
     if d.lo < 0:
@@ -23,10 +25,10 @@ def floordiv(x: Expr, d: Expr) -> Expr:
 
 
 def _floordiv_rest(x: Expr, d: Expr) -> Expr:
-    if bounds.provably_within(x, d):
-        return algebra.ZERO
+    if provably_within(x, d):
+        return ZERO
     if (plain := FloorDiv(x, d)).constant is not None:
-        return algebra.as_expr(plain.constant)
+        return as_expr(plain.constant)
     for factor, high, _ in _digits(x, d):  # (g*a + b) // (g*k) == a // k, if 0 <= b < g
         return floordiv(high, divide(d, factor)[0])
     for monomial, coefficient in x.terms:
@@ -41,40 +43,54 @@ def _floordiv_rest(x: Expr, d: Expr) -> Expr:
 @remembered
 def mod(x: Expr, d: Expr) -> Expr:
     if d.constant == 0:
-        return algebra.ZERO
+        return ZERO
     if d.hi <= 0:  # x % -d == -(-x % d)
         return -mod(-x, -d)
     if d.lo < 0:
         return Mod(x, d)
     x = divide(x, d)[1]  # (q*d + r) % d == r % d
-    if bounds.provably_within(x, d):
+    if provably_within(x, d):
         return x
     if (quotient := FloorDiv(x, d).constant) is not None:  # x % d == x - (x // d) * d
         return x - d * quotient
     for inner, scale in _remainders(x):
         if exact_quotient(scale * inner.right, d) is not None:  # (k * (y % m)) % d == (k * y) % d, if d divides k*m
-            return mod(algebra.polynomial((*x.terms, *(-scale * inner).terms, *(scale * inner.left).terms)), d)
+            return mod(polynomial((*x.terms, *(-scale * inner).terms, *(scale * inner.left).terms)), d)
     for factor, high, low in _digits(x, d):  # (g*a + b) % (g*k) == g * (a % k) + b, if 0 <= b < g
-        return algebra.polynomial((*(factor * mod(high, divide(d, factor)[0])).terms, *low.terms))
+        return polynomial((*(factor * mod(high, divide(d, factor)[0])).terms, *low.terms))
     return Mod(x, d)
 
 
-def rejoin(e: Expr) -> Expr:
+def ceildiv(a: Expr | int, b: Expr | int) -> Expr:
+    return (as_expr(a) + b - 1) // b
+
+
+def total(summands: Iterable[Expr | int]) -> Expr:
+    return add(*summands)
+
+
+@remembered
+def add(*summands: Expr | int) -> Expr:
+    return _rejoined(polynomial(term for summand in summands for term in as_expr(summand).terms))
+
+
+def _rejoined(e: Expr) -> Expr:
     """Puts a quotient and its remainder back together, wherever a sum holds both."""
     if len(e.terms) < 2:
         return e
     for low, scale in _remainders(e):
-        quotient, step = floordiv(low.left, low.right), scale * low.right
+        quotient = floordiv(low.left, low.right)
+        step = scale * low.right
         if _contains(e, step * quotient):  # (y // m) * m + y % m == y
-            return algebra.total((e, -scale * low, -step * quotient, scale * low.left))
+            return add(e, -scale * low, -step * quotient, scale * low.left)
         for whole in (atom for monomial, _ in e.terms for atom in monomial if isinstance(atom, FloorDiv)):
             # The same, where the remainder has shed a part of `y` that makes no difference to it.
             if whole.right is low.right and mod(whole.left, low.right) is low and _contains(e, step * whole):
-                return algebra.total((e, -scale * low, -step * whole, scale * whole.left))
+                return add(e, -scale * low, -step * whole, scale * whole.left)
         for high, high_scale in _remainders(e):
             if high_scale is step and min(low.right.lo, high.right.lo) >= 0 and mod(quotient, high.right) is high:
                 # (y // m % n) * m + y % m == y % (m*n)
-                return algebra.total((e, -scale * low, -step * high, scale * mod(low.left, low.right * high.right)))
+                return add(e, -scale * low, -step * high, scale * mod(low.left, low.right * high.right))
     return e
 
 
@@ -89,47 +105,7 @@ def _remainders(e: Expr) -> Iterator[tuple[Mod, Expr]]:
     for monomial, coefficient in e.terms:
         for at, atom in enumerate(monomial):
             if isinstance(atom, Mod):
-                yield atom, algebra.polynomial([(monomial[:at] + monomial[at + 1 :], coefficient)])
-
-
-def exact_quotient(x: Expr, d: Expr) -> Expr | None:
-    """`x / d`, if the polynomials divide without remainder."""
-    if d.constant == 0:
-        return None
-    quotient, rest = divide(x, d)
-    return quotient if rest is algebra.ZERO else None
-
-
-@remembered
-def divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
-    """A `q` and an `r` with `x == q*d + r`, where `r` has shed the terms that are multiples of `d`."""
-    leading = d.terms[0] if d.constant is None else ((), d.constant)
-    quotient: list[Term] = []
-    rest = algebra.polynomial(x.terms)
-    while shed := [part for term in rest.terms if (part := _divide_term(term, leading))]:
-        smaller = algebra.polynomial((*rest.terms, *(-d * algebra.polynomial(shed)).terms))
-        if len(d.terms) > 1 and len(smaller.terms) >= len(rest.terms):
-            break
-        quotient, rest = quotient + shed, smaller
-    return algebra.polynomial(quotient), rest
-
-
-def _divide_term(term: Term, by: Term) -> Term | None:
-    """The quotient, if it is exact. That of two numbers need not be, but is left out if it is zero."""
-    (atoms, number), (by_atoms, by_number) = term, by
-    quotient, remainder = divmod(number, by_number)
-    if not atoms and not by_atoms:
-        return ((), quotient) if quotient else None
-    left = _without(atoms, by_atoms)
-    return (left, quotient) if len(left) + len(by_atoms) == len(atoms) and not remainder else None
-
-
-def _without(monomial: Monomial, factors: Monomial) -> Monomial:
-    left = list(monomial)
-    for atom in factors:
-        if atom in left:
-            left.remove(atom)
-    return tuple(left)
+                yield atom, polynomial([(monomial[:at] + monomial[at + 1 :], coefficient)])
 
 
 def _digits(x: Expr, d: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
@@ -137,10 +113,10 @@ def _digits(x: Expr, d: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
     if len(d.terms) != 1:
         return
     ((atoms, size),) = d.terms
-    shared = ((_without(atoms, _without(atoms, m)), math.gcd(c, size)) for m, c in x.terms if m)
+    shared = ((without_factors(atoms, without_factors(atoms, m)), math.gcd(c, size)) for m, c in x.terms if m)
     for term in sorted(dict.fromkeys(shared), key=lambda term: (-len(term[0]), -term[1])):
-        factor = algebra.polynomial([term])
-        if factor is not algebra.ONE and factor is not d and factor.lo >= 0 and (digits := split_digits(x, factor)):
+        factor = polynomial([term])
+        if factor is not ONE and factor is not d and factor.lo >= 0 and (digits := split_digits(x, factor)):
             yield factor, *digits
 
 
@@ -149,5 +125,6 @@ def split_digits(x: Expr, base: Expr) -> tuple[Expr, Expr] | None:
     high, low = divide(x, base)
     if base.constant is not None and not math.isinf(low.lo):
         carry = int(low.lo) // base.constant
-        high, low = high + carry, low - carry * base.constant
-    return (high, low) if bounds.provably_within(low, base) else None
+        high = high + carry
+        low = low - carry * base.constant
+    return (high, low) if provably_within(low, base) else None

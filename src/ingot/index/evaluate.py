@@ -4,7 +4,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ingot.index.expr import Binary, Expr, FloorDiv, Leaf, Max, Min, Mod, Xor
+from ingot.index.binary import Binary, FloorDiv, Max, Min, Mod, Xor
+from ingot.index.expr import Expr, Leaf
 from ingot.index.predicate import Predicate
 from ingot.index.reciprocal import Scaled, scaled_quotient
 

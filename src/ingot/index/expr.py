@@ -1,13 +1,13 @@
 """Integer expressions: polynomials over atoms, interned, each with its range and divisibility.
 
-Build them with operators and the constructors in `algebra`, which keep the normal form. Division rounds down,
+Build them with operators and the package's functions, which keep the normal form. Division rounds down,
 and a remainder takes the divisor's sign, as in Python.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -20,6 +20,13 @@ Range = tuple[float, float]  # both ends are included, and are ints unless infin
 
 class Expr(Interned):
     """An integer expression in normal form. Equal expressions are the same object."""
+
+    # The rules that simplify these are written with them, so `algebra` supplies them once all are defined.
+    __add__: ClassVar[Callable[[Expr, Expr | int], Expr]]
+    __mul__: ClassVar[Callable[[Expr, Expr | int], Expr]]
+    __floordiv__: ClassVar[Callable[[Expr, Expr | int], Expr]]
+    __mod__: ClassVar[Callable[[Expr, Expr | int], Expr]]
+    substitute: ClassVar[Callable[[Expr, Mapping[Any, Expr]], Expr]]
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -65,16 +72,16 @@ class Expr(Interned):
     @cached_property
     def operations(self) -> int:
         """How many divisions, minima and the like its text has. Composing indices can double that at each step."""
-        atoms = (atom for monomial, _ in self.terms for atom in monomial if isinstance(atom, Binary))
-        return sum(1 + atom.left.operations + atom.right.operations for atom in atoms)
+        return 0
+
+    @property
+    def operand_text(self) -> str:
+        """The text, in brackets unless an operator can stand beside it."""
+        return self.text if self.constant is not None and self.constant >= 0 else f"({self.text})"
 
     @property
     def fits_32_bits(self) -> bool:
         return self.magnitude < 2**31
-
-    def substitute(self, values: Mapping[Any, Expr]) -> Expr:
-        """Replaces leaves, all at once, and restores the normal form."""
-        return algebra.substitute(self, values)
 
     def __int__(self) -> int:
         if self.constant is None:
@@ -87,29 +94,20 @@ class Expr(Interned):
     def __repr__(self) -> str:
         return self.text
 
-    def __add__(self, other: Expr | int) -> Expr:
-        return algebra.total((self, other))
+    def __radd__(self, other: int) -> Expr:
+        return self + other
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return algebra.total((self, -other))
+        return self + -other
 
     def __rsub__(self, other: int) -> Expr:
-        return algebra.total((other, -self))
+        return -self + other
 
     def __neg__(self) -> Expr:
-        return algebra.multiply(self, -1)
+        return self * -1
 
-    def __mul__(self, other: Expr | int) -> Expr:
-        return algebra.multiply(self, other)
-
-    def __floordiv__(self, other: Expr | int) -> Expr:
-        return division.floordiv(self, algebra.as_expr(other))
-
-    def __mod__(self, other: Expr | int) -> Expr:
-        return division.mod(self, algebra.as_expr(other))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def __rmul__(self, other: int) -> Expr:
+        return self * other
 
 
 def _product_range(a: Range, b: Range) -> Range:
@@ -135,7 +133,8 @@ class Polynomial(Expr):
             term: Range = (coefficient, coefficient)
             for atom in monomial:
                 term = _product_range(term, atom.range)
-            lo, hi = lo + term[0], hi + term[1]
+            lo += term[0]
+            hi += term[1]
         return lo, hi
 
     @cached_property
@@ -148,8 +147,12 @@ class Polynomial(Expr):
         return max([own, *(atom.magnitude for monomial, _ in self.parts for atom in monomial)])
 
     @cached_property
+    def operations(self) -> int:
+        return sum(atom.operations for monomial, _ in self.parts for atom in monomial)
+
+    @cached_property
     def text(self) -> str:
-        return polynomial_text([([_operand(atom) for atom in monomial], c) for monomial, c in self.parts])
+        return polynomial_text([([atom.operand_text for atom in monomial], c) for monomial, c in self.parts])
 
 
 def polynomial_text(terms: list[tuple[list[str], int]], suffix: str = "") -> str:
@@ -160,11 +163,6 @@ def polynomial_text(terms: list[tuple[list[str], int]], suffix: str = "") -> str
         sign = (" - " if coefficient < 0 else " + ") if text else "-" * (coefficient < 0)
         text += sign + "*".join(factors + number)
     return text or "0"
-
-
-def _operand(e: Expr) -> str:
-    plain = isinstance(e, Leaf | Min | Max) or (e.constant is not None and e.constant >= 0)
-    return e.text if plain else f"({e.text})"
 
 
 class Atom(Expr):
@@ -185,6 +183,10 @@ class Leaf(Atom):
     @cached_property
     def magnitude(self) -> float:
         return max(-self.lo, self.hi)
+
+    @property
+    def operand_text(self) -> str:
+        return self.text
 
 
 @node
@@ -236,93 +238,3 @@ class Loaded(Counted):
     @cached_property
     def text(self) -> str:
         return repr(self.source)
-
-
-@node
-class Binary(Atom):
-    left: Expr
-    right: Expr
-
-    spelling: ClassVar[str]
-
-    @cached_property
-    def leaves(self) -> frozenset[Leaf]:
-        return self.left.leaves | self.right.leaves
-
-    @cached_property
-    def magnitude(self) -> float:
-        return max(self.left.magnitude, self.right.magnitude, -self.lo, self.hi)
-
-    @cached_property
-    def text(self) -> str:
-        if self.spelling.isalpha():
-            return f"{self.spelling}({self.left.text}, {self.right.text})"
-        return f"{_operand(self.left)} {self.spelling} {_operand(self.right)}"
-
-
-class FloorDiv(Binary):
-    spelling = "//"
-
-    @cached_property
-    def range(self) -> Range:
-        lo, hi = _quotient_range(self.left.range, self.right.range)
-        if self.right.constant is None and self.right.lo >= 0 and (k := self.right.divisor) > 1:
-            # (q*m + r) // (k*m) == (q + r // m) // k, in which `m` is not at its greatest and its least at once.
-            m = algebra.polynomial((monomial, coefficient // k) for monomial, coefficient in self.right.terms)
-            q, r = division.divide(self.left, m)
-            least, most = _quotient_range(r.range, m.range)
-            least, most = _quotient_range((q.lo + least, q.hi + most), (k, k))
-            return max(lo, least), min(hi, most)
-        return lo, hi
-
-
-def _quotient_range(dividend: Range, divisor: Range) -> Range:
-    (lo, hi), (least, most) = dividend, divisor
-    if least < 0:
-        return -max(-lo, hi), max(-lo, hi)
-    least, most = max(least, 1), max(most, 1)
-    return _floor(lo, most if lo >= 0 else least), _floor(hi, least if hi >= 0 else most)
-
-
-def _floor(dividend: float, divisor: float) -> float:
-    if math.isinf(dividend):
-        return dividend
-    return -(dividend < 0) if math.isinf(divisor) else dividend // divisor
-
-
-class Mod(Binary):
-    spelling = "%"
-
-    @cached_property
-    def range(self) -> Range:
-        lo, hi = min(0, self.right.lo + 1), max(0, self.right.hi - 1)
-        return lo, (min(hi, self.left.hi) if self.left.lo >= 0 else hi)
-
-
-class Min(Binary):
-    spelling = "min"
-
-    @cached_property
-    def range(self) -> Range:
-        return min(self.left.lo, self.right.lo), min(self.left.hi, self.right.hi)
-
-
-class Max(Binary):
-    spelling = "max"
-
-    @cached_property
-    def range(self) -> Range:
-        return max(self.left.lo, self.right.lo), max(self.left.hi, self.right.hi)
-
-
-class Xor(Binary):
-    """Bitwise xor of operands that are bounded and not negative."""
-
-    spelling = "^"
-
-    @cached_property
-    def range(self) -> Range:
-        return 0, 2 ** int(max(self.left.hi, self.right.hi)).bit_length() - 1
-
-
-from ingot.index import algebra, division  # noqa: E402  (the operators above and the rules need each other)

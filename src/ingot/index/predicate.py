@@ -1,4 +1,4 @@
-"""Conditions on indices: what guards a ragged tile, and what picks a piece of a concatenation."""
+"""Conditions on indices: what guards a ragged tile, and what picks an input of a concatenation."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from ingot.index.algebra import as_expr
+from ingot.index.binary import FloorDiv
 from ingot.index.bounds import provably_nonnegative
 from ingot.index.division import split_digits
-from ingot.index.expr import Counted, Expr, FloorDiv, Leaf
+from ingot.index.expr import Counted, Expr, Leaf
 from ingot.index.interning import Interned, node, remembered
+from ingot.index.polynomials import as_expr
 
 
 @node
@@ -72,7 +73,8 @@ def _simplest(margin: Expr) -> Expr:
     for monomial, sign in margin.terms:
         quotient = monomial[0] if len(monomial) == 1 and abs(sign) == 1 else None
         if isinstance(quotient, FloorDiv) and quotient.right.lo > 0 and _varies(quotient):
-            y, d, k = quotient.left, quotient.right, margin - quotient * sign
+            y, d = quotient.left, quotient.right
+            k = margin - quotient * sign
             return _simplest(y + k * d if sign > 0 else k * d + d - 1 - y)  # y//d >= -k iff y >= -k*d
     for base in sorted({abs(c) for monomial, c in margin.terms if monomial} - {1}, reverse=True):
         if digits := split_digits(margin, as_expr(base)):  # g*a + b >= 0 iff a >= 0, if 0 <= b < g

@@ -9,9 +9,12 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from ingot.index import algebra
-from ingot.index.expr import Binary, Expr, FloorDiv, Leaf, Mod, Symbol
+from ingot.index.binary import Binary, FloorDiv, Mod
+from ingot.index.bounds import maximum
+from ingot.index.division import ceildiv
+from ingot.index.expr import Expr, Leaf, Symbol
 from ingot.index.interning import node
+from ingot.index.polynomials import polynomial
 
 SHIFT = 62
 
@@ -24,7 +27,7 @@ class Reciprocal(Symbol):
 
     @property
     def definition(self) -> Expr:
-        return algebra.ceildiv(2**SHIFT, algebra.maximum(self.of, 1))
+        return ceildiv(2**SHIFT, maximum(self.of, 1))
 
 
 @node
@@ -60,8 +63,9 @@ def scale_divisions(e: Expr, reciprocals: dict[Expr, Reciprocal], only_these: bo
     if isinstance(e, Leaf | Scaled) or not any(isinstance(leaf, Symbol) for leaf in e.leaves):
         return e
     if not isinstance(e, Binary):
-        return algebra.polynomial((tuple(map(scaled, monomial)), coefficient) for monomial, coefficient in e.terms)
-    x, d = scaled(e.left), e.right
+        return polynomial((tuple(map(scaled, monomial)), coefficient) for monomial, coefficient in e.terms)
+    x = scaled(e.left)
+    d = e.right
     by_size = d in reciprocals if only_these else d.constant is None and all(isinstance(s, Symbol) for s in d.leaves)
     if not (isinstance(e, FloorDiv | Mod) and by_size and min(x.lo, d.lo) >= 0 and x.hi * d.hi <= 2**SHIFT):
         return type(e)(x, scaled(d))
@@ -71,7 +75,8 @@ def scale_divisions(e: Expr, reciprocals: dict[Expr, Reciprocal], only_these: bo
 
 def scaled_quotient(x: Any, m: Any, narrow: bool) -> Any:
     """`x*m >> 62` without passing 63 bits, on anything with integer operators. `narrow` means that `x < 2**31`."""
-    half, mask = SHIFT // 2, 2 ** (SHIFT // 2) - 1
+    half = SHIFT // 2
+    mask = 2**half - 1
     low = x if narrow else x & mask
     middle = low * (m >> half) + (low * (m & mask) >> half)
     if narrow:

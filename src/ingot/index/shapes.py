@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from itertools import starmap
 
-from ingot.index.algebra import ONE, ZERO, as_expr, multiply, total
+from ingot.index.division import total
 from ingot.index.expr import Expr, Var
 from ingot.index.interning import remembered
+from ingot.index.polynomials import ONE, ZERO, as_expr, multiply
 
 Shape = tuple[Expr, ...]
 

@@ -47,6 +47,7 @@ class Fusion:
     parameters: tuple[Buffer, ...]
     funcs: tuple[Func, ...]  # producers first
     outputs: tuple[Output, ...]
+    columns: frozenset[Var] = frozenset()  # the axes along a row. They tell a reduction along rows from one across
     batch: int = 1  # how many sets of arguments it would like one launch to take: a power of two
     counterpart: Callable[[Value], Value] | None = None  # what a value of the fusion that this specialises has become
 

@@ -60,5 +60,6 @@ def rebuilt(
         parameters=tuple(buffers.values()),
         funcs=tuple(funcs.values()),
         outputs=tuple(map(moved, fusion.outputs)),
+        columns=frozenset(own for axis, own in axes.items() if axis in fusion.columns),
         counterpart=lambda value: rewrite([value], relink, leaves)[0],
     )

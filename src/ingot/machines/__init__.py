@@ -1,12 +1,13 @@
 """Machines as data: what a processor offers, and what things cost on it. Each has one table, in `tables/`."""
 
-from ingot.machines.loading import cpu_table, gpu_for, gpu_tables, read_gpu
-from ingot.machines.processors import CACHE_LINE, MOST_BLOCKS, PAGE, WARP, Cpu, Features, Gpu, Machine
+from ingot.machines.loading import cpu_table, gpu_for, gpu_tables, read_cpu, read_gpu
+from ingot.machines.processors import CACHE_LINE, MOST_BLOCKS, PAGE, REGISTER_BYTES, WARP, Cpu, Features, Gpu, Machine
 
 __all__ = [
     "CACHE_LINE",
     "MOST_BLOCKS",
     "PAGE",
+    "REGISTER_BYTES",
     "WARP",
     "Cpu",
     "Features",
@@ -15,5 +16,6 @@ __all__ = [
     "cpu_table",
     "gpu_for",
     "gpu_tables",
+    "read_cpu",
     "read_gpu",
 ]

@@ -1,6 +1,8 @@
 """What a processor offers to a schedule. The records here are filled from a table, field by field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
+from hashlib import sha256
 
 from ingot.ir.dtypes import DType
 from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
@@ -9,14 +11,35 @@ from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
 from ingot.machines.costs.planning import PlanningCosts
 
 WARP = 32
+REGISTER_BYTES = 4  # a GPU's
 MOST_BLOCKS = 2**31 - 1  # of one launch
 CACHE_LINE = 64  # a CPU's, in bytes
 PAGE = 4096  # likewise
 
 
-@dataclass(frozen=True)
-class Cpu:
-    name: str
+@dataclass(frozen=True, eq=False, repr=False)
+class _Processor:
+    """It has hundreds of entries and is in the key of every kernel, so it compares and prints by a digest of them."""
+
+    name: str  # what the option `target` and saved schedules call it
+
+    @cached_property
+    def _digest(self) -> str:
+        entries = [getattr(self, each.name) for each in fields(self)]
+        return sha256(repr(entries).encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Processor) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} {self._digest}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cpu(_Processor):
     cores: int
     vector_bytes: int
     registers: int  # vector registers
@@ -42,9 +65,9 @@ class Features:
     vector_atomics: bool  # one instruction adds several float32 elements
 
 
-@dataclass(frozen=True)
-class Gpu:
-    name: str  # the target, such as "sm_90a"
+@dataclass(frozen=True, eq=False, repr=False)
+class Gpu(_Processor):
+    architecture: str  # what NVRTC compiles for, such as "sm_80". Code for one that ends in "a" runs on no other
     sms: int
     l2_bytes: int
     shared_bytes: int  # the most that one block can have

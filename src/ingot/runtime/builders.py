@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+MOST_THREADS = 16  # one Python thread prints the kernels, and cannot keep more of them busy
+
 _unfinished: set[Future[Any]] = set()
 
 
@@ -24,7 +26,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="ingot")
+    return ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1), thread_name_prefix="ingot")
 
 
 # Threads do not survive a fork, so a child would wait for ever on a build under way, or on a lock that it held.

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ingot.options import Options
 
-LIMIT = 2**30  # bytes
+LIMIT = 2**30  # bytes of the user's disk
 _CHECKSUM_BYTES = sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.partial)?")  # nothing else in the folder is ever deleted
 
@@ -34,7 +34,8 @@ class DiskCache:
     """Maps text to bytes. Threads and processes may share a folder. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None, limit: int = LIMIT) -> None:
-        self.folder, self.limit = folder, limit
+        self.folder = folder
+        self.limit = limit
         self._first_warning = Lock()
 
     @staticmethod
@@ -53,7 +54,8 @@ class DiskCache:
                 stored = file.read()
         except OSError:
             return None
-        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        checksum = stored[:_CHECKSUM_BYTES]
+        data = stored[_CHECKSUM_BYTES:]
         if checksum != _checksum(digest, data):
             return None
         with suppress(OSError):
@@ -150,7 +152,8 @@ def source_fingerprint() -> str:
 
     Python's version is in it, since entries are pickles.
     """
-    package, fingerprint = Path(__file__).parents[1], sha256(repr(sys.version_info[:2]).encode())
+    package = Path(__file__).parents[1]
+    fingerprint = sha256(repr(sys.version_info[:2]).encode())
     for path in sorted(package.rglob("*")):
         # An installation may have no source.
         if path.suffix in (".py", ".pyc", ".toml") and path.parent.name != "__pycache__":

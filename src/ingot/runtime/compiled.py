@@ -39,15 +39,17 @@ def launcher(
     If `queued`, it takes a CPU target's queue before them, and only adds its kernels to that.
     """
     namespace: dict[str, Any] = {"empty": host.allocator(device), "pooled": POOL.take_roomy}
-    queue = ["queue"] * queued
+    queue = ["queue"] if queued else []
     lines = [f"{symbol} //= {factor}" for symbol, factor in factors.items() if factor > 1]
     addresses = {}
     for at, buffer in enumerate(compiled.scratch):
-        namespace[f"dtype{at}"], addresses[buffer] = host.torch_dtype(buffer.dtype), f"scratch{at}.data_ptr()"
+        namespace[f"dtype{at}"] = host.torch_dtype(buffer.dtype)
+        addresses[buffer] = f"scratch{at}.data_ptr()"
         is_pooled = device == "cpu" and buffer.size.hi * buffer.dtype.size >= LEAST_POOLED
         make = f"pooled({buffer.size}, " if is_pooled else "empty("
         lines.append(f"scratch{at} = {make}({buffer.size},), (1,), dtype{at})")
-        lines += [f"queue.kept.append(scratch{at})"] * queued
+        if queued:
+            lines.append(f"queue.kept.append(scratch{at})")
     for at, (kernel, binary) in enumerate(zip(compiled.kernels, compiled.binaries, strict=True)):
         loaded: Any = target.load(kernel, binary)
         namespace[f"kernel{at}"] = loaded.enqueue if queued else loaded

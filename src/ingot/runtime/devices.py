@@ -1,4 +1,4 @@
-"""Which target compiles for a device."""
+"""Which target compiles for a device, and for what machine: a table, with the counts that the driver knows."""
 
 from dataclasses import replace
 from functools import cache
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ingot.errors import OptionError, ToolchainError
-from ingot.machines import gpu_for, gpu_tables
+from ingot.machines import Gpu, gpu_for, gpu_tables
 from ingot.runtime import host
+from ingot.targets.cuda import Card, CudaTarget, driver, nvrtc
 from ingot.targets.target import Target
 
 
@@ -20,8 +21,6 @@ def target_for(device: str, name: str) -> Target:
         from ingot.targets.cpu import CpuTarget
 
         return CpuTarget()
-    from ingot.targets.cuda import Card, CudaTarget
-
     if place.type == "cpu":
         return CudaTarget(gpu_tables()[name])
     if torch.version.hip:
@@ -34,12 +33,37 @@ def target_for(device: str, name: str) -> Target:
             f"{card.name} has compute capability {card.major}.{card.minor}, and Ingot needs 8.0 or later. "
             "Use another card, or another backend for this one."
         )
-    native = "sm_90a" if (card.major, card.minor) == (9, 0) else f"sm_{card.major}{card.minor}"
-    if name == "sm_90a" and native != "sm_90a":
+    own = gpu_for(card.major, card.minor, card.name)
+    table = own if name == "auto" else gpu_tables()[name]
+    plain = f"sm_{card.major}{card.minor}"
+    native = own.architecture if own.architecture == f"{plain}a" else plain
+    if table.architecture.endswith("a") and table.architecture != native:
         raise OptionError(
-            f"The target 'sm_90a' needs a Hopper card, and {device} is {card.name}. Use 'auto' or 'sm_80'."
+            f"The target {name!r} runs only on {table.architecture}, and {device} is {card.name}, which is {native}. "
+            f"Use 'auto' or {own.name!r}."
         )
-    machine = gpu_for(card.major, card.minor) if name == "auto" else gpu_tables()[name]
-    shared_bytes = min(machine.shared_bytes, card.shared_memory_per_block_optin)
-    machine = replace(machine, sms=card.multi_processor_count, shared_bytes=shared_bytes)
-    return CudaTarget(machine, Card(place.index or 0, native, host.current_stream()))
+    index = place.index or 0
+    checked = Card(index, native, host.current_stream())
+    machine = with_counts(table, card)
+    if table.has_clusters and machine.sms < table.sms:  # asking builds a kernel, and a whole card has what is portable
+        machine = replace(machine, largest_cluster=largest_cluster(machine, index, native))
+    return CudaTarget(machine, checked)
+
+
+def with_counts(table: Gpu, card: Any) -> Gpu:
+    """`card` is what PyTorch has read from the driver. On a MIG slice, those are the slice's own figures."""
+    return replace(
+        table,
+        sms=card.multi_processor_count,
+        l2_bytes=card.L2_cache_size,
+        shared_bytes=min(table.shared_bytes, card.shared_memory_per_block_optin),
+        register_file=card.regs_per_multiprocessor,
+    )
+
+
+def largest_cluster(machine: Gpu, index: int, architecture: str) -> int:
+    """The driver tells that only for a given kernel. So it is asked about one whose blocks each fill an SM."""
+    binary = nvrtc.compile_source('extern "C" __global__ void probe() {}', architecture).binary
+    fitting = driver.largest_cluster("probe", binary, index, machine.max_threads, machine.shared_bytes)
+    blocks = max(1, min(fitting, machine.largest_cluster, driver.PORTABLE_CLUSTER))
+    return 1 << (blocks.bit_length() - 1)  # schedules halve and double it

@@ -15,7 +15,7 @@ from ingot.errors import Error
 from ingot.ir.dtypes import DType
 from ingot.ir.memory import ALIGNED
 
-LOW_ADDRESSES = 1 << 38
+LOW_ADDRESSES = 1 << 38  # no tensor is this large, so a higher address is not a mere offset
 BROKEN_PROMISE = "An op returned a tensor of shape {found}, but its fake kernel promised {expected}."
 CHANGED_SHAPE = "A tensor of shape {expected} was saved for the backward, and came back with shape {found}."
 
@@ -130,15 +130,15 @@ def separate_overlaps(arguments: list[Any], mutated: Sequence[int], read: Sequen
     targets = set(mutated)
     for at in (*mutated, *(at for at in read if at not in targets)):
         tensor = arguments[at]
-        start, elements = tensor.data_ptr(), span(tensor)
+        start = tensor.data_ptr()
+        elements = span(tensor)
         if not elements:
             continue
         end = start + elements * tensor.element_size()
         earlier = bisect(written, (end,))  # how many start before this one ends
         if earlier and written[earlier - 1][1] > start:
-            copy = arguments[at] = (
-                tensor.as_strided((elements,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-            )
+            memory = tensor.as_strided((elements,), (1,)).clone()
+            copy = arguments[at] = memory.as_strided(tensor.shape, tensor.stride())
             if at in targets:
                 write_backs.append(partial(tensor.data.copy_, copy))
         elif at in targets:

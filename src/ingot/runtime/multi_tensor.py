@@ -20,10 +20,12 @@ class BatchVariants(Variants):
 
     def __init__(self, batch: Batch, foreign: Collection[Buffer], target: Target, compile: Compile) -> None:
         super().__init__(batch.fusion, foreign, target, batch.device, compile)
-        self.lengths, self.classes = batch.lengths, {}
+        self.lengths = batch.lengths
+        self.classes = {}
 
     def __missing__(self, key: Key) -> Callable[..., None]:
-        compiled, rows = self.start(key).result(), range(len(self.lengths))
+        compiled = self.start(key).result()
+        rows = range(len(self.lengths))
         namespace: dict[str, Any] = {"empty": host.allocator(self.device), "byte": host.torch_dtype(DType.U8)}
         addresses = [{buffer.name: f"{buffer}_{row}" for buffer in self.fusion.parameters} for row in rows]
         parameters = [name for row in addresses for name in row.values()]
@@ -31,7 +33,7 @@ class BatchVariants(Variants):
         for row, buffer in product(rows, compiled.scratch):
             addresses[row][buffer.name] = f"start + {used}"
             used += -(-self._value(buffer.size, row) * buffer.dtype.size // ALIGNED) * ALIGNED
-        lines = [f"scratch = empty(({used},), (1,), byte)", "start = scratch.data_ptr()"] * bool(used)
+        lines = [f"scratch = empty(({used},), (1,), byte)", "start = scratch.data_ptr()"] if used else []
         for at, (kernel, binary) in enumerate(zip(compiled.kernels, compiled.binaries, strict=True)):
             namespace[f"kernel{at}"] = self.target.load(kernel, binary)
             for first in rows[:: kernel.batch]:

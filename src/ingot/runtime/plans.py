@@ -15,7 +15,7 @@ from ingot.ir.graph import BackwardInfo, Graph
 from ingot.ir.plan import Plan
 from ingot.runtime.cache import DiskCache, source_fingerprint
 
-LEAST_NODES = 100  # a smaller graph is planned as quickly as it is looked up
+LEAST_NODES = 100  # the compiler plans a smaller graph as quickly as it looks one up
 _PLAIN = {type(None), str, bytes, tuple, list, dict, slice, frozenset, set}
 
 
@@ -29,7 +29,7 @@ def cached_plan(graph: Graph, settings: str, disk: DiskCache, make: Callable[[],
     key = "\n".join(("plan", source_fingerprint(), settings, sha256(pickled).hexdigest()))
     objects = [each for _, each in opaque.values()]
     if (entry := disk.get(key)) is not None:
-        return _Unpickler(entry, objects).load()  # type: ignore[no-any-return]
+        return _PlanUnpickler(entry, objects).load()  # type: ignore[no-any-return]
     plan = make()
     if (entry := _pickled(plan, opaque)) is not None and len(opaque) == len(objects):
         disk.put(key, entry)
@@ -38,7 +38,7 @@ def cached_plan(graph: Graph, settings: str, disk: DiskCache, make: Callable[[],
 
 def _pickled(tree: Graph | Plan, opaque: dict[int, tuple[int, Any]]) -> bytes | None:
     try:
-        _Pickler(file := io.BytesIO(), opaque).dump(tree)
+        _PlanPickler(file := io.BytesIO(), opaque).dump(tree)
     except RecursionError:  # pickle recurses along a body, which may be a long chain
         return None
     return file.getvalue()
@@ -48,7 +48,7 @@ def _is_ours(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("ingot.")
 
 
-class _Pickler(pickle.Pickler):
+class _PlanPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, opaque: dict[int, tuple[int, Any]]) -> None:
         super().__init__(file)
         self.opaque = opaque
@@ -71,7 +71,7 @@ def _description(thing: Any) -> str:
     return f"{type(thing).__name__} {getattr(thing, '__name__', '')}"
 
 
-class _Unpickler(pickle.Unpickler):
+class _PlanUnpickler(pickle.Unpickler):
     def __init__(self, entry: bytes, objects: list[Any]) -> None:
         super().__init__(io.BytesIO(entry))
         self.objects = objects

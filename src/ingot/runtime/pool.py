@@ -20,10 +20,15 @@ import torch
 from ingot.runtime import host
 
 LEAST_POOLED = 128 << 10  # bytes, from which the C library maps fresh pages
-LEAST_HUGE = 4 << 20
-BYTES_PER_LOOK = 64 << 10  # of a block, for each of its size that is tested: the search must cost less than its use
-BYTES_PER_SWEPT = 8 << 10  # that are allocated for each block that a sweep tests, for the same reason
+LEAST_HUGE = 4 << 20  # bytes that hold a whole huge page, wherever they start
+
+# The pool's own work stays in proportion to what it hands out.
+BYTES_PER_LOOK = 64 << 10  # of a block, for each of its size that is tested
+BYTES_PER_SWEPT = 8 << 10  # that are allocated for each block that a sweep tests
+
+# What it may keep from the rest of the process.
 MOST_BYTES = 1 << 30
+MOST_SHARE = 1 / 16  # of the physical memory
 LEAST_SPARE = 32 << 20  # idle bytes that may always stay
 MOST_SPARE = 3  # and beyond those, as a multiple of the most that has been in use at once
 MOST_REMEMBERED = 1 << 12  # sizes
@@ -31,12 +36,13 @@ MOST_REMEMBERED = 1 << 12  # sizes
 Kind = tuple[int, torch.dtype]  # so many elements
 
 
-class Block:
+class PooledBlock:
     def __init__(self, elements: int, dtype: torch.dtype) -> None:
         with torch.inference_mode():  # what is made of such a tensor takes on the mode of its own time
             self.whole = host.allocator("cpu")((elements,), (1,), dtype)
         self.storage = self.whole.untyped_storage()
-        self.address, self.bytes = self.storage.data_ptr(), self.storage.nbytes()
+        self.address = self.storage.data_ptr()
+        self.bytes = self.storage.nbytes()
         self._idle = self._references()
         if self.bytes >= LEAST_HUGE:
             _ask_for_huge_pages(self.address, self.bytes)
@@ -59,7 +65,7 @@ class Pool:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.bytes = 0
-        self._blocks: OrderedDict[Kind, list[Block]] = OrderedDict()
+        self._blocks: OrderedDict[Kind, list[PooledBlock]] = OrderedDict()
         self._asked: dict[Kind, None] = {}
         self._most_in_use = 0
         self._unswept = 0  # the bytes that have been allocated since the last sweep
@@ -93,12 +99,12 @@ class Pool:
         step = 1 << max(0, elements.bit_length() - 4)
         return self.take(-(-elements // step) * step, shape, strides, dtype)
 
-    def block_of(self, tensor: torch.Tensor) -> Block | None:
+    def block_of(self, tensor: torch.Tensor) -> PooledBlock | None:
         storage = tensor.untyped_storage()
         alike = self._blocks.get((storage.nbytes() // tensor.element_size(), tensor.dtype), [])
         return next((block for block in alike[:] if block.storage is storage), None)
 
-    def _free_block(self, elements: int, dtype: torch.dtype) -> Block:
+    def _free_block(self, elements: int, dtype: torch.dtype) -> PooledBlock:
         alike = self._blocks.setdefault((elements, dtype), [])
         self._blocks.move_to_end((elements, dtype))
         # The latest may still be in the cache. The earliest has had a whole step to come free.
@@ -113,7 +119,7 @@ class Pool:
                 break
         if len(alike) > looks + 1:  # one that is kept for good must not hide those behind it
             alike.insert(-looks, alike.pop(0))
-        alike.append(block := Block(elements, dtype))
+        alike.append(block := PooledBlock(elements, dtype))
         self.bytes += block.bytes
         self._unswept += block.bytes
         if self._unswept >= BYTES_PER_SWEPT * sum(map(len, self._blocks.values())):
@@ -121,7 +127,7 @@ class Pool:
         self._keep_to_limit()
         return block
 
-    def _sweep(self, taken: Block) -> None:
+    def _sweep(self, taken: PooledBlock) -> None:
         """Forgets the blocks that their users have changed, and idle ones beyond what the program has shown to need."""
         self._unswept = 0
         self._keep_only(lambda block: block.is_intact())
@@ -144,7 +150,7 @@ class Pool:
             finally:
                 self._lock.release()
 
-    def _keep_only(self, is_kept: Callable[[Block], bool]) -> None:
+    def _keep_only(self, is_kept: Callable[[PooledBlock], bool]) -> None:
         kept = ((kind, [*filter(is_kept, alike)]) for kind, alike in self._blocks.items())
         self._blocks = OrderedDict((kind, alike) for kind, alike in kept if alike)
         self.bytes = sum(block.bytes for alike in self._blocks.values() for block in alike)
@@ -166,7 +172,7 @@ def _ask_for_huge_pages(address: int, size: int) -> None:
 
 def _limit() -> int:
     with suppress(AttributeError, ValueError, OSError):
-        return min(MOST_BYTES, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16)
+        return min(MOST_BYTES, int(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * MOST_SHARE))
     return MOST_BYTES // 4
 
 

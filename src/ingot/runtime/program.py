@@ -59,10 +59,12 @@ class Program:
         self, plan: Plan, target_of: Callable[[str], Target], compile: Callable[[Target, Fusion], "Future[Compiled]"]
     ) -> None:
         self.plan = plan
+        self._target_of = target_of
         self.variants: dict[Launch, Variants] = {}
         distinct: dict[object, Variants] = {}
         for launch in (step for step in plan.steps if isinstance(step, Launch)):
-            fusion, target = launch.fusion, target_of(launch.device)
+            fusion = launch.fusion
+            target = target_of(launch.device)
             foreign = [b for b, held, _ in launch.bound if b.memory is Memory.GLOBAL and not isinstance(held, Tensor)]
             checked = frozenset(foreign if isinstance(target.machine, Gpu) else ())  # only a GPU needs alignment
             key = fusion.text, checked, launch.device, launch.lengths if isinstance(launch, Batch) else ()
@@ -80,7 +82,9 @@ class Program:
     def use_cuda_graphs(self) -> None:
         """Has calls replay a CUDA graph from now on, if the plan allows it."""
         if (device := device_to_replay(self.plan)) is not None:
-            self.run = Replayer(self.run, self.run_watched, self.plan, device, current_recorder(device))
+            gpu = self._target_of(device).machine
+            assert isinstance(gpu, Gpu)
+            self.run = Replayer(self.run, self.run_watched, self.plan, device, gpu.rates, current_recorder(device))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if self._on_cpu and host.is_profiling():

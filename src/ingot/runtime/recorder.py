@@ -13,7 +13,7 @@ from ingot.gc import collection_paused
 from ingot.runtime import host
 from ingot.targets.cuda import driver
 
-LARGE = 64 << 20  # bytes. A graph that needs so many takes them from the allocator's idle blocks
+LARGE = 64 << 20  # bytes. A graph that needs so many frees the allocator's idle blocks, to keep the peak down
 
 _capturing = Lock()  # PyTorch's generator knows of one capture at a time
 

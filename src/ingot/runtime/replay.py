@@ -18,17 +18,17 @@ from ingot.ir.graph import Argument, Call
 from ingot.ir.memory import ALIGNED
 from ingot.ir.plan import Launch, Plan, owner
 from ingot.ir.plan import Tensor as Allocation
+from ingot.machines.costs.gpu import GpuRates
 from ingot.runtime import host
 from ingot.runtime.footprint import Footprint, WatchedRun, measured
 
 Run = Callable[[list[Any]], list[Any]]
 
+# Each capture stalls the caller and holds memory, so they are rationed.
 MOST_SHAPES = 16  # that get a graph; further ones run launch by launch
-MOST_CAPTURES = 4  # for one shape, as more of its arguments turn out to move
-BYTES_PER_LAUNCH = 4 << 20  # that a GPU copies in the time that the host takes over a launch
-
+MOST_CAPTURES = 4  # for one shape, as more of its arguments prove to move
 ROOM_SHARE = 1 / 16  # of the process's memory, that the graphs of training may add to it
-LEAST_ROOM = 64 << 20
+LEAST_ROOM = 64 << 20  # bytes that they may always add
 
 log = logging.getLogger("ingot")
 _training_graphs: "WeakKeyDictionary[Recorder, WeakKeyDictionary[_Graph, int]]" = WeakKeyDictionary()  # their bytes
@@ -94,12 +94,19 @@ class Replayer:
     """
 
     def __init__(
-        self, run: Run, run_watched: WatchedRun, plan: Plan, device: str, recorder: Callable[[], Recorder | None]
+        self,
+        run: Run,
+        run_watched: WatchedRun,
+        plan: Plan,
+        device: str,
+        rates: GpuRates,
+        recorder: Callable[[], Recorder | None],
     ) -> None:
         """`recorder` gives the current stream's, or None if the caller is capturing a graph of its own."""
         self.run = run
         self.run_watched = run_watched
         self.device = torch.device(device)
+        self.rates = rates
         self.recorder = recorder
         self.phase = plan.phase
         calls = [step for step in plan.steps if isinstance(step, Call)]
@@ -157,13 +164,13 @@ class Replayer:
             return False  # the copy will be aligned, and that variant may not be compiled yet
         shape.graph = None
         copied_in = sum(_flat(arguments[at]).nbytes for at in shape.moving)
-        pays = copied_in + shape.footprint.results <= self.launches * BYTES_PER_LAUNCH
+        pays = copied_in + shape.footprint.results <= self.launches * self.rates.host_launch_copy_bytes
         wanted = pays and self._has_room(recorder, copied_in + shape.footprint.peak)
         shape.captures = shape.captures + 1 if wanted else MOST_CAPTURES
         return wanted
 
     def _has_room(self, recorder: Recorder, needed: int) -> bool:
-        """In training, the allocator lends the same memory to each phase in turn, and a graph's comes on top."""
+        """In training, the allocator lends the same memory to one phase after another, and a graph's comes on top."""
         if self.phase == "inference":
             return True
         held = sum(_training_graphs.get(recorder, {}).values())
@@ -214,7 +221,8 @@ class _Graph:
             return lambda arguments, copies: result
         if same := [at for at in tensors if given[at] is result]:
             return lambda arguments, copies: arguments[same[0]]
-        layout, storage = (result.shape, result.stride()), result.untyped_storage()
+        layout = (result.shape, result.stride())
+        storage = result.untyped_storage()
         if owners := [at for at in tensors if given[at].untyped_storage() is storage]:
             self.is_whole &= len(owners) == 1 and given[owners[0]].dtype is result.dtype
             shift = result.storage_offset() - given[owners[0]].storage_offset()

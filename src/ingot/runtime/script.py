@@ -55,11 +55,14 @@ def _pooled_products(plan: Plan) -> dict[Handle, RequireStrides]:
 
 class _Script:
     def __init__(self, plan: Plan, variants: Mapping[Launch, Variants], watched: bool = False) -> None:
-        self.plan, self.variants, self.watched = plan, variants, watched
+        self.plan = plan
+        self.variants = variants
+        self.watched = watched
         self.namespace: dict[str, Any] = {"conform": host.conform, "reinterpret": host.reinterpret}
         self.names: dict[Handle, str] = {}
         self.objects: dict[int, str] = {}
-        self.escaping, self.products = plan.escaping(), _pooled_products(plan)
+        self.escaping = plan.escaping()
+        self.products = _pooled_products(plan)
         self.queues = [] if watched else queues(plan, variants)
         self.queued: dict[int, QueuedVariants] = {}  # by the id of their variants
         self.gpu: int | None = None  # the device that the lines so far have made current
@@ -139,7 +142,8 @@ class _Script:
 
     def _recycling(self, tensor: Tensor, source: Handle) -> list[str]:
         """The source goes into a list, which then holds the only reference that the script has."""
-        name, layout = self._name(tensor), f"{self._spell(tensor.shape)}, {self._spell(tensor.strides)}"
+        name = self._name(tensor)
+        layout = f"{self._spell(tensor.shape)}, {self._spell(tensor.strides)}"
         return [
             f"{name} = [{self._name(source)}]",
             f"{self._name(source)} = None",
@@ -147,7 +151,9 @@ class _Script:
         ]
 
     def _conforming(self, step: RequireStrides) -> list[str]:
-        name, shape, strides = self._name(step.source), self._spell(step.shape), self._spell(step.strides)
+        name = self._name(step.source)
+        shape = self._spell(step.shape)
+        strides = self._spell(step.strides)
         dims = zip(step.shape, step.strides, row_major(step.shape), strict=True)
         is_dense = all(extent is ONE or own is dense for extent, own, dense in dims)
         fits = f"{name}.is_contiguous()" if is_dense else f"{name}.stride() == {strides}"
@@ -162,7 +168,8 @@ class _Script:
         return lines
 
     def _call(self, call: Call) -> str:
-        target, arguments = call.target, [self._spell(argument) for argument in call.args]
+        target = call.target
+        arguments = [self._spell(argument) for argument in call.args]
         for key, value in call.kwargs.items():
             is_name = key.isidentifier() and not keyword.iskeyword(key)
             arguments.append(f"{key}={self._spell(value)}" if is_name else f"**{self._spell({key: value})}")
@@ -173,7 +180,8 @@ class _Script:
         return f"{self._object(target)}({', '.join(arguments)})"
 
     def _allocation(self, tensor: Tensor | RequireStrides) -> str:
-        dtype, elements = self._object(host.torch_dtype(tensor.dtype)), span(tensor.shape, tensor.strides)
+        dtype = self._object(host.torch_dtype(tensor.dtype))
+        elements = span(tensor.shape, tensor.strides)
         layout = f"{self._spell(tensor.shape)}, {self._spell(tensor.strides)}, {dtype}"
         if tensor.device != "cpu" or elements.hi * tensor.dtype.size < LEAST_POOLED:
             return f"{self._object(host.allocator(tensor.device))}({layout})"
@@ -184,11 +192,15 @@ class _Script:
 
     def _queued(self, launch: Launch, opens: bool, closes: bool) -> list[str]:
         target: Any = self.variants[launch].target
-        opening = [f"queue = {self._object(target.queue)}()"] * opens
-        return [*opening, *self._launch(launch, queued=True), *["queue.run()", "del queue"] * closes]
+        opening = [f"queue = {self._object(target.queue)}()"] if opens else []
+        closing = ["queue.run()", "del queue"] if closes else []
+        return [*opening, *self._launch(launch, queued=True), *closing]
 
     def _launch(self, launch: Launch, queued: bool = False) -> list[str]:
-        variants, lines, arguments, foreign = self.variants[launch], [], [], []
+        variants = self.variants[launch]
+        lines = []
+        arguments = []
+        foreign = []
         fetched: dict[str, str] = {}
         for buffer, handle, offset in launch.bound:
             argument = f"{self._name(handle)}.{'item' if buffer.memory is Memory.ARGUMENT else 'data_ptr'}()"
@@ -215,7 +227,8 @@ class _Script:
         place = torch.device(device)
         if place.type != "cuda" or self.gpu == (place.index or 0):
             return []
-        first, self.gpu = self.gpu is None, place.index or 0
+        first = self.gpu is None
+        self.gpu = place.index or 0
         return [f"{'previous = ' * first}exchange_device({self.gpu})"]
 
     def _name(self, handle: Handle) -> str:

@@ -21,11 +21,15 @@ from ingot.ir.values import Load
 from ingot.runtime.compiled import Compiled, launcher
 from ingot.targets.target import Target
 
+# Each class of sizes costs a compilation, so these keep the classes few.
 SMALLEST_BUCKET = 6  # all sizes up to 2**6 share one
-FACTORS = (8, 4, 1)
+FINE_BITS = 1  # buckets double for a size that shapes the schedule
+COARSE_BITS = 3  # and grow eightfold for one that only sets the number of blocks
+FACTORS = (8, 4, 1)  # whole vectors of 16 bits, of 32 bits, and neither
 LEAST_ROUND = 64
 ROUND_DIGITS = 3  # in binary, as in 768, 4096, 5120 and 7168
 MOST_REMEMBERED = 1 << 12  # values of one symbol
+UNKNOWN_SIZE = 1024  # what is compiled ahead for a size that comes from data
 
 Key = tuple[object, ...]  # whether some tensor is misaligned, and then a SizeClass for each symbol
 Compile = Callable[[Fusion], "Future[Compiled]"]
@@ -42,7 +46,9 @@ class SizeClasses(dict[int, SizeClass]):
     """The class of each value of one symbol. Its buckets are `2**bits` times as wide as the one before."""
 
     def __init__(self, bits: int, factors: tuple[int, ...], pins_round: bool = False) -> None:
-        self.bits, self.factors, self.pins_round = bits, factors, pins_round
+        self.bits = bits
+        self.factors = factors
+        self.pins_round = pins_round
 
     def __missing__(self, value: int) -> SizeClass:
         found = self._classify(value)
@@ -68,13 +74,17 @@ class Variants(dict[Key, Callable[..., None]]):
         self, fusion: Fusion, foreign: Collection[Buffer], target: Target, device: str, compile: Compile
     ) -> None:
         """Only the `foreign` buffers can be misaligned: the program allocates the others."""
-        self.fusion, self.foreign, self.target, self.device, self.compile = fusion, foreign, target, device, compile
+        self.fusion = fusion
+        self.foreign = foreign
+        self.target = target
+        self.device = device
+        self.compile = compile
         self.classes = {symbol: _size_classes(fusion, symbol) for symbol in fusion.symbols}
         self._started: dict[Key, Future[Compiled]] = {}
 
     def expected(self, hints: Mapping[Symbol, int]) -> Key:
         """The key of the launch that was traced."""
-        return (False, *(classes[hints.get(symbol, 1024)] for symbol, classes in self.classes.items()))
+        return (False, *(classes[hints.get(symbol, UNKNOWN_SIZE)] for symbol, classes in self.classes.items()))
 
     def specialised(self, key: Key) -> Fusion:
         sizes = {symbol: _narrowed(symbol, size) for symbol, size in self._sizes(key).items()}
@@ -109,9 +119,11 @@ class QueuedVariants(dict[Key, Callable[..., None]]):
 
 
 def _narrowed(symbol: Symbol, size: SizeClass) -> Expr:
-    least, most = int(max(symbol.lo, size.least)), int(min(symbol.hi, size.most))
+    least = int(max(symbol.lo, size.least))
+    most = int(min(symbol.hi, size.most))
     if least > most:  # PyTorch reasons as if some sizes were at least 2, and then passes 0 or 1
-        least, most = size.least, size.most
+        least = size.least
+        most = size.most
     if size.least == size.most:
         return as_expr(size.most)
     return Symbol(symbol.name, -(-least // size.factor), most // size.factor) * size.factor
@@ -127,7 +139,7 @@ def _size_classes(fusion: Fusion, symbol: Symbol) -> SizeClasses:
     is_width = _is_width(symbol, axes, addresses)
     is_fine = any(symbol in extent.leaves for extent in reduced) or (is_width and bool(reduced))
     factors = FACTORS if _decides_alignment(symbol, axes, addresses) else (1,)
-    return SizeClasses(1 if is_fine else 3, factors, pins_round=is_width)
+    return SizeClasses(FINE_BITS if is_fine else COARSE_BITS, factors, pins_round=is_width)
 
 
 def _is_width(symbol: Symbol, axes: set[Var], addresses: list[Expr]) -> bool:

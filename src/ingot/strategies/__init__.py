@@ -31,4 +31,4 @@ def can_revisit(machine: Machine, rows: int, columns: int, along_rows: bool) -> 
 
 def can_cross(machine: Machine, columns: int) -> bool:
     """Whether one kernel can reduce along the rows and across them in the same pass."""
-    return cpu.can_cross(columns) if isinstance(machine, Cpu) else gpu.can_cross(columns)
+    return cpu.can_cross(machine, columns) if isinstance(machine, Cpu) else gpu.can_cross(machine, columns)

@@ -1,4 +1,4 @@
-"""Moves that several strategies make. They take steps on loops, where a user counts positions.
+"""Steps that several strategies take. These name loops, where a user counts positions.
 
 block, thread, lane = split(stage, merged(stage, axes), 256, 4)         merge(0, 1);  split(0, 4);  split(0, 256)
 """
@@ -35,7 +35,8 @@ def along(stage: Stage, problem: Problem, axes: Sequence[Var], lanes: int) -> Va
     """One loop over a row's axes, which starts early if its vectors would otherwise be misaligned."""
     if lanes <= problem.lanes(axes):
         return merged(stage, axes)
-    at, access = stage.loops.index(axes[0]), next(a for a in problem.accesses if axes[0] in a.address.leaves)
+    at = stage.loops.index(axes[0])
+    access = next(access for access in problem.accesses if axes[0] in access.address.leaves)
     stage.align(at, access.buffer.name, lanes)
     return stage.loops[at]
 

@@ -14,8 +14,8 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Cast, Load, Read, Value
 
 UNBOUNDED = 1 << 20  # what a size with no known maximum counts as
-LEAST_ALIGNED = 512  # elements: a shorter row would be mostly ends
-HEAVY = 1 / 8  # of the largest access's bytes
+HEAVY = 1 / 8  # of the largest access's bytes. A smaller access has no say in the schedule, on any machine
+NARROW_RANGE = 4  # the greatest size of a range over its least, up to which one schedule suits all of it
 
 
 def most(extent: Expr) -> int:
@@ -28,8 +28,12 @@ def count(axes: Iterable[object]) -> int:
 
 def likely_count(axes: Iterable[Var]) -> int:
     """What to count on for filling the machine. In a wide range of sizes, the greatest would leave it mostly idle."""
-    ranges = [(max(1, int(axis.extent.lo)), most(axis.extent)) for axis in axes]
-    return math.prod(greatest if greatest <= 4 * least else math.isqrt(least * greatest) for least, greatest in ranges)
+    return math.prod(_likely(axis.extent) for axis in axes)
+
+
+def _likely(extent: Expr) -> int:
+    least = max(1, int(extent.lo))
+    return most(extent) if most(extent) <= NARROW_RANGE * least else math.isqrt(least * most(extent))
 
 
 def factor_of(axes: Iterable[Var]) -> int:
@@ -45,12 +49,18 @@ def power_of_two_above(n: float) -> int:
     return 1 << max(0, math.ceil(n) - 1).bit_length()
 
 
+def powers_of_two(greatest: int) -> list[int]:
+    return [1 << bit for bit in range(greatest.bit_length())]
+
+
 def clamp(n: int, least: int, greatest: int) -> int:
     return max(least, min(n, greatest))
 
 
 @dataclass(frozen=True)
-class Access:
+class GlobalAccess:
+    """A load from global memory, or a store to it."""
+
     buffer: Buffer
     address: Expr
     bytes: int
@@ -68,7 +78,8 @@ class Access:
     def width(self, axes: Sequence[Var], lanes: int) -> int:
         """How many bytes one instruction can move, if consecutive lanes walk `axes` in row-major order."""
         extents = [axis.extent for axis in axes]
-        vector, lane = Var("vector", ceildiv(product(extents), lanes)), Var("lane", as_expr(lanes))
+        vector = Var("vector", ceildiv(product(extents), lanes))
+        lane = Var("lane", as_expr(lanes))
         size = self.element_bytes
         if any(isinstance(leaf, Loaded) and axes[-1] in leaf.source.leaves for leaf in self.address.leaves):  # type: ignore[attr-defined]
             return size
@@ -89,24 +100,25 @@ class Problem:
         self.scans = [func for func in fusion.funcs if isinstance(func, Scan)]  # never beside a reduction
         self.scatters = fusion.scatters
         reductions = [func for func in fusion.funcs if isinstance(func, Reduce)]
-        # The planner calls a row's axes r0, r1 and so on, which sorts them after those of a reduction across rows.
-        reduced = max((func.reduced for func in reductions), key=str, default=())
-        self.columns = self.scans[0].along if self.scans else reduced
+        along = [func for func in reductions if fusion.columns.issuperset(func.reduced)] or reductions
+        self.columns = self.scans[0].along if self.scans else along[0].reduced if along else ()
         self.rows = tuple(axis for axis in max(map(domain, fusion.funcs), key=len) if axis not in self.columns)
         self.axes = self.rows + self.columns
         self.reductions = [func for func in reductions if func.reduced == self.columns]
         self.crossing = [func for func in reductions if func.reduced != self.columns]  # these fold the rows
 
     @cached_property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[GlobalAccess]:
         loads = [v for v in self.fusion.values if isinstance(v, Load) and v.buffer.memory is Memory.GLOBAL]
-        found = [Access(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None) for v in loads]
+        found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None) for v in loads]
         for out in self.fusion.outputs:
-            found.append(Access(out.buffer, out.address, out.buffer.dtype.size * count(out.func.axes), None, out.func))
+            found.append(
+                GlobalAccess(out.buffer, out.address, out.buffer.dtype.size * count(out.func.axes), None, out.func)
+            )
         return found
 
     @cached_property
-    def heavy(self) -> list[Access]:
+    def heavy(self) -> list[GlobalAccess]:
         """The accesses that decide the speed, largest first."""
         ranked = sorted(self.accesses, key=lambda access: -access.bytes)
         return [access for access in ranked if access.bytes >= HEAVY * ranked[0].bytes]
@@ -128,32 +140,27 @@ class Problem:
         if not moving:
             return 1
         limit = min(ALIGNED // max(access.element_bytes for access in moving), power_of_two_above(count(axes)))
-        choices = [1 << bit for bit in range(limit.bit_length())]
 
-        def cost(access: Access, lanes: int) -> float:
+        def cost(access: GlobalAccess, lanes: int) -> float:
             width = access.width(axes, lanes)
             is_gappy = access.value is None and width == access.element_bytes and access.leading(axes) is axes[-1]
-            return access.bytes / width * (lanes if is_gappy else 1)  # such stores fill their sectors piecemeal
+            return access.bytes / width * (lanes if is_gappy else 1)  # such stores fill only parts of sectors
 
-        return min(choices, key=lambda lanes: sum(cost(access, lanes) for access in moving))
+        return min(powers_of_two(limit), key=lambda lanes: sum(cost(access, lanes) for access in moving))
 
-    def aligned_lanes(self, axes: Sequence[Var]) -> int:
-        """The same, if each long row may start early, so as to fall on whole vectors."""
-        lanes = self.lanes(axes)
-        if len(axes) != 1 or axes[0].extent.lo < LEAST_ALIGNED:
-            return lanes
-        (axis,) = axes
+    def can_align(self, axis: Var) -> bool:
+        """Whether starting each run along `axis` early would put every access on whole vectors."""
         moving = [access for access in self.accesses if axis in access.address.leaves]
         leads = {(access.address - axis) % self.most_lanes for access in moving}
         is_plain = all(
-            access.leading(axes) is axis
+            access.leading([axis]) is axis
             and access.buffer.alignment >= ALIGNED
             and not any(isinstance(leaf, Loaded) for leaf in access.address.leaves)
             for access in moving
         )
-        return self.most_lanes if is_plain and len(leads) == 1 else lanes
+        return is_plain and len(leads) == 1
 
-    def is_dense(self, access: Access, axes: Sequence[Var]) -> bool:
+    def is_dense(self, access: GlobalAccess, axes: Sequence[Var]) -> bool:
         """Whether an access walks memory in the row-major order of `axes`, from an aligned start."""
         rest = access.address - flatten(axes, [axis.extent for axis in axes])
         aligned = rest.divisor * access.element_bytes % ALIGNED == 0 and access.buffer.alignment >= ALIGNED

@@ -9,6 +9,8 @@ from ingot.machines import Machine
 from ingot.schedule import Schedule
 from ingot.strategies.problem import Problem
 
+FEW_RIVALS = 3  # of one kind, since autotuning must compile each
+
 
 @dataclass(frozen=True, init=False)
 class Recipe:

@@ -19,8 +19,8 @@ from ingot.plan.sizes import Sizes
 from ingot.runtime.devices import target_for
 from ingot.tuning import records
 from ingot.tuning.reporting import log, skipping
-from ingot.tuning.samples import Product, can_sample, working_on
-from ingot.tuning.schedules import Traced, Tuner, subject_of
+from ingot.tuning.samples import LibraryGemm, can_sample, working_on
+from ingot.tuning.schedules import TracedVariant, Tuner, subject_of
 from ingot.tuning.timing import Timer, Work, clearly_faster
 
 RIVALS = {
@@ -34,7 +34,7 @@ RIVALS = {
 class _Step:
     subject: str  # the same for the same work
     nodes: frozenset[str]  # of the traced graph
-    work: Launch | Product = field(compare=False)
+    work: Launch | LibraryGemm = field(compare=False)
 
 
 Region = dict[MatmulBackend, list[_Step]]  # the default way comes first
@@ -81,7 +81,7 @@ def _steps(plan: Plan, calls: Mapping[Origin, Call], device: str, sizes: Sizes) 
         if isinstance(step, Launch) and step.device == device:
             found.append(_Step(subject_of(step, sizes), frozenset(origin.node for origin in step.origins), step))
         elif isinstance(step, Call) and step.origin is not None and step.origin in calls:
-            product = Product.of(step, calls[step.origin], sizes)
+            product = LibraryGemm.of(step, calls[step.origin], sizes)
             found.append(_Step(str(product), frozenset([step.origin.node]), product))
     return found
 
@@ -133,19 +133,19 @@ def _choose(region: Region, seconds: Mapping[str, float], key: str, tuner: Tuner
 
 
 def _seconds(
-    steps: Mapping[str, Launch | Product], tuner: Tuner, timer: Timer, device: str, sizes: Sizes
+    steps: Mapping[str, Launch | LibraryGemm], tuner: Tuner, timer: Timer, device: str, sizes: Sizes
 ) -> dict[str, float]:
     """The time of each step that can be run."""
     started = {}
     for subject, step in steps.items():
         if isinstance(step, Launch) and can_sample(step.fusion, sizes):
             with skipping(step.fusion.name):
-                traced = Traced(step, sizes, tuner.options)
+                traced = TracedVariant(step, sizes, tuner.options)
                 started[subject] = traced, tuner.compile(traced.target, traced.fusion)
     works: dict[str, Work] = {}
     for subject, step in steps.items():
         with skipping(step.fusion.name if isinstance(step, Launch) else subject):
-            if isinstance(step, Product):
+            if isinstance(step, LibraryGemm):
                 work = step.work(device)
             elif subject in started:
                 traced, compiled = started[subject]

@@ -9,7 +9,8 @@ from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.targets.target import Target
 from ingot.tuning.timing import Timer
 
-FORMAT, VERSION = "ingot-tuning", 1
+FORMAT = "ingot-tuning"
+VERSION = 1
 
 
 def record_key(subject: str, target: Target, timer: Timer) -> str:

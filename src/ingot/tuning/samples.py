@@ -40,7 +40,8 @@ def working_on(device: str) -> Iterator[None]:
 
 def noise(count: int, dtype: DType, device: str, seed: int) -> torch.Tensor:
     """Zeros would hide a wrong kernel, and let a card run faster than real data does."""
-    generator, kind = torch.Generator(device).manual_seed(seed), host.torch_dtype(dtype)
+    generator = torch.Generator(device).manual_seed(seed)
+    kind = host.torch_dtype(dtype)
     if dtype.is_float:
         return torch.randn(count, dtype=kind, device=device, generator=generator)
     most = 2 if dtype is DType.BOOL else 128
@@ -91,7 +92,8 @@ class Sample:
     def _close(self, expected: torch.Tensor, found: torch.Tensor) -> bool:
         if not expected.is_floating_point():
             return torch.equal(expected.view(torch.uint8), found.view(torch.uint8))
-        expected, found = expected.double(), found.double()
+        expected = expected.double()
+        found = found.double()
         typical = float(expected.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0, 0, 0))
         return torch.allclose(found, expected, rtol=self.tolerance, atol=self.tolerance * typical, equal_nan=True)
 
@@ -107,8 +109,10 @@ class _Operand:
     @staticmethod
     def of(handle: object, view: View, sizes: Sizes) -> "_Operand":
         """A handle with no layout of its own is the whole tensor that the graph's `view` shows."""
-        shape, strides = getattr(handle, "shape", view.shape), getattr(handle, "strides", view.func.layout)
-        offset, elements = sizes.of(getattr(handle, "offset", ZERO)) % ALIGNED, sizes.of(span(shape, strides))
+        shape = getattr(handle, "shape", view.shape)
+        strides = getattr(handle, "strides", view.func.layout)
+        offset = sizes.of(getattr(handle, "offset", ZERO)) % ALIGNED
+        elements = sizes.of(span(shape, strides))
         return _Operand(view.dtype, tuple(map(sizes.of, shape)), tuple(map(sizes.of, strides)), offset, elements)
 
     def sample(self, device: str, seed: int) -> torch.Tensor:
@@ -117,7 +121,7 @@ class _Operand:
 
 
 @dataclass(frozen=True)
-class Product:
+class LibraryGemm:
     """A call of the library's matmul, with the layouts that a plan gives it."""
 
     target: Callable[..., object]
@@ -125,9 +129,9 @@ class Product:
     kwargs: tuple[tuple[str, object], ...]
 
     @staticmethod
-    def of(step: Call, traced: Call, sizes: Sizes) -> "Product":
+    def of(step: Call, traced: Call, sizes: Sizes) -> "LibraryGemm":
         operands = tuple(_Operand.of(*pair, sizes) for pair in zip(step.args, traced.args, strict=True))
-        return Product(step.target, operands, tuple(step.kwargs.items()))
+        return LibraryGemm(step.target, operands, tuple(step.kwargs.items()))
 
     def work(self, device: str) -> Work:
         tensors = [operand.sample(device, seed) for seed, operand in enumerate(self.operands)]

@@ -26,11 +26,13 @@ from ingot.tuning.timing import Timer, clearly_faster
 Steps = tuple[str, ...]  # of a schedule, as they print. The empty tuple stands for the rule's choice.
 
 
-class Traced:
+class TracedVariant:
     """The variant of a launch that was traced. It is the only one that is timed, so no call ever waits for a timer."""
 
     def __init__(self, launch: Launch, sizes: Sizes, options: Options) -> None:
-        self.launch, self.sizes, self.target = launch, sizes, target_for(launch.device, options.target)
+        self.launch = launch
+        self.sizes = sizes
+        self.target = target_for(launch.device, options.target)
         self._variants = partial(Variants, launch.fusion, (), self.target, launch.device)
         variants = self._variants(partial(compile_fusion, options, self.target))
         self._key = variants.expected(sizes.hints)
@@ -51,7 +53,9 @@ class Tuner:
     """Holds the choices for one graph."""
 
     def __init__(self, options: Options, timer_for: Callable[[str, Machine], Timer | None]) -> None:
-        self.options, self.timer_for, self.disk = options, timer_for, DiskCache.for_options(options)
+        self.options = options
+        self.timer_for = timer_for
+        self.disk = DiskCache.for_options(options)
         self._chosen: dict[tuple[Target, str], Steps] = {}
         self._started: dict[tuple[Target, str, Steps], Future[Compiled]] = {}
 
@@ -71,13 +75,15 @@ class Tuner:
                 self._chosen[traced.target, traced.fusion.text] = steps
                 records.write(self.disk, key, steps, seconds)
 
-    def _untimed(self, plan: Plan) -> list[tuple[Traced, Timer, str]]:
+    def _untimed(self, plan: Plan) -> list[tuple[TracedVariant, Timer, str]]:
         """Adopts the choices that are on record, and returns the fusions that have none and can be timed now."""
-        sizes, found = Sizes(plan.hints), []
+        sizes = Sizes(plan.hints)
+        found = []
         launches = {(step.device, step.fusion.text): step for step in plan.steps if isinstance(step, Launch)}
         for launch in launches.values():
-            traced = Traced(launch, sizes, self.options)
-            target, fusion = traced.target, traced.fusion
+            traced = TracedVariant(launch, sizes, self.options)
+            target = traced.target
+            fusion = traced.fusion
             timer = self.timer_for(launch.device, target.machine)
             if timer is None or (target, fusion.text) in self._chosen:
                 continue
@@ -93,9 +99,10 @@ class Tuner:
                 found.append((traced, timer, key))
         return found
 
-    def _candidates(self, traced: Traced) -> dict[Steps, str]:
+    def _candidates(self, traced: TracedVariant) -> dict[Steps, str]:
         """Starts to compile each distinct schedule, and gives its recipe's name. The default is the first."""
-        fusion, machine = traced.fusion, traced.target.machine
+        fusion = traced.fusion
+        machine = traced.target.machine
         default, *rivals = recipes(fusion, machine)
         self._start(traced.target, fusion, ())
         candidates: dict[Steps, str] = {(): repr(default)}
@@ -108,8 +115,11 @@ class Tuner:
                     candidates[steps] = repr(recipe)
         return candidates
 
-    def _race(self, traced: Traced, timer: Timer, candidates: dict[Steps, str]) -> tuple[Steps, dict[str, float]]:
-        name, sample = traced.fusion.name, traced.sample()
+    def _race(
+        self, traced: TracedVariant, timer: Timer, candidates: dict[Steps, str]
+    ) -> tuple[Steps, dict[str, float]]:
+        name = traced.fusion.name
+        sample = traced.sample()
         launches: dict[Steps, Callable[..., None]] = {(): traced.load(self._start(traced.target, traced.fusion, ()))}
         for steps in filter(None, candidates):
             with skipping(f"{candidates[steps]} for {name}"):

@@ -1,4 +1,4 @@
-"""Times rival pieces of work in turns, so that a drifting clock or a busy neighbour slows them all alike."""
+"""Times rivals in alternation, so that a drifting clock or a busy neighbour slows them all alike."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,11 +11,13 @@ import torch
 from ingot.machines import Gpu, Machine
 
 Work = Callable[[], object]
-Laps = Callable[[Sequence[Work]], list[float]]  # runs each piece once, in order, and gives the seconds that each took
+Laps = Callable[[Sequence[Work]], list[float]]  # runs each rival once, in order, and gives the seconds that each took
 
-CLEAR_GAIN = 1.03  # a smaller one may be noise
+# These trade the time that tuning takes against its noise.
+CLEAR_GAIN = 1.03  # a smaller one is within the spread of a median of so few rounds
 BUDGET = 0.05  # seconds for one comparison, between the least and the most rounds
-LEAST_ROUNDS, MOST_ROUNDS = 5, 21
+LEAST_ROUNDS = 5
+MOST_ROUNDS = 21
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Timer:
     is_ready: Callable[[], bool] = lambda: True
 
     def seconds(self, works: Sequence[Work]) -> list[float]:
-        """The median time of each piece. The first round is a warm-up, which only decides how many follow."""
+        """The median time of each rival. The first round is a warm-up, which only decides how many follow."""
         rounds = max(LEAST_ROUNDS, min(MOST_ROUNDS, int(BUDGET / (sum(self.laps(works)) or BUDGET))))
         laps = self.laps([*works] * rounds)
         return [median(laps[at :: len(works)]) for at in range(len(works))]

@@ -5,9 +5,97 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CpuRates:
-    """What every estimate rests on."""
+    """What every estimate rests on. `scripts/measure_machine.py` measures them."""
+
+    launch_us: float  # to start a kernel that does nothing on every core, and to wait for it
+    core_elements_per_us: float  # of float32, that one core adds from two tensors in its cache
+
+
+@dataclass(frozen=True)
+class VectorCosts:
+    """Several vectors side by side, which hide each other's latency."""
+
+    together: int
+    most_lanes: int
+    least_elements_per_idle_lane: int  # of a row, for each lane that hangs over its end
+    most_ops: int  # at one point. Costlier code hides latency by itself
+
+
+@dataclass(frozen=True)
+class TrafficCosts:
+    """Prefetches and non-temporal stores."""
+
+    cache_bytes_per_core: int  # about a core's share of all the levels of cache
+    private_cache_bytes: int  # what its own cache holds
+    prefetched_pages: int  # that are fetched side by side
+
+
+@dataclass(frozen=True)
+class CpuPointwiseCosts:
+    """Fusions with no reduction."""
+
+    most_joined_ops: int  # at one point, for short runs to be joined into whole vectors
+    most_unrolled_ops: int  # at one point, for a masked row to be unrolled
+    square_elements: int  # the side of a square that is transposed in registers
+    tile_bytes: int  # of the tiles that wait on the stack
+    most_tile_side_elements: int
+
+
+@dataclass(frozen=True)
+class CpuRowCosts:
+    """Reductions along memory."""
+
+    most_core_elements: int  # of a row that one core takes alone
+    most_revisited_elements: int  # of a row that is gone over twice, if each core has a row
+    split_elements: int  # that a task takes of a longer row
+    least_kept_ops: int  # from which a value is kept for the next pass rather than recomputed
+    least_bundle_rows: int  # short rows that a pass takes together
+    least_widened_vectors: int  # of a row that gets several vectors of accumulators
+    least_widest_trips: int  # along a row that gets more than two
+    most_widest_states: int  # accumulators for each lane, likewise
+    least_crossed_elements: int  # of a row, for reductions along and across to share a pass
+    most_crossed_elements: int
+    least_distant_rows: int  # from which rows that lie far apart are summed side by side
+    least_distant_elements: int  # of each
+    least_distant_lanes: int
+
+
+@dataclass(frozen=True)
+class CpuColumnCosts:
+    """Reductions across memory, which go down a strip of results a few lines at a time."""
+
+    strip_bytes: int  # of a strip's accumulators
+    least_strip_elements: int
+    revisited_bytes: int  # of a strip's lines, if a later pass needs them again
+    most_revisited_lines: int
+    least_split_lines: int  # that a task takes of a split reduction
+    lines: int  # that are added up in registers, if one tensor is read. With several, half as many
+
+
+@dataclass(frozen=True)
+class OrderedCosts:
+    """Scans and scatters."""
+
+    least_strip_vectors: int  # across the ordered axes, that one task takes
+    most_strip_vectors: int
+    interleaved_rows: int  # of a scan, since each step of one row must wait for its last
+    least_interleaved_elements: int  # of such a row. The core overlaps shorter ones by itself
+    least_vectorised_ops: int  # from which a scatter's updates are computed in vectors, and then written one by one
 
 
 @dataclass(frozen=True)
 class CpuKernelCosts:
-    """For the strategies in `strategies/cpu`."""
+    """For the strategies in `strategies/cpu`. Ops are those at one point, weighted as in `ir/ops.py`."""
+
+    task_launches: float  # a task pays for its thread if it takes as long as so many launches
+    balanced_tasks_per_core: int  # with so many, it matters little that the cores' shares are uneven
+    cheap_ops: int  # up to which moving the data takes longer
+    light_ops: int  # up to which unrolling for more loads in flight pays
+    short_run_elements: int  # walking runs this short, with gaps between them, wastes much of each cache line
+    short_row_elements: int  # a shorter row is mostly ends, so several are taken together
+    vectors: VectorCosts
+    traffic: TrafficCosts
+    pointwise: CpuPointwiseCosts
+    rows: CpuRowCosts
+    columns: CpuColumnCosts
+    ordered: OrderedCosts

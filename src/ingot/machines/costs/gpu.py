@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GpuRates:
-    """What every estimate rests on."""
+    """What every estimate rests on. `scripts/measure_machine.py` measures them."""
 
     launch_us: float  # from one kernel's end to the next one's, if that does nothing
+    host_launch_us: float  # that the host takes to issue a launch, which a CUDA graph saves
     memory_bytes_per_us: float  # of the whole card
-    memory_latency_us: float
+    memory_latency_us: float  # of a load that misses L2
     tensor_flops_per_us: float  # of 16 bits, that one SM sustains over a whole kernel
-    scalar_ops_per_us: float  # of one SM
+    scalar_ops_per_us: float  # of float32, on one SM. A fused multiply-add is one
     l2_bytes_per_us: float  # to one SM, while all are busy
     lone_l2_bytes_per_us: float  # to one SM, while the others are idle
 
@@ -20,7 +21,213 @@ class GpuRates:
         """What the card moves in the time of a launch."""
         return self.launch_us * self.memory_bytes_per_us
 
+    @property
+    def host_launch_copy_bytes(self) -> float:
+        """What the card reads and writes again while the host issues a launch."""
+        return self.host_launch_us * self.memory_bytes_per_us / 2
+
+
+@dataclass(frozen=True)
+class PointwiseCosts:
+    """Fusions with no reduction. A shape is a block's threads, and the vectors that each takes."""
+
+    threads: int  # of a block, in a kernel of several waves
+    bytes_in_flight: int  # of the largest tensor, for each thread. Less leaves latency unhidden, and more gains nothing
+    most_unroll: int
+    most_unrolled_ops: int  # for one vector. Costlier code hides latency without unrolling
+    rival_shapes: tuple[tuple[int, int], ...]
+    padded_row_vectors: int  # a row that is not whole vectors is padded to a multiple of so many
+    padded_shapes: tuple[tuple[int, int], ...]
+    padded_half_vector_shape: tuple[int, int]
+    deinterleave_threads: int
+    deinterleave_vector_bytes: int
+    long_row_elements: int  # the part of a block that hangs over the end of such a row costs little
+    long_row_shapes: tuple[tuple[int, int], ...]
+    narrow_long_row_shapes: tuple[tuple[int, int], ...]  # with narrow vectors
+
+
+@dataclass(frozen=True)
+class BroadcastCosts:
+    """Pointwise kernels that keep a broadcast operand in registers. A shape is threads, unroll and serial trips."""
+
+    least_repeats: int  # of the operand
+    least_traffic_ratio: float  # of its bytes to the largest tensor's, from which this is the rule's choice
+    threads: int
+    least_threads_x: int
+    most_threads: int  # to which a block may grow, to be whole warps
+    least_unroll: int
+    most_unroll: int
+    rival_shapes: tuple[tuple[int, int, int], ...]
+    half_vector_shapes: tuple[tuple[int, int, int], ...]
+
+
+@dataclass(frozen=True)
+class TransposeCosts:
+    """Transposes through square tiles in shared memory."""
+
+    least_elements: int  # of the whole kernel
+    least_side_elements: int  # a shorter axis is contiguous enough within one warp's reach
+    small_tile_elements: int  # along a side, as are the next two
+    tile_elements: int
+    wide_tile_elements: int  # for one tensor of 16 bits: memory is 1% faster in runs of 256 bytes than of 128
+    most_point_bytes: int  # of the transposed tensors together. With more, tiles are small
+    least_wide_tiles: int
+    most_wide_padding_ratio: float  # of a side in whole wide tiles to the side itself
+    most_wide_tensors: int  # transposed or not
+    least_threads: int
+    most_threads: int
+
+
+@dataclass(frozen=True)
+class RowCosts:
+    """Reductions along memory."""
+
+    thread_elements: int  # that a thread takes of a row
+    single_pass_vectors: int  # that are enough for a thread, if it reads its row once
+    least_coalesced_elements: int  # that a row's threads load side by side,
+    coalescing_threads: int  # unless that takes more threads than these
+    most_thread_elements: int  # that a thread holds between passes
+    most_thread_bytes: int  # likewise
+    most_block_elements: int  # likewise for a block. More would leave no room for a second block to overlap with
+    register_share: float  # of an SM's registers, that a held row may take
+    streamed_threads: int  # along a row, if there are many rows
+    most_streamed_threads: int  # that autotuning tries
+    many_rows_per_sm: int
+    unroll: int
+    narrow_unroll: int  # narrow loads need more of them in flight
+    split_threads: int
+    split_blocks_per_sm: int
+    least_splits: int
+    least_split_elements: int  # that a block of a split reduction takes
+    least_gathered_elements: int  # the same, if they lie far apart
+
+
+@dataclass(frozen=True)
+class LongRowCosts:
+    """Rows that the blocks of a cluster hold together. A shape is a block's threads, and how far they unroll."""
+
+    block_shared_bytes: int  # for a block's part of a row
+    shared_shapes: tuple[tuple[int, int], ...]
+    half_cluster_shapes: tuple[tuple[int, int], ...]  # with half as many blocks
+    block_register_elements: int  # of a block's part, if that is in registers
+    register_threads: tuple[int, ...]  # the least for a block, in each candidate
+    thread_elements: int
+    narrow_thread_elements: int  # with narrow vectors
+
+
+@dataclass(frozen=True)
+class UnalignedRowCosts:
+    """Short rows of odd lengths, which pass through shared memory."""
+
+    most_row_elements: int
+    most_threads: int
+    least_blocks_per_sm: int  # that shared memory must have room for
+
+
+@dataclass(frozen=True)
+class InterleavedCosts:
+    """Rows whose runs alternate in memory, as the groups of a channels-last image do."""
+
+    least_line_bytes: int  # of a tile, where there are enough rows
+    enough_blocks_per_sm: int  # a tile that is smaller than this needs gains nothing
+    threads: int
+    unrolls: tuple[int, ...]
+    unrolled_elements: int  # that a thread reduces in one trip
+
+
+@dataclass(frozen=True)
+class InnerOuterCosts:
+    """Reductions along the rows and across them in one pass."""
+
+    most_row_elements: int  # that a block holds. A longer row is streamed
+    thread_elements: int
+    most_threads_per_row: int
+    least_threads: int  # of a block
+    column_shared_share: float  # of shared memory, for the columns' partial results. The rows need the rest
+    most_blocks_per_sm: int
+    least_thread_registers: int
+    streamed_blocks_per_sm: int
+    streamed_threads_x: int
+    streamed_threads_y: int
+    streamed_row_unroll: int
+    streamed_column_unroll: int
+    most_streamed_column_lanes: int
+
+
+@dataclass(frozen=True)
+class ColumnCosts:
+    """Reductions across memory. A shape is the blocks on each SM, and how far they unroll."""
+
+    threads: int
+    most_threads: int
+    blocks_per_sm: int
+    unroll: int
+    least_block_results: int
+    least_folded_lines: int  # from which unaligned lines are joined into whole vectors
+    least_split_launches: int  # the work from which a second launch pays, in what a block does in a launch's time
+    least_split_trips: int  # that a thread of a split reduction makes
+    registers_per_op: float
+    narrow_shapes: tuple[tuple[int, int], ...]  # where a point loads less than a register. The first that fits is taken
+    wide_shapes: tuple[tuple[int, int], ...]  # elsewhere
+    crowded_shape: tuple[int, int]  # if none of those fits
+    rival_shapes: tuple[tuple[int, int], ...]
+    half_vector_shapes: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class SecondLaunchCosts:
+    """The kernel that combines the partial results of a split reduction."""
+
+    threads: int
+    thread_partials: int  # that a thread loads, all at once
+    most_threads_per_result: int
+
+
+@dataclass(frozen=True)
+class ScanCosts:
+    """Scans. A thread takes a run of consecutive elements."""
+
+    most_threads: int  # each reads the total of every warp in its block
+    row_run_elements: int  # over which the cost of an exchange is spread
+    column_run_elements: int
+    unshared_run_elements: int  # of a column that one thread scans alone
+    unroll: int
+    warp_unroll: int  # if a warp has a row to itself
+
+
+@dataclass(frozen=True)
+class ScatterCosts:
+    """Scatters."""
+
+    threads: int
+    thread_elements: int
+
 
 @dataclass(frozen=True)
 class GpuKernelCosts:
-    """For the strategies in `strategies/gpu`."""
+    """For the strategies in `strategies/gpu`. Of a list of shapes, autotuning tries all."""
+
+    least_threads: int  # of a block
+    least_threads_x: int  # side by side across memory, so that their loads still coalesce
+    wave_threads_per_sm: int  # that are resident at once
+    busy_threads_per_sm: int  # that keep the memory busy
+    busy_sm_share: float  # of the SMs, that must have a block to keep the memory busy
+    block_elements_per_us: float  # that one block reduces and goes over again
+    block_shared_share: float  # of shared memory, that a block can take and leave room for a second
+    spare_registers: int  # that a thread needs for addresses and for the values in flight
+    most_narrow_lanes: int  # a vector of so few lanes counts as narrow
+    least_aligned_elements: int  # of a row that may start early to be aligned. A shorter one would be mostly ends
+    short_run_elements: int  # a warp that walks runs this short wastes much of each memory transaction
+    most_serial_partials: int  # that one thread combines
+    pointwise: PointwiseCosts
+    broadcast: BroadcastCosts
+    transpose: TransposeCosts
+    rows: RowCosts
+    long_rows: LongRowCosts
+    unaligned_rows: UnalignedRowCosts
+    interleaved: InterleavedCosts
+    inner_outer: InnerOuterCosts
+    columns: ColumnCosts
+    second_launch: SecondLaunchCosts
+    scan: ScanCosts
+    scatter: ScatterCosts

@@ -12,8 +12,8 @@ from ingot.plan.sizes import Sizes
 
 def canonical_axes(
     group: Group, indexing: list[Expr | Predicate], writers: list[Member], sizes: Sizes, machine: Machine
-) -> tuple[dict[Var, Expr], list[Var]]:
-    """The final axes, rows first, and what to substitute for the frame's."""
+) -> tuple[dict[Var, Expr], list[Var], frozenset[Var]]:
+    """What to substitute for the frame's axes; the final ones, rows first; and the columns among them."""
     frame, products = frame_of(group, sizes), product_roles(group, machine)
     reads = [access for member in group.members for access in member.reads]
     writes = [member.write for member in writers]
@@ -44,7 +44,7 @@ def canonical_axes(
                 renaming[axis], extent = ZERO, extent * axis.extent
             final.append(Var(f"{prefix}{at}", extent))
             renaming[run[-1]] = final[-1]
-    return renaming, final
+    return renaming, final, frozenset(final) & {renaming[axis] for axis in frame.columns}
 
 
 def _mergeable_runs(axes: list[Var], indexing: Iterable[Expr | Predicate]) -> list[list[Var]]:

@@ -37,14 +37,16 @@ def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> 
     for member in pieces.members:
         builder.inline(member)
     writers = [member for member, _ in writes]
-    builder.renaming, builder.axes = canonical_axes(pieces, builder.indexing(writes), writers, sizes, machine)
+    builder.renaming, builder.axes, columns = canonical_axes(pieces, builder.indexing(writes), writers, sizes, machine)
     for member in pieces.members:
         if member.func in builder.folds:
             builder.add_fold(member)
     whole = next((member.kept for member in pieces.members if member.func in products), frozenset(pieces.axes))
     for batch in _batches(writes, whole):
         builder.add_outputs(batch)
-    fusion = Fusion(_name(group.origins), tuple(builder.buffers.values()), tuple(builder.funcs), tuple(builder.outputs))
+    fusion = Fusion(
+        _name(group.origins), tuple(builder.buffers.values()), tuple(builder.funcs), tuple(builder.outputs), columns
+    )
     return Extracted(fusion, tuple(builder.buffers))
 
 

@@ -117,4 +117,5 @@ def short_run(func: Reduce, sizes: Sizes, machine: Machine) -> Var | None:
     if run is None or not any(stride_of(address, axis) is run.extent for axis in func.axes):
         return None
     length = sizes.of(run.extent)
-    return run if length <= interleaved.LONGEST_RUN and sizes.count(func.reduced) >= LEAST_LINES * length else None
+    is_short = length <= machine.kernels.short_run_elements
+    return run if is_short and sizes.count(func.reduced) >= LEAST_LINES * length else None

@@ -139,4 +139,4 @@ def _has_dear_passes(func: Reduce, sizes: Sizes, machine: Machine) -> bool:
     along_rows = address is None or not any(stride_of(address, axis) is ONE for axis in func.axes)
     if not can_revisit(machine, rows, columns, along_rows) or short_run(func, sizes, machine) is not None:
         return True
-    return not isinstance(machine, Cpu) and not fits_a_block(columns, along_rows)
+    return not isinstance(machine, Cpu) and not fits_a_block(machine, columns, along_rows)

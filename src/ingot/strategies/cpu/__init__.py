@@ -23,5 +23,6 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
 
 def can_revisit(cpu: Cpu, count: int, length: int, along_rows: bool) -> bool:
     if not along_rows:
-        return length <= columns.LONGEST_REVISITED
-    return length <= rows.LONGEST_FOR_ONE_CORE * (4 if count >= cpu.cores else 1)
+        return length <= cpu.kernels.columns.most_revisited_lines
+    costs = cpu.kernels.rows
+    return length <= (costs.most_revisited_elements if count >= cpu.cores else costs.most_core_elements)

@@ -16,8 +16,8 @@ from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, merged, nest, split, without
 from ingot.strategies.cpu import traffic
 from ingot.strategies.cpu.columns import Strips, add_up_partials, down_strips, share_out
-from ingot.strategies.cpu.loops import SHORT, TASK, evenly, factor_out, fold_lanes, levels, native_lanes
-from ingot.strategies.problem import Access, Problem, clamp, cost_of, count, most, power_of_two_above
+from ingot.strategies.cpu.loops import SHORT, evenly, factor_out, fold_lanes, levels, native_lanes, task_elements
+from ingot.strategies.problem import GlobalAccess, Problem, clamp, cost_of, count, most, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
 THIN = 16  # the most results along the thin side that a task takes
@@ -34,7 +34,7 @@ class Sides:
     thin: tuple[Var, ...]
     wide: tuple[Var, ...]
     batch: tuple[Var, ...]
-    weights: Access  # the largest load of the wide side
+    weights: GlobalAccess  # the largest load of the wide side
     along_k: bool
 
 
@@ -62,7 +62,11 @@ def _sides_of(problem: Problem) -> Sides | None:
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
-    if count(problem.axes) < TASK or len(problem.reductions) > MOST_PRODUCTS or (roles := _sides_of(problem)) is None:
+    if (
+        count(problem.axes) < task_elements(cpu)
+        or len(problem.reductions) > MOST_PRODUCTS
+        or (roles := _sides_of(problem)) is None
+    ):
         return []
     lanes, fetches = native_lanes(problem, cpu), traffic.outgrows_core(problem, cpu)
     states = [len(func.dtypes) for func in problem.reductions]

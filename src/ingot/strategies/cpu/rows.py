@@ -20,8 +20,9 @@ from ingot.strategies.common import (
 from ingot.strategies.cpu import traffic
 from ingot.strategies.cpu.columns import add_up_partials
 from ingot.strategies.cpu.loops import (
-    CHEAP,
+    MOST_ADDED,
     bundles,
+    cpu_of,
     evenly,
     factor_out,
     fold_lanes,
@@ -33,56 +34,73 @@ from ingot.strategies.cpu.loops import (
     tasks,
     vector_loops,
 )
-from ingot.strategies.problem import LEAST_ALIGNED, Problem, clamp, cost_of, count, most
+from ingot.strategies.problem import Problem, clamp, cost_of, count, divide_up, most
 from ingot.strategies.recipe import Recipe
 
-LONGEST_FOR_ONE_CORE = 1 << 16  # elements of a row
-PIECE = 1 << 14  # elements that a task takes of a longer row
-WORTH_KEEPING = 10  # the cost above which a value is kept for the next pass rather than recomputed
-LEAST_BUNDLE = 8  # short rows
-MOST_CROSSED_COLUMNS = 8192
-MOST_CROSSED_ROWS = 64  # that are added to a column's accumulator
+MOST_CROSSED_ROWS = 2 * MOST_ADDED  # that are added to a column's accumulator, which bounds its error
 
 
-def can_cross(columns: int) -> bool:
-    return 32 <= columns <= MOST_CROSSED_COLUMNS
+def can_cross(cpu: Cpu, columns: int) -> bool:
+    return cpu.kernels.rows.least_crossed_elements <= columns <= cpu.kernels.rows.most_crossed_elements
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
-    streams, fetches = traffic.outgrows_cache(problem, cpu), traffic.outgrows_core(problem, cpu)
-    lanes = max(native_lanes(problem, cpu), line_lanes(problem) if streams else 1)
-    length, states = count(problem.columns), sum(len(func.dtypes) for func in problem.reductions)
-    if length >= 16 * lanes:  # each further vector of accumulators must be combined at the end of a row
-        longest = side_by_side(problem, problem.columns[-1], lanes, streams)
-        lanes = min(longest, 2 * lanes) if states > 2 or length < 8 * longest else longest
+    costs = cpu.kernels.rows
+    streams = traffic.outgrows_cache(problem, cpu)
+    fetches = traffic.outgrows_core(problem, cpu)
+    lanes = _lanes(problem, cpu, streams)
+    length = count(problem.columns)
+    height = count(problem.rows)
     if problem.crossing:
-        together = clamp(count(problem.rows) // cpu.cores, 1 + task_size(problem) // length, MOST_CROSSED_ROWS)
+        together = clamp(height // cpu.cores, 1 + task_size(problem, cpu) // length, MOST_CROSSED_ROWS)
         best = Recipe(rows_and_columns, lanes=lanes, together=together, streams=streams, fetches=fetches)
-    elif problem.revisits and length < LEAST_ALIGNED and count(problem.rows) >= LEAST_BUNDLE:
-        bundle = max(LEAST_BUNDLE, line_lanes(problem) if streams else 1)
+    elif problem.revisits and length < cpu.kernels.short_row_elements and height >= costs.least_bundle_rows:
+        bundle = max(costs.least_bundle_rows, line_lanes(problem) if streams else 1)
         best = Recipe(short_rows, lanes=lanes, bundle=bundle, streams=streams, fetches=fetches)
     else:
-        is_shared = length > LONGEST_FOR_ONE_CORE and count(problem.rows) < 8 * cpu.cores
-        strategy = split_rows if is_shared and len(problem.passes) == 1 else rows
+        is_shared = length > costs.most_core_elements and height < cpu.kernels.balanced_tasks_per_core * cpu.cores
+        strategy = split_rows if is_shared and not problem.revisits else rows
         best = Recipe(strategy, lanes=lanes, streams=streams, fetches=fetches)
     found = list(dict.fromkeys([best, best.but(streams=False), best.but(fetches=False)]))
-    if best.strategy is rows and fetches and states <= 2 and _only_sums_many_rows(problem):
-        walks = traffic.PAGES // min(2, len(problem.heavy))
-        return [Recipe(distant_rows, lanes=max(native_lanes(problem, cpu), 8), together=walks), *found]
+    if best.strategy is rows and fetches and _only_sums_many_rows(problem, cpu):
+        walks = divide_up(cpu.kernels.traffic.prefetched_pages, min(2, len(problem.heavy)))
+        lanes = max(native_lanes(problem, cpu), costs.least_distant_lanes)
+        found.insert(0, Recipe(distant_rows, lanes=lanes, together=walks))
     return found
 
 
-def _only_sums_many_rows(problem: Problem) -> bool:
-    is_fixed = all(axis.extent.constant is not None for axis in problem.rows)
-    is_large = count(problem.rows) >= 256 and count(problem.columns) >= 256
-    return is_fixed and is_large and problem.passes == [problem.reductions] and problem.cost <= 2 * CHEAP
+def _lanes(problem: Problem, cpu: Cpu, streams: bool) -> int:
+    """Each further vector of accumulators must be combined at the end of a row, so only long rows get several."""
+    costs = cpu.kernels.rows
+    length = count(problem.columns)
+    lanes = max(native_lanes(problem, cpu), line_lanes(problem) if streams else 1)
+    if length < costs.least_widened_vectors * lanes:
+        return lanes
+    widest = side_by_side(problem, cpu, problem.columns[-1], lanes, streams)
+    if _has_few_states(problem, cpu) and length >= costs.least_widest_trips * widest:
+        return widest
+    return min(widest, 2 * lanes)
+
+
+def _has_few_states(problem: Problem, cpu: Cpu) -> bool:
+    return sum(len(func.dtypes) for func in problem.reductions) <= cpu.kernels.rows.most_widest_states
+
+
+def _only_sums_many_rows(problem: Problem, cpu: Cpu) -> bool:
+    costs = cpu.kernels.rows
+    is_static = all(axis.extent.constant is not None for axis in problem.rows)
+    is_large = (
+        count(problem.rows) >= costs.least_distant_rows and count(problem.columns) >= costs.least_distant_elements
+    )
+    is_light = problem.cost <= cpu.kernels.light_ops and _has_few_states(problem, cpu)
+    return is_static and is_large and is_light and problem.passes == [problem.reductions]
 
 
 def rows(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches: bool) -> None:
     """A task takes whole rows, and goes over each once for every pass."""
     _keep_costly_values(s, problem, s.machine.private_bytes // 2)
     row = s.stage_of(problem.reductions[0])
-    outer = tasks(row, problem.rows, count(problem.columns), task_size(problem))
+    outer = tasks(row, problem.rows, count(problem.columns), task_size(problem, cpu_of(s)))
     aligned = _aligned_last_pass(s, problem, lanes) if streams else []
     _along_rows(s, problem, without(s.stages, aligned), outer, lanes)
     s.transform_like(row, aligned)
@@ -94,7 +112,7 @@ def distant_rows(s: Schedule, problem: Problem, lanes: int, together: int) -> No
     """Rows that lie far apart are added up side by side. The hardware fetches several long walks best."""
     row = s.stage_of(problem.reductions[0])
     apart, along = split(row, merged(row, problem.rows), math.ceil(count(problem.rows) / together))
-    outer = tasks(row, [along], together * count(problem.columns), task_size(problem))
+    outer = tasks(row, [along], together * count(problem.columns), task_size(problem, cpu_of(s)))
     _along_rows(s, problem, list(s.stages), outer, lanes, [apart])
     s.inline_most()
 
@@ -131,16 +149,18 @@ def _by_pass(s: Schedule, problem: Problem, stages: list[Stage]) -> list[list[St
 
 
 def split_rows(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches: bool) -> None:
-    """Too few rows to share out: tasks take pieces of them, and a second launch adds up what they leave."""
-    row, reductions = s.stage_of(problem.reductions[0]), s.stages_of(problem.reductions)
+    """Too few rows to share out: tasks take parts of them, and a second launch adds up what they leave."""
+    reductions = s.stages_of(problem.reductions)
+    row = reductions[0]
+    elements = cpu_of(s).kernels.rows.split_elements
     trips, lane = vector_loops(row, problem.columns, lanes)
-    piece, trip = split(row, merged(row, trips), PIECE // most(lane.extent))
+    part, trip = split(row, merged(row, trips), elements // most(lane.extent))
     steps = levels(row, trip, problem)
     s.transform_like(row, _whole(s.stages, problem))
-    first, _ = finish_in_second_launch(s, reductions, [piece])
-    outer = tasks(first[0], [*problem.rows, piece], PIECE, task_size(problem))
+    first, _ = finish_in_second_launch(s, reductions, [part])
+    outer = tasks(first[0], [*problem.rows, part], elements, task_size(problem, cpu_of(s)))
     _sum_by_lane(s, first[: len(reductions)], first, outer | dict.fromkeys(steps, "serial"), steps, lane)
-    steps = levels(row, piece, problem)
+    steps = levels(row, part, problem)
     s.transform_like(row, reductions)
     for stage in reductions:
         factor_out(stage, steps[1:])
@@ -150,7 +170,8 @@ def split_rows(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches
 
 def rows_and_columns(s: Schedule, problem: Problem, lanes: int, together: int, streams: bool, fetches: bool) -> None:
     """A task takes some rows, and meanwhile keeps a running result for every column."""
-    row, crossing = s.stage_of(problem.reductions[0]), s.stages_of(problem.crossing)
+    row = s.stage_of(problem.reductions[0])
+    crossing = s.stages_of(problem.crossing)
     second = stages_without_rows(s, problem)
 
     def cut_rows(stage: Stage) -> list[Var]:
@@ -183,7 +204,8 @@ def _along_rows(
     s: Schedule, problem: Problem, stages: list[Stage], outer: dict[Var, str], lanes: int, unrolled: Sequence[Var] = ()
 ) -> None:
     """The first reduction has the `outer` loops already, and those that are `unrolled` around each vector."""
-    row, reductions = s.stage_of(problem.reductions[0]), s.stages_of(problem.reductions)
+    reductions = s.stages_of(problem.reductions)
+    row = reductions[0]
     (*lines, trip), lane = vector_loops(row, problem.columns, lanes)
     steps = [step for loop in (*lines, trip) for step in levels(row, loop, problem)]
     s.transform_like(row, _whole(stages, problem))
@@ -204,7 +226,7 @@ def _sum_by_lane(
 def _keep_costly_values(s: Schedule, problem: Problem, room: int) -> None:
     for value in problem.carried:
         size = count(problem.columns) * value.dtype.size
-        if size < room and cost_of(walk([value])) > WORTH_KEEPING:
+        if size < room and cost_of(walk([value])) >= cpu_of(s).kernels.rows.least_kept_ops:
             user_of(value, _whole(s.stages, problem)).cache(value)
             room -= size
 
@@ -231,4 +253,4 @@ def _steer_cache(s: Schedule, problem: Problem, streams: bool, fetches: bool) ->
         traffic.stream_outputs(s, problem)
     if fetches:
         costliest = sorted(s.stages, key=cost_along_row, reverse=True)
-        traffic.read_on(costliest, problem, problem.axes, held=problem.columns if problem.revisits else ())
+        traffic.read_on(costliest, problem, cpu_of(s), held=problem.columns if problem.revisits else ())

@@ -7,11 +7,8 @@ from ingot.index import ONE, Var, flatten, stride_of
 from ingot.machines import CACHE_LINE, PAGE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split
-from ingot.strategies.problem import LEAST_ALIGNED, Access, Problem, count, most
-
-CACHED_BYTES = 4 << 20  # for each processor: about its share of all the levels of cache
-NEAR_BYTES = 1 << 19  # for each processor: what its own cache holds
-PAGES = 8  # that are fetched side by side
+from ingot.strategies.cpu.loops import cpu_of
+from ingot.strategies.problem import GlobalAccess, Problem, count, most
 
 
 def _moved_bytes(problem: Problem) -> float:
@@ -24,29 +21,29 @@ def _moved_bytes(problem: Problem) -> float:
 
 
 def outgrows_cache(problem: Problem, cpu: Cpu) -> bool:
-    return bool(large_outputs(problem)) and _moved_bytes(problem) > CACHED_BYTES * cpu.cores
+    return bool(large_outputs(problem)) and _moved_bytes(problem) > cpu.kernels.traffic.cache_bytes_per_core * cpu.cores
 
 
 def outgrows_core(problem: Problem, cpu: Cpu) -> bool:
-    return _moved_bytes(problem) > NEAR_BYTES * cpu.cores
+    return _moved_bytes(problem) > cpu.kernels.traffic.private_cache_bytes * cpu.cores
 
 
-def large_outputs(problem: Problem) -> list[Access]:
+def large_outputs(problem: Problem) -> list[GlobalAccess]:
     """An update in place is left out: its lines have just been loaded."""
     return [a for a in problem.heavy if a.func is not None and a.buffer not in problem.fusion.updated]
 
 
-def large_inputs(problem: Problem) -> list[Access]:
+def large_inputs(problem: Problem) -> list[GlobalAccess]:
     """The first load from each."""
     return list({a.buffer: a for a in reversed(problem.heavy) if a.value is not None and not a.value.loaded}.values())
 
 
-def is_contiguous(access: Access, axes: Sequence[Var]) -> bool:
+def is_contiguous(access: GlobalAccess, axes: Sequence[Var]) -> bool:
     """Whether it walks memory in the row-major order of `axes`."""
     return (access.address - flatten(axes, [axis.extent for axis in axes])).leaves.isdisjoint(axes)
 
 
-def starts_mid_line(access: Access, axis: Var) -> bool:
+def starts_mid_line(access: GlobalAccess, axis: Var) -> bool:
     """Whether some of its runs along `axis` start within a cache line."""
     if stride_of(access.address, axis) is not ONE:
         return False
@@ -55,8 +52,9 @@ def starts_mid_line(access: Access, axis: Var) -> bool:
 
 def aligned(stage: Stage, problem: Problem, axis: Var, lanes: int) -> Var:
     """The loop over `axis`, which starts early if that puts the vectors of a long row on the output's cache lines."""
-    output, at = large_outputs(problem)[0], stage.loops.index(axis)
-    if axis.extent.lo >= LEAST_ALIGNED and starts_mid_line(output, axis):
+    output = large_outputs(problem)[0]
+    at = stage.loops.index(axis)
+    if axis.extent.lo >= cpu_of(stage.schedule).kernels.short_row_elements and starts_mid_line(output, axis):
         stage.align(at, output.buffer.name, lanes)
     return stage.loops[at]
 
@@ -66,7 +64,7 @@ def odd_dense_outputs(s: Schedule, problem: Problem, row: Var, bundle: int) -> l
     odd = [a.func for a in large_outputs(problem) if starts_mid_line(a, row) and is_contiguous(a, problem.axes)]
     stages = [s.stage_of(func) for func in dict.fromkeys(odd) if func is not None]
     size = sum(body.dtype.size for stage in stages for body in stage.bodies) * most(row.extent) * bundle
-    is_short = row.extent.constant is not None and row.extent.lo < LEAST_ALIGNED
+    is_short = row.extent.constant is not None and row.extent.lo < cpu_of(s).kernels.short_row_elements
     return stages if is_short and size <= s.machine.private_bytes // 4 else []
 
 
@@ -86,21 +84,22 @@ def stream_outputs(s: Schedule, problem: Problem) -> None:
         s.stage_of(func).stream()
 
 
-def read_ahead(stages: Iterable[Stage], access: Access, distance: int, pages: int = 1) -> None:
+def read_ahead(stages: Iterable[Stage], access: GlobalAccess, distance: int, pages: int = 1) -> None:
     """In the first of `stages` that loads the buffer."""
     if stage := next((stage for stage in stages if stage.plain_loads(access.buffer.name)), None):
         stage.read_ahead(access.buffer.name, distance, pages)
 
 
-def read_on(stages: Sequence[Stage], problem: Problem, axes: Sequence[Var], held: Sequence[Var] = ()) -> None:
-    """Fetches the inputs that `axes` walk without gaps. Those points that `held` spans are at hand already."""
+def read_on(stages: Sequence[Stage], problem: Problem, cpu: Cpu, held: Sequence[Var] = ()) -> None:
+    """Fetches the inputs that are walked without gaps. Those points that `held` spans are at hand already."""
+    pages = cpu.kernels.traffic.prefetched_pages
     for access in large_inputs(problem):
-        own = [axis for axis in axes if axis in access.address.leaves]
+        own = [axis for axis in problem.axes if axis in access.address.leaves]
         if own and is_contiguous(access, own):
-            read_ahead(stages, access, count(held) + PAGES * PAGE // access.element_bytes, PAGES)
+            read_ahead(stages, access, count(held) + pages * PAGE // access.element_bytes, pages)
 
 
-def constant_stride(access: Access, axis: Var) -> int:
+def constant_stride(access: GlobalAccess, axis: Var) -> int:
     """Zero if it has none."""
     stride = stride_of(access.address, axis)
     return 0 if stride is None else stride.constant or 0

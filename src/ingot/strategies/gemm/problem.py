@@ -13,7 +13,7 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Cast, Load, Read, Value
 from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
-from ingot.strategies.problem import Access, Problem, cost_of, count
+from ingot.strategies.problem import GlobalAccess, Problem, cost_of, count
 
 MOST_LANES = ALIGNED // 2  # of rounded sums
 
@@ -110,7 +110,7 @@ class Matmuls:
     def lanes(self, buffer: Buffer, address: Expr) -> int:
         """The longest vector along N that is aligned in every row."""
         if (buffer, address) not in self._lanes:
-            width = Access(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size)
+            width = GlobalAccess(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size)
             self._lanes[buffer, address] = width // buffer.dtype.size
         return self._lanes[buffer, address]
 

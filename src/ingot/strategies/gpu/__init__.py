@@ -1,22 +1,20 @@
 """Picks the strategy for a fusion on a GPU."""
 
 from ingot.machines import WARP, Gpu
-from ingot.strategies.gpu import columns, interleaved, ordered, pointwise, rows
+from ingot.strategies.gpu import columns, interleaved, pointwise, rows, scan, scatter
+from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
-from ingot.strategies.gpu.long_rows import ONE_BLOCK_COLUMNS
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import Recipe
 
 __all__ = ["can_cross", "can_revisit", "fits_a_block", "recipes"]
 
-ONE_BLOCK_ELEMENTS = 1 << 15  # a block goes over this many in less time than another launch takes
-
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if problem.scans:
-        return ordered.scan_recipes(problem, gpu)
+        return scan.recipes(problem, gpu)
     if problem.scatters:
-        return ordered.scatter_recipes(problem, gpu)
+        return scatter.recipes(problem, gpu)
     if not problem.columns:
         return pointwise.recipes(problem, gpu)
     if problem.along_rows or problem.crossing:
@@ -25,12 +23,13 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
 
 
 def can_revisit(gpu: Gpu, rows: int, columns: int, along_rows: bool) -> bool:
-    if along_rows and columns <= ONE_BLOCK_COLUMNS * gpu.largest_cluster:
+    if along_rows and columns <= gpu.kernels.rows.most_block_elements * gpu.largest_cluster:
         return True
     rows_per_block = 1 if along_rows else min(rows, WARP)
-    return rows_per_block * columns <= ONE_BLOCK_ELEMENTS or rows // rows_per_block >= gpu.sms // 2
+    return rows_per_block * columns <= launch_elements(gpu) or rows // rows_per_block >= busy_sms(gpu)
 
 
-def fits_a_block(columns: int, along_rows: bool) -> bool:
+def fits_a_block(gpu: Gpu, columns: int, along_rows: bool) -> bool:
     """Whether a row can stay in one block's registers between passes, and leave room for other blocks."""
-    return columns <= ONE_BLOCK_COLUMNS if along_rows else columns * WARP <= ONE_BLOCK_ELEMENTS
+    rows_per_block = 1 if along_rows else WARP
+    return rows_per_block * columns <= gpu.kernels.rows.most_block_elements

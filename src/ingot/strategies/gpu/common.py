@@ -1,17 +1,56 @@
-"""Moves that several of a GPU's strategies make."""
+"""Sizes and steps that several of a GPU's strategies share."""
 
 from collections.abc import Sequence
 
 from ingot.index import Var
 from ingot.ir.funcs import Reduce
-from ingot.machines import Gpu
+from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, factored_but, fixed, merged, nest, split
-from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
+from ingot.strategies.problem import Problem, clamp, count, divide_up, power_of_two_above
 
-LEAST_THREADS = 128  # of a block
-MOST_ADDED_IN_TURN = 32  # of the threads' results, by one thread
-SPARE_REGISTERS = 24  # that a thread needs for addresses and for the values in flight
+
+def gpu_of(s: Schedule) -> Gpu:
+    assert isinstance(s.machine, Gpu)
+    return s.machine
+
+
+def launch_elements(gpu: Gpu) -> int:
+    """How many elements one block goes over in the time that another launch would take."""
+    return power_of_two_above(gpu.rates.launch_us * gpu.kernels.block_elements_per_us)
+
+
+def wave_threads(gpu: Gpu) -> int:
+    return gpu.sms * gpu.kernels.wave_threads_per_sm
+
+
+def busy_threads(gpu: Gpu) -> int:
+    """How many threads keep the memory busy."""
+    return gpu.sms * gpu.kernels.busy_threads_per_sm
+
+
+def busy_sms(gpu: Gpu) -> int:
+    """How many SMs keep the memory busy."""
+    return int(gpu.sms * gpu.kernels.busy_sm_share)
+
+
+def is_narrow(gpu: Gpu, lanes: int) -> bool:
+    return lanes <= gpu.kernels.most_narrow_lanes
+
+
+def whole_warps(threads: int, most_threads: int) -> int:
+    return clamp(divide_up(threads, WARP) * WARP, WARP, most_threads)
+
+
+def rows_per_block(problem: Problem, gpu: Gpu, per_row: int) -> int:
+    """As many as fill a block, if each has `per_row` threads."""
+    return clamp(gpu.kernels.least_threads // per_row, 1, power_of_two_above(count(problem.rows)))
+
+
+def aligned_lanes(problem: Problem, gpu: Gpu, axes: Sequence[Var]) -> int:
+    """The best vector length along `axes`, if each long row may start early, so as to fall on whole vectors."""
+    is_long = len(axes) == 1 and axes[0].extent.lo >= gpu.kernels.least_aligned_elements
+    return problem.most_lanes if is_long and problem.can_align(axes[0]) else problem.lanes(axes)
 
 
 def spread_rows(stage: Stage, problem: Problem, per_block: int) -> dict[Var, str]:
@@ -38,13 +77,16 @@ def through_shared(stage: Stage, threads: Var) -> Stage:
     return own
 
 
-def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], pieces: Sequence[Var]) -> None:
+def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], splits: Sequence[Var]) -> None:
     """Schedules a second launch. It is bound by latency, so each thread makes few loads, and all at once."""
+    kernels = gpu_of(s).kernels
+    costs = kernels.second_launch
+    threads_y = min(power_of_two_above(count(splits) / costs.thread_partials), costs.most_threads_per_result)
+    threads_x = min(max(kernels.least_threads_x, costs.threads // threads_y), power_of_two_above(count(results)))
     total = stages[0]
-    deep = clamp(power_of_two_above(count(pieces) / 4), 1, 64)
-    block, x = split(total, merged(total, results), min(max(8, 256 // deep), power_of_two_above(count(results))))
-    step, y = split(total, merged(total, pieces), deep)
-    steps = {fixed(total, step): "unroll"} if count([step]) <= 32 else {step: "serial"}
+    block, x = split(total, merged(total, results), threads_x)
+    step, y = split(total, merged(total, splits), threads_y)
+    steps = {fixed(total, step): "unroll"} if count([step]) <= kernels.most_serial_partials else {step: "serial"}
     bind(total, {block: "block.x", x: "thread.x"} | steps | {y: "thread.y"})
     s.transform_like(total, stages)
     for stage in stages:

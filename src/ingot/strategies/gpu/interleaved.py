@@ -8,63 +8,80 @@ import math
 
 from ingot.index import ONE, Var, stride_of
 from ingot.ir.funcs import Reduce
+from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Read, Value
-from ingot.machines import WARP, Gpu
+from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import arrange, bind, fixed, merged, split, user_of, whole_stages, without
-from ingot.strategies.gpu.common import room_for_states
-from ingot.strategies.problem import Access, Problem, clamp, count, divide_up
+from ingot.strategies.gpu.common import busy_sms, gpu_of, room_for_states
+from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, divide_up, powers_of_two
 from ingot.strategies.recipe import Recipe
 
-LONGEST_RUN = 64  # elements; a warp that walks runs this short wastes much of each memory transaction
 SECTOR = 32  # bytes: the least that the cache moves
-LEAST_LINE = 128  # bytes of a tile, where there are enough rows
-THREADS = 320
+VECTOR_WORDS = ALIGNED // REGISTER_BYTES
+PLANE_THREADS = 2 * SECTOR // ALIGNED  # side by side, whose vectors fill two sectors of a plane
 
 
 def tilings(gpu: Gpu, tiled: int, rows: int, lines: int, run_bytes: int, tensors: int = 1) -> list[tuple[int, int]]:
     """The rows of a tile and the blocks that share it, best first. `tiled` of the `rows` lie side by side."""
+    costs = gpu.kernels.interleaved
+    most_held = gpu.shared_bytes * gpu.kernels.block_shared_share  # a second block loads while this one computes
+    small_enough = gpu.shared_bytes // costs.enough_blocks_per_sm
     fitting = []
-    for together in (1 << bit for bit in range(WARP.bit_length())):
+    for together in powers_of_two(WARP):
         line = together * run_bytes
-        for blocks in (2**n for n in range(gpu.largest_cluster.bit_length())):
+        if tiled % together or line % SECTOR:
+            continue
+        for blocks in powers_of_two(gpu.largest_cluster):
             held = divide_up(lines, blocks) * line * tensors
-            is_busy = rows // together * blocks >= gpu.sms // 2
-            # A second block must fit beside it, to use the memory while this one computes.
-            if tiled % together == 0 and line % SECTOR == 0 and held <= gpu.shared_bytes * 0.45 and is_busy:
-                rank = -min(line, LEAST_LINE), max(held, gpu.shared_bytes // 6), blocks, -line
+            if held <= most_held and rows // together * blocks >= busy_sms(gpu):
+                rank = -min(line, costs.least_line_bytes), max(held, small_enough), blocks, -line
                 fitting.append((rank, together, blocks))
     return [(together, blocks) for _, together, blocks in sorted(fitting)]
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
-    if len(problem.columns) < 2 or not problem.rows or problem.crossing:
+    if not _is_interleaved(problem, gpu) or not (fetched := _fetched(problem)):
         return []
-    row, (*lines, run) = problem.rows[-1], problem.columns
-    if row.extent.constant is None or run.extent.constant is None or count([run]) > LONGEST_RUN:
-        return []
+    costs = gpu.kernels.interleaved
+    row = problem.rows[-1]
+    *lines, run = problem.columns
     lanes = problem.most_lanes
-    for access in (access for access in problem.heavy if access not in _planar(problem)):
-        is_interleaved = stride_of(access.address, run) is ONE and stride_of(access.address, row) is run.extent
-        if not is_interleaved or access.width([row, run], lanes) < lanes * access.element_bytes:
-            return []
-    fetched = [value.dtype.size for value in _fetched(problem)]
-    if not fetched:
-        return []
-    run_bytes, found = count([run]) * max(fetched), []
+    run_bytes = count([run]) * max(value.dtype.size for value in fetched)
+    most_threads = min(gpu.max_threads, room_for_states(problem.reductions, gpu) // 2)
+    found = []
     for together, blocks in tilings(gpu, count([row]), count(problem.rows), count(lines), run_bytes, len(fetched))[:2]:
         vectors = together * count([run]) // lanes
-        least = WARP // math.gcd(WARP, vectors)
-        for threads in (THREADS, 2 * THREADS, THREADS // 2):
-            deep = least * clamp(threads // (least * vectors), 1, divide_up(count(lines), blocks * least))
-            if deep * vectors <= min(gpu.max_threads, room_for_states(problem.reductions, gpu) // 2):
-                tile = Recipe(interleaved_rows, lanes=lanes, together=together, blocks=blocks, deep=deep)
-                found += [tile.but(unroll=unroll) for unroll in (2, 4)]
+        least = WARP // math.gcd(WARP, vectors)  # lines that make whole warps
+        for threads in (costs.threads, 2 * costs.threads, costs.threads // 2):
+            lines_at_once = least * clamp(threads // (least * vectors), 1, divide_up(count(lines), blocks * least))
+            if lines_at_once * vectors <= most_threads:
+                tile = Recipe(
+                    interleaved_rows, lanes=lanes, together=together, blocks=blocks, lines_at_once=lines_at_once
+                )
+                found += [tile.but(unroll=unroll) for unroll in costs.unrolls]
     return found
 
 
-def _planar(problem: Problem) -> list[Access]:
+def _is_interleaved(problem: Problem, gpu: Gpu) -> bool:
+    """Whether the runs are short, and those of neighbouring rows join into whole vectors in each large tensor."""
+    if len(problem.columns) < 2 or not problem.rows or problem.crossing:
+        return False
+    row = problem.rows[-1]
+    run = problem.columns[-1]
+    if row.extent.constant is None or run.extent.constant is None:
+        return False
+    return count([run]) <= gpu.kernels.short_run_elements and all(
+        stride_of(access.address, run) is ONE
+        and stride_of(access.address, row) is run.extent
+        and access.width([row, run], problem.most_lanes) >= problem.most_lanes * access.element_bytes
+        for access in problem.heavy
+        if access not in _planar(problem)
+    )
+
+
+def _planar(problem: Problem) -> list[GlobalAccess]:
     """The results that lie along the lines instead, as those of a norm that also makes its image contiguous."""
     along = problem.columns[-2:-1]
     return [access for access in problem.heavy if access.value is None and access.leading(along) is not None]
@@ -88,9 +105,9 @@ def _handed_over(problem: Problem) -> list[Value]:
 
 
 def interleaved_rows(
-    s: Schedule, problem: Problem, lanes: int, together: int, blocks: int, deep: int, unroll: int
+    s: Schedule, problem: Problem, lanes: int, together: int, blocks: int, lines_at_once: int, unroll: int
 ) -> None:
-    """The tile moves in vectors, `deep` lines at a time. To reduce it, each thread takes whole runs of one row."""
+    """The tile moves in vectors, `lines_at_once` at a time. To reduce it, each thread takes whole runs of one row."""
     *outer, row = problem.rows
     *lines, run = problem.columns
     share = divide_up(count(lines), blocks)
@@ -111,23 +128,24 @@ def interleaved_rows(
 
     handed = [cache(value) for value in _handed_over(problem)]
     fetches = [cache(value) for value in _fetched(problem)]
-    depth = deep * count([run]) // lanes
+    threads_y = lines_at_once * count([run]) // lanes
     total = s.stage_of(problem.reductions[0])
     bindings, member, line = cut_tile(total)
-    trip, step, y = split(total, line, max(1, 24 // count([run])), depth)
+    runs = max(1, gpu_of(s).kernels.interleaved.unrolled_elements // count([run]))
+    trip, step, y = split(total, line, runs, threads_y)
     bind(total, bindings | {trip: "serial", step: "unroll", y: "thread.y", member: "thread.x", run: "vector"})
     moving = fetches + [stage for stage in whole_stages(s, problem) if stage.combiner is None]
     for stage in moving:
         bindings, member, line = cut_tile(stage)
         if any(access.func is stage.func for access in _planar(problem)):
-            # A thread transposes a word of each of `lanes` lines. Four threads fill two sectors of a plane.
-            far, near, lane = split(stage, line, 4, lanes)
-            word, part = split(stage, merged(stage, [member, run]), max(1, lanes // 4))
-            trip, step, y, x = split(stage, merged(stage, [far, word, near]), divide_up(unroll, 2), depth, together)
+            # A thread transposes a word of each of `lanes` lines.
+            far, near, lane = split(stage, line, PLANE_THREADS, lanes)
+            word, part = split(stage, merged(stage, [member, run]), max(1, lanes // VECTOR_WORDS))
+            trip, step, y, x = split(stage, merged(stage, [far, word, near]), divide_up(unroll, 2), threads_y, together)
             arrange(stage, [trip, step, y, x, lane, part])
             lane = merged(stage, [lane, part])
         else:
-            trip, step, near = split(stage, line, unroll, deep)
+            trip, step, near = split(stage, line, unroll, lines_at_once)
             vector, lane = split(stage, merged(stage, [member, run]), lanes)
             y, x = split(stage, merged(stage, [near, vector]), together)
         bindings[fixed(stage, trip)] = "unroll" if stage in fetches else "serial"

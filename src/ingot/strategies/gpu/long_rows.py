@@ -4,33 +4,42 @@ from ingot.ir.values import Load
 from ingot.machines import Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, fixed, split
-from ingot.strategies.gpu.common import block_per_row
-from ingot.strategies.gpu.persistent_buffers import HELD_BYTES, held_bytes, hold
+from ingot.strategies.gpu.common import block_per_row, is_narrow
+from ingot.strategies.gpu.persistent_buffers import held_bytes, hold
 from ingot.strategies.problem import Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
-
-ONE_BLOCK_COLUMNS = 1 << 15  # a longer row would leave no room for a second block to overlap with
-HELD_BY_BLOCK = 1 << 15  # bytes of shared memory, for its part of a longer row
 
 
 def recipes(problem: Problem, gpu: Gpu, lanes: int) -> list[Recipe]:
     """Shared memory comes first. It holds more blocks' parts than the registers do, and so more loads are in flight."""
-    columns = count(problem.columns)
-    if not (
-        problem.revisits and gpu.has_clusters and ONE_BLOCK_COLUMNS < columns <= gpu.largest_cluster * ONE_BLOCK_COLUMNS
-    ):
+    one_block = gpu.kernels.rows.most_block_elements
+    if not problem.revisits or not one_block < count(problem.columns) <= gpu.largest_cluster * one_block:
         return []
-    held, found = held_bytes(problem) * columns, []
-    fewest = clamp(power_of_two_above(held / HELD_BY_BLOCK), 2, gpu.largest_cluster)
-    if lanes > 2 and held / fewest <= gpu.shared_bytes * 0.45:
-        shapes = (fewest, 256, 2), (fewest, 128, 4), (fewest, 256, 4), (fewest // 2, 256, 4), (fewest // 2, 512, 2)
-        for blocks, threads, unroll in shapes:
-            if blocks > 1 and held / blocks <= gpu.shared_bytes * 0.9:
-                found.append(Recipe(rows_in_shared, lanes=lanes, threads=threads, unroll=unroll, blocks=blocks))
-    blocks = min(gpu.largest_cluster, power_of_two_above(columns * 2 / ONE_BLOCK_COLUMNS))
-    for least in (256, 512):
-        threads = max(least, power_of_two_above(columns / blocks / (64 if lanes > 2 else 32)))
-        if held / blocks / threads <= HELD_BYTES:
+    held = held_bytes(problem) * count(problem.columns)
+    return _shared_recipes(gpu, lanes, held) + _register_recipes(gpu, lanes, held, count(problem.columns))
+
+
+def _shared_recipes(gpu: Gpu, lanes: int, held: int) -> list[Recipe]:
+    costs = gpu.kernels.long_rows
+    blocks = clamp(power_of_two_above(held / costs.block_shared_bytes), 2, gpu.largest_cluster)
+    if is_narrow(gpu, lanes) or held / blocks > gpu.shared_bytes * gpu.kernels.block_shared_share:
+        return []
+    return [
+        Recipe(rows_in_shared, lanes=lanes, threads=threads, unroll=unroll, blocks=cluster)
+        for cluster, shapes in ((blocks, costs.shared_shapes), (blocks // 2, costs.half_cluster_shapes))
+        for threads, unroll in shapes
+        if cluster > 1
+    ]
+
+
+def _register_recipes(gpu: Gpu, lanes: int, held: int, columns: int) -> list[Recipe]:
+    costs = gpu.kernels.long_rows
+    blocks = min(gpu.largest_cluster, power_of_two_above(columns / costs.block_register_elements))
+    per_thread = costs.narrow_thread_elements if is_narrow(gpu, lanes) else costs.thread_elements
+    found = []
+    for least in costs.register_threads:
+        threads = max(least, power_of_two_above(columns / blocks / per_thread))
+        if held / blocks / threads <= gpu.kernels.rows.most_thread_bytes:
             found.append(Recipe(rows_in_cluster, lanes=lanes, threads=threads, blocks=blocks))
     return found
 

@@ -5,12 +5,10 @@ In a softmax, that is the input, which the sum needs after the maximum, and each
 
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
+from ingot.machines import REGISTER_BYTES
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import user_of
 from ingot.strategies.problem import Problem
-
-ELEMENTS_PER_THREAD = 32
-HELD_BYTES = 384  # of a thread's registers, for the row
 
 
 def hold(s: Schedule, problem: Problem) -> list[Stage]:
@@ -24,7 +22,9 @@ def hold(s: Schedule, problem: Problem) -> list[Stage]:
 
 def held_bytes(problem: Problem) -> int:
     """For each element of a row. What is loaded can stay packed, and what is computed takes a whole register."""
-    return sum(max(4, value.dtype.size) if value.children else value.dtype.size for value in _held(problem))
+    return sum(
+        max(REGISTER_BYTES, value.dtype.size) if value.children else value.dtype.size for value in _held(problem)
+    )
 
 
 def _held(problem: Problem) -> list[Value]:

@@ -1,26 +1,30 @@
 """Reductions along memory: some threads share a row, and read it side by side.
 
 A row of 4096 floats goes to 256 threads, as [4 steps, 256 threads, 4 lanes]. It stays in their registers if it fits,
-and is streamed if not. `odd`, `long_rows` and `crossing` have the rows that need more than that.
+and is streamed if not. `unaligned_rows`, `long_rows` and `inner_outer` have the rows that need more than that.
 """
 
-from ingot.machines import WARP, Gpu
+from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, finish_in_second_launch, fixed, split, whole_stages
 from ingot.strategies.gpu import inner_outer, long_rows, unaligned_rows
-from ingot.strategies.gpu.common import LEAST_THREADS, block_per_row, spread_rows
-from ingot.strategies.gpu.persistent_buffers import ELEMENTS_PER_THREAD, HELD_BYTES, held_bytes, hold
-from ingot.strategies.problem import Problem, clamp, count, divide_up, likely_count, most, power_of_two_above
-from ingot.strategies.recipe import Recipe
-
-MOST_HELD = 128  # elements, by one thread
-LEAST_SPLIT = 1 << 13  # elements that a block of a split reduction takes
-LEAST_GATHERED = 1 << 11  # the same, if they lie far apart
+from ingot.strategies.gpu.common import (
+    aligned_lanes,
+    block_per_row,
+    busy_threads,
+    gpu_of,
+    is_narrow,
+    rows_per_block,
+    spread_rows,
+)
+from ingot.strategies.gpu.persistent_buffers import held_bytes, hold
+from ingot.strategies.problem import Problem, count, divide_up, likely_count, most, power_of_two_above
+from ingot.strategies.recipe import FEW_RIVALS, Recipe
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
-    is_plain = problem.crossing or unaligned_rows.suits(problem, problem.lanes(problem.columns))
-    lanes = problem.lanes(problem.columns) if is_plain else problem.aligned_lanes(problem.columns)
+    is_plain = problem.crossing or unaligned_rows.suits(problem, gpu, problem.lanes(problem.columns))
+    lanes = problem.lanes(problem.columns) if is_plain else aligned_lanes(problem, gpu, problem.columns)
     per_row = _threads_per_row(problem, gpu, lanes)
     if problem.crossing:
         return inner_outer.recipes(problem, gpu, lanes, per_row)
@@ -31,15 +35,20 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         *long_rows.recipes(problem, gpu, lanes),
         *_register_recipes(problem, gpu, lanes, per_row),
     ]
-    return held + _streaming_recipes(problem, gpu, lanes, per_row, has_rivals=len(held) > 4)
+    return held + _streaming_recipes(problem, gpu, lanes, per_row, has_rivals=len(held) > 1 + FEW_RIVALS)
 
 
 def _split_recipes(problem: Problem, gpu: Gpu, lanes: int) -> list[Recipe]:
-    least, lanes = (LEAST_GATHERED, 1) if _gathers(problem) else (LEAST_SPLIT, lanes)
-    pieces = min(gpu.sms * 4 // likely_count(problem.rows), count(problem.columns) // least)
-    if problem.revisits or pieces <= 2:
+    costs = gpu.kernels.rows
+    least = costs.least_split_elements
+    if _gathers(problem):
+        least = costs.least_gathered_elements
+        lanes = 1
+    splits = min(gpu.sms * costs.split_blocks_per_sm // likely_count(problem.rows), count(problem.columns) // least)
+    if problem.revisits or splits < costs.least_splits:
         return []
-    return [Recipe(split_rows, lanes=lanes, per_row=256, unroll=4, pieces=n) for n in (pieces, pieces * 2)]
+    best = Recipe(split_rows, lanes=lanes, per_row=costs.split_threads, unroll=costs.unroll, splits=splits)
+    return [best, best.but(splits=2 * splits)]
 
 
 def _gathers(problem: Problem) -> bool:
@@ -54,45 +63,50 @@ def _gathers(problem: Problem) -> bool:
 
 def _threads_per_row(problem: Problem, gpu: Gpu, lanes: int) -> int:
     """Few rows want more threads each. Many want more work for each thread, and so fewer exchanges."""
+    costs = gpu.kernels.rows
     vectors = divide_up(count(problem.columns), lanes)
-    is_read_once = lanes == 4 and not problem.revisits  # four vectors are then enough
-    elements = ELEMENTS_PER_THREAD // 2 if is_read_once else ELEMENTS_PER_THREAD
-    least = power_of_two_above(max(min(vectors, 64 // lanes, 8), vectors * lanes / elements))
-    busy = power_of_two_above(gpu.sms * gpu.max_threads / 2 / likely_count(problem.rows))
-    return min(max(least, min(busy, power_of_two_above(vectors))), gpu.max_threads)
+    is_read_once = lanes == gpu.vector_bytes // REGISTER_BYTES and not problem.revisits
+    elements = costs.single_pass_vectors * lanes if is_read_once else costs.thread_elements
+    coalesced = min(vectors, costs.least_coalesced_elements // lanes, costs.coalescing_threads)
+    least = power_of_two_above(max(coalesced, vectors * lanes / elements))
+    busy = power_of_two_above(min(busy_threads(gpu) / likely_count(problem.rows), vectors))
+    return min(max(least, busy), gpu.max_threads)
 
 
 def _register_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int) -> list[Recipe]:
+    costs = gpu.kernels.rows
     vectors = divide_up(count(problem.columns), lanes)
-    if not problem.revisits and vectors > 4 * per_row:
+    if not problem.revisits and vectors > costs.single_pass_vectors * per_row:
         return []
     elements = vectors * lanes
     size = held_bytes(problem) * elements
-    found = []
-    for threads in (per_row, per_row // 2, per_row * 2, per_row * 4):
-        if not 1 <= threads <= gpu.max_threads or elements > MOST_HELD * threads:
-            continue
-        if size / threads <= min(HELD_BYTES, 4 * gpu.register_file * 0.6 / threads):
-            found.append(_in_blocks(Recipe(rows_in_registers, lanes=lanes), problem, threads))
-    return found + [recipe.but(resident=1) for recipe in found[:3]]
+    if size > REGISTER_BYTES * gpu.register_file * costs.register_share:
+        return []
+    found = [
+        _in_blocks(Recipe(rows_in_registers, lanes=lanes), problem, gpu, threads)
+        for threads in (per_row, per_row // 2, per_row * 2, per_row * 4)
+        if 1 <= threads <= gpu.max_threads
+        if elements <= costs.most_thread_elements * threads and size <= costs.most_thread_bytes * threads
+    ]
+    return found + [recipe.but(resident=1) for recipe in found[:FEW_RIVALS]]
 
 
 def _streaming_recipes(problem: Problem, gpu: Gpu, lanes: int, per_row: int, has_rivals: bool) -> list[Recipe]:
+    costs = gpu.kernels.rows
     # Rows that are read again should still be in the cache, so few of them are under way at once.
-    is_wide = problem.revisits or count(problem.rows) < gpu.sms * 2
-    threads = min(per_row, gpu.max_threads if is_wide else 256)
-    usual, *others = (4, 2, 8) if lanes > 2 else (16, 8, 32)  # narrow loads need more of them in flight
+    is_wide = problem.revisits or count(problem.rows) < gpu.sms * costs.many_rows_per_sm
+    threads = min(per_row, gpu.max_threads if is_wide else costs.streamed_threads)
+    usual = costs.narrow_unroll if is_narrow(gpu, lanes) else costs.unroll
     shapes = [(usual, threads)]
     if not has_rivals:
-        shapes += [(unroll, threads) for unroll in others]
+        shapes += [(divide_up(usual, 2), threads), (usual * 2, threads)]
     if not problem.revisits:
-        shapes += [(usual, n) for n in (threads // 2, threads * 2) if WARP <= n <= 512]
-    return [_in_blocks(Recipe(streamed_rows, lanes=lanes, unroll=unroll), problem, n) for unroll, n in shapes]
+        shapes += [(usual, n) for n in (threads // 2, threads * 2) if WARP <= n <= costs.most_streamed_threads]
+    return [_in_blocks(Recipe(streamed_rows, lanes=lanes, unroll=unroll), problem, gpu, n) for unroll, n in shapes]
 
 
-def _in_blocks(recipe: Recipe, problem: Problem, per_row: int) -> Recipe:
-    per_block = clamp(LEAST_THREADS // per_row, 1, power_of_two_above(count(problem.rows)))
-    return recipe.but(per_row=per_row, per_block=per_block)
+def _in_blocks(recipe: Recipe, problem: Problem, gpu: Gpu, per_row: int) -> Recipe:
+    return recipe.but(per_row=per_row, per_block=rows_per_block(problem, gpu, per_row))
 
 
 def rows_in_registers(
@@ -120,18 +134,18 @@ def streamed_rows(s: Schedule, problem: Problem, lanes: int, unroll: int, per_ro
     s.inline_most()
 
 
-def split_rows(s: Schedule, problem: Problem, lanes: int, per_row: int, unroll: int, pieces: int) -> None:
+def split_rows(s: Schedule, problem: Problem, lanes: int, per_row: int, unroll: int, splits: int) -> None:
     """Too few rows to fill the machine: several blocks share each, and a second launch adds up their results."""
     row = s.stage_of(problem.reductions[0])
     trips, step, thread, lane = split(row, along(row, problem, problem.columns, lanes), unroll, per_row, lanes)
-    trip, piece = split(row, trips, pieces)
+    trip, part = split(row, trips, splits)
     s.transform_like(row, whole_stages(s, problem))
-    first, second = finish_in_second_launch(s, s.stages_of(problem.reductions), [piece])
+    first, second = finish_in_second_launch(s, s.stages_of(problem.reductions), [part])
     outer = block_per_row(first[0], problem, "block.y")
-    bind(first[0], outer | {piece: "block.x", trip: "serial", step: "unroll", thread: "thread.x", lane: "vector"})
+    bind(first[0], outer | {part: "block.x", trip: "serial", step: "unroll", thread: "thread.x", lane: "vector"})
     s.transform_like(first[0], first)
     outer = block_per_row(row, problem)
-    step, thread = split(row, piece, min(256, power_of_two_above(pieces)))
+    step, thread = split(row, part, min(gpu_of(s).kernels.second_launch.threads, power_of_two_above(splits)))
     bind(row, outer | {step: "unroll", thread: "thread.x"})
     s.transform_like(row, second)
     s.inline_most()

@@ -9,32 +9,33 @@ from ingot.ir.memory import ALIGNED
 from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, fixed, merged, split, user_of, whole_stages, without
-from ingot.strategies.gpu.common import LEAST_THREADS, spread_rows
-from ingot.strategies.gpu.persistent_buffers import ELEMENTS_PER_THREAD, hold
+from ingot.strategies.gpu.common import spread_rows
+from ingot.strategies.gpu.persistent_buffers import hold
 from ingot.strategies.problem import Problem, count, factor_of, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
-MOST_COLUMNS = 2048
 
-
-def suits(problem: Problem, lanes: int) -> bool:
+def suits(problem: Problem, gpu: Gpu, lanes: int) -> bool:
     """Whether the rows are many, short and unaligned, but follow each other without gaps."""
-    is_narrow = lanes < problem.most_lanes
+    is_unaligned = lanes < problem.most_lanes
     is_dense = any(problem.is_dense(access, problem.axes) for access in problem.heavy)
-    are_short_and_many = count(problem.columns) <= MOST_COLUMNS and count(problem.rows) >= WARP
-    return is_narrow and is_dense and are_short_and_many
+    is_short = count(problem.columns) <= gpu.kernels.unaligned_rows.most_row_elements
+    return is_unaligned and is_dense and is_short and count(problem.rows) >= WARP
 
 
 def recipes(problem: Problem, gpu: Gpu, lanes: int) -> list[Recipe]:
-    if not suits(problem, lanes):
+    if not suits(problem, gpu, lanes):
         return []
-    columns, sizes = count(problem.columns), [access.element_bytes for access in problem.heavy]
+    costs = gpu.kernels.unaligned_rows
+    columns = count(problem.columns)
+    sizes = [access.element_bytes for access in problem.heavy]
     together = ALIGNED // math.gcd(ALIGNED, factor_of(problem.columns) * min(sizes))  # rows that are whole vectors
-    fewest = power_of_two_above(columns / ELEMENTS_PER_THREAD)
+    fewest = power_of_two_above(columns / gpu.kernels.rows.thread_elements)
     found = []
     for per_row in (fewest, fewest * 2):
-        per_block = max(together, LEAST_THREADS // per_row)
-        if per_row * per_block <= 512 and sum(sizes) * per_block * columns <= gpu.shared_bytes // 3:
+        per_block = max(together, gpu.kernels.least_threads // per_row)
+        held = sum(sizes) * per_block * columns
+        if per_row * per_block <= costs.most_threads and held <= gpu.shared_bytes // costs.least_blocks_per_sm:
             found.append(Recipe(odd_rows, per_row=per_row, per_block=per_block))
     return found
 

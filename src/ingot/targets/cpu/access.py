@@ -1,4 +1,4 @@
-"""Loads and stores, in the cheapest form that the index and the mask allow.
+"""Loads and stores, by the cheapest instructions that the index and the mask allow.
 
 Where the lanes' offsets from a shared base are constants, they are covered by a few windows of consecutive elements,
 each one plain access and a shuffle. For four lanes:
@@ -23,7 +23,7 @@ from ingot.targets.cpu.builder import Pointer, Reg
 from ingot.targets.cpu.caching import stream
 from ingot.targets.cpu.indices import Scope
 
-MOST_WINDOWS = 8  # beyond this, the shuffles cost more than a gather
+MOST_WINDOWS = 8  # loads and shuffles for one vector. Beyond this, a gather is far less code
 
 
 def stored_as(dtype: DType) -> DType:
@@ -46,11 +46,13 @@ def _widened(window: range, limits: range) -> range:
     return range(start, start + length) if start >= limits.start else window
 
 
-class Access:
-    """One load or store."""
+class VectorAccess:
+    """One load or store, for all the lanes of a vector."""
 
     def __init__(self, scope: Scope, buffer: Buffer, address: Pointer, index: Expr, mask: Predicate) -> None:
-        self.scope, self.builder, self.lanes = scope, scope.builder, scope.lanes
+        self.scope = scope
+        self.builder = scope.builder
+        self.lanes = scope.lanes
         self.dtype = buffer.dtype
         index = scope.settle(index)
         self.mask = scope.mask(scope.settle(mask))
@@ -145,11 +147,12 @@ class Access:
         return value.shuffle([self._lane_at.get(at, 0) for at in window])
 
     def _gather_any(self, passing: Reg) -> Reg:
-        """Skips a vector that is all masked, as most are under the other pieces of a concatenation."""
+        """Skips a vector that is all masked, as most are under the other inputs of a concatenation."""
         return self.builder.branch(passing.any(), lambda: self._gather(passing), lambda: self.zero.spread(self.lanes))
 
     def _gather(self, passing: Reg | None) -> Reg:
-        offsets, zeros = self.scope.index(self.rest).spread(self.lanes), self.zero.spread(self.lanes)
+        offsets = self.scope.index(self.rest).spread(self.lanes)
+        zeros = self.zero.spread(self.lanes)
         if self._is_indexed_natively(passing):
             name = f"llvm.masked.gather.{zeros.suffix}.v{self.lanes}p0"
             arguments = (self.base + offsets, _alignment(self.base), self._or_all(passing), zeros)
@@ -164,7 +167,8 @@ class Access:
             self.builder.when(self.mask.uniform, lambda: self._store(value, past_cache))
 
     def _store(self, value: Reg, past_cache: bool) -> None:
-        passing, isa = self._passing(), self.builder.isa
+        passing = self._passing()
+        isa = self.builder.isa
         is_dense = sum(map(len, self.windows)) == len(self.offsets)
         if not self._is_one_to_one or not (is_dense or self.is_private or isa.has_avx512):
             self._scatter(value, passing)
@@ -181,7 +185,8 @@ class Access:
 
     def _store_windows(self, value: Reg, passing: Reg | None = None, past_cache: bool = False) -> None:
         for window in self.windows:
-            start, part = self.base + window.start, self._in_memory_order(value, window)
+            start = self.base + window.start
+            part = self._in_memory_order(value, window)
             if passing is None and all(at in self._lane_at for at in window):
                 (stream if past_cache else Pointer.store)(start, part)
             elif self.is_private:
@@ -210,7 +215,8 @@ class Access:
         return self.builder.constant(True, DType.BOOL).spread(self.lanes) if passing is None else passing
 
     def _each_lane(self, offsets: Reg, passing: Reg | None, visit: Callable[[Pointer, Reg], None]) -> None:
-        places, flags = self.builder.spill(offsets), self.builder.spill(self._or_all(passing).resize(DType.U8))
+        places = self.builder.spill(offsets)
+        flags = self.builder.spill(self._or_all(passing).resize(DType.U8))
         with self.builder.repeat(self.lanes) as lane:
             element = self.base + (places + lane).load()
             self.builder.when((flags + lane).load().differs(0), lambda: visit(element, lane))
@@ -228,7 +234,7 @@ def _transposed_row(tile: Pointer, size: int, row: int, bit: int) -> Reg:
 
 
 def _load_run(start: Pointer, length: int) -> Reg:
-    """A length that is no power of two takes one masked load, where LLVM would piece it together from several."""
+    """A length that is no power of two takes one masked load, where LLVM would assemble it from several."""
     lanes = 1 << (length - 1).bit_length()
     if lanes == length or not start.builder.isa.masks(start.dtype):
         return start.load(length)

@@ -1,6 +1,6 @@
 """Writes the body of one LLVM function as text.
 
-A `Reg` is a scalar or a vector, and a scalar is broadcast when it meets a vector. So one piece of printer code serves
+A `Reg` is a scalar or a vector, and a scalar is broadcast when it meets a vector. So the same printer code serves
 both, and whatever does not depend on the lane stays scalar. No instruction carries a flag that could make poison or
 license a rewrite that changes a result.
 """
@@ -293,13 +293,14 @@ class Builder:
 
     def spill(self, value: Reg) -> Pointer:
         """A vector on the stack, where a loop can index its lanes."""
-        slot = self.allocate(*value.shape)
-        slot.store(value)
-        return slot
+        pointer = self.allocate(*value.shape)
+        pointer.store(value)
+        return pointer
 
     @contextmanager
     def loop(self, start: Reg, stop: Reg) -> Iterator[Reg]:
-        serial, before = next(self._serials), self._label
+        serial = next(self._serials)
+        before = self._label
         top, latch, done = (f"{part}{serial}" for part in ("loop", "latch", "done"))
         self.emit(f"br {start < stop}, label %{top}, label %{done}")
         self._begin(top)

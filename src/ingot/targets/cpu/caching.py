@@ -7,7 +7,8 @@ from ingot.targets.cpu.builder import Builder, Pointer, Reg
 
 def prefetch(element: Pointer, pages: int) -> None:
     """See `Prefetch`. The low bits of a line's number pick the page, and the others the line within it."""
-    builder, address = element.builder, _number(element)
+    builder = element.builder
+    address = _number(element)
     if pages > 1:
         shift = (PAGE // CACHE_LINE).bit_length() - 1
         page = (address & CACHE_LINE * (pages - 1)) << shift

@@ -4,7 +4,9 @@ from ingot.ir.dtypes import DType
 from ingot.targets.cpu.arithmetic import minimum
 from ingot.targets.cpu.builder import Reg, type_of, vector_of
 
-F32, I32, U32 = DType.F32, DType.I32, DType.U32
+F32 = DType.F32
+I32 = DType.I32
+U32 = DType.U32
 
 
 def cast(x: Reg, dtype: DType) -> Reg:
@@ -44,7 +46,8 @@ def _to_bfloat16(x: Reg) -> Reg:
 
 
 def _from_float16(x: Reg) -> Reg:
-    builder, halves = x.builder, vector_of("half", x.lanes)
+    builder = x.builder
+    halves = vector_of("half", x.lanes)
     if builder.isa.converts_float16:
         half = builder.assign(f"bitcast {x} to {halves}")
         return Reg(builder, builder.assign(f"fpext {halves} {half} to {type_of(F32, x.lanes)}"), F32, x.lanes)
@@ -56,7 +59,8 @@ def _from_float16(x: Reg) -> Reg:
 
 
 def _to_float16(x: Reg) -> Reg:
-    builder, halves = x.builder, vector_of("half", x.lanes)
+    builder = x.builder
+    halves = vector_of("half", x.lanes)
     if builder.isa.converts_float16:
         half = builder.assign(f"fptrunc {x} to {halves}")
         as_bits = builder.assign(f"bitcast {halves} {half} to {type_of(DType.F16, x.lanes)}")

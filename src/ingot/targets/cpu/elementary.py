@@ -14,7 +14,10 @@ from ingot.targets.cpu.arithmetic import copysign, fma, maximum, minimum
 from ingot.targets.cpu.builder import Reg
 from ingot.targets.cpu.library import unless_beyond
 
-F32, F64, I32, I64 = DType.F32, DType.F64, DType.I32, DType.I64
+F32 = DType.F32
+F64 = DType.F64
+I32 = DType.I32
+I64 = DType.I64
 LN2 = math.log(2)
 SIGN = 1 << 31
 
@@ -83,7 +86,8 @@ def _scale(x: Reg, n: Reg, k: Reg) -> Reg:
             low, high = (range(start, start + x.lanes // 2) for start in (0, x.lanes // 2))
             halves = [_scale(x.shuffle(lanes), n.shuffle(lanes), k) for lanes in (low, high)]
             return halves[0].shuffle(range(x.lanes), halves[1])
-        every_lane, usual_rounding = builder.constant(-1, DType.I16), builder.constant(4, I32)
+        every_lane = builder.constant(-1, DType.I16)
+        usual_rounding = builder.constant(4, I32)
         name = builder.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", x, n, x, every_lane, usual_rounding)
         return Reg(builder, name, *x.shape)
     half = k >> 1
@@ -143,9 +147,11 @@ def _split(x: Reg) -> tuple[Reg, Reg]:
 def _logarithm(x: Reg, base: float = math.e, extra: Reg | None = None) -> Reg:
     """`(ln(x) + extra) / ln(base)`, where `extra` is small."""
     m, k = _split(x)
-    f, n = m - 1, k.convert("sitofp", F32)
+    f = m - 1
+    n = k.convert("sitofp", F32)
     tail = f * f * _horner(f, LOG) if extra is None else fma(f * f, _horner(f, LOG), extra)
-    per_f, per_n = _two_parts(1 / math.log(base)), _two_parts(LN2 / math.log(base))
+    per_f = _two_parts(1 / math.log(base))
+    per_n = _two_parts(LN2 / math.log(base))
     # The small terms are summed first. Those that a base makes zero are left out.
     result = tail * per_f[0]
     for factor, weight in ((f, per_f[1]), (n, per_n[1]), (f, per_f[0]), (n, per_n[0])):
@@ -178,8 +184,10 @@ def _sine(size: Reg, quarter_turns: int) -> Reg:
     r = size
     for part in HALF_PI:
         r = fma(n, -part, r)
-    square, quadrant = r * r, k + quarter_turns
-    sine, cosine = fma(r * square, _horner(square, SIN), r), _horner(square, (1, *COS))
+    square = r * r
+    quadrant = k + quarter_turns
+    sine = fma(r * square, _horner(square, SIN), r)
+    cosine = _horner(square, (1, *COS))
     return ((quadrant & 1).equals(0).select(sine, cosine).view(I32) ^ (quadrant & 2) << 30).view(F32)
 
 

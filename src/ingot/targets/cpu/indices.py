@@ -120,7 +120,8 @@ class Scope:
         if not isinstance(atom, Binary):
             return self.registers[atom.source if isinstance(atom, Loaded) else atom]
         dtype = DType.I32 if atom.fits_32_bits and self.varies(atom) else DType.I64
-        left, right = self.index(atom.left, dtype), self.index(atom.right, dtype)
+        left = self.index(atom.left, dtype)
+        right = self.index(atom.right, dtype)
         if isinstance(atom, Min | Max):
             return (minimum if isinstance(atom, Min) else maximum)(left, right)
         if isinstance(atom, Xor):
@@ -134,7 +135,9 @@ class Scope:
         return whole if isinstance(atom, FloorDiv) else left - whole * right
 
     def mask(self, predicate: Predicate) -> Mask:
-        live, uniform, varying = [True] * self.lanes, [], []
+        live = [True] * self.lanes
+        uniform = []
+        varying = []
         for margin in predicate.margins:
             if (known := self.pattern(margin)) is not None:
                 live = [alive and value >= 0 for alive, value in zip(live, known, strict=True)]

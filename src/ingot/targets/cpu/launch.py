@@ -20,7 +20,8 @@ import torch
 from ingot.ir.loops import Kernel
 from ingot.targets.cpu.library import address_in_torch
 
-ENTRY, DISPATCH = "ingot.entry", "ingot.dispatch"
+ENTRY = "ingot.entry"
+DISPATCH = "ingot.dispatch"
 OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's runtimes have them too
 
 # Runs the records in order until one fails, and then returns its number and its outcome as the halves of one word.
@@ -132,7 +133,7 @@ class Queue:
     __slots__ = ("kept", "launchers", "records")
 
     def __init__(self) -> None:
-        self.launchers: list[Launcher] = []
+        self.launchers: list[CpuLauncher] = []
         self.records: list[bytes] = []
         self.kept: list[object] = []  # what owns memory that only the records refer to
 
@@ -143,13 +144,16 @@ class Queue:
             raise fault.error(fault.message)
 
 
-class Launcher:
+class CpuLauncher:
     def __init__(self, kernel: Kernel, dispatcher: int, entry: int, code: object) -> None:
         """`code` owns the memory at `entry`, and lives as long as the launcher does."""
-        self.entry, self.code, self.faults = entry, code, kernel.faults
+        self.entry = entry
+        self.code = code
+        self.faults = kernel.faults
         self.dispatch = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(dispatcher)  # without the GIL
         layout = struct.Struct(f"Qqqq{len(kernel.parameters)}Q{len(kernel.symbols)}q")
-        self.pack, self.bytes = layout.pack, layout.size
+        self.pack = layout.pack
+        self.bytes = layout.size
         self.threads: Callable[[], int] = torch.get_num_threads if openmp() else lambda: 1
 
     def enqueue(self, queue: Queue, blocks: int, *arguments: int) -> None:

@@ -40,18 +40,20 @@ def _sleef_symbol(name: str, dtype: DType, isa: Isa) -> str | None:
 
 
 def call_library(name: str, *operands: Reg) -> Reg:
-    """A scalar takes the same way as a vector, so that a result does not depend on the schedule."""
-    builder, dtype = operands[0].builder, operands[0].dtype
+    """A scalar takes the same path as a vector, so that a result does not depend on the schedule."""
+    builder = operands[0].builder
+    dtype = operands[0].dtype
     if (symbol := _sleef_symbol(name, dtype, builder.isa)) is None:
         return _call_c_library(name, *operands)
-    whole, width = together(*operands), builder.isa.vector_bytes // dtype.size
+    whole = together(*operands)
+    width = builder.isa.vector_bytes // dtype.size
     lanes = whole[0].lanes
 
-    def piece(start: int) -> Reg:
+    def one_register(start: int) -> Reg:
         parts = [operand.shuffle([min(at, lanes - 1) for at in range(start, start + width)]) for operand in whole]
         return Reg(builder, builder.call(parts[0].type, symbol, *parts, attributes=_PURE), dtype, width)
 
-    result = reduce(_joined, map(piece, range(0, lanes, width))).shuffle(range(lanes))
+    result = reduce(_joined, map(one_register, range(0, lanes, width))).shuffle(range(lanes))
     if name not in _LIMITS:
         return result
     size = abs(whole[0] / whole[1] if name == "fmod" else whole[0])
@@ -73,7 +75,8 @@ def _joined(first: Reg, second: Reg) -> Reg:
 
 def _call_c_library(name: str, *operands: Reg) -> Reg:
     """For each lane, in a loop so that the code stays small."""
-    builder, dtype = operands[0].builder, operands[0].dtype
+    builder = operands[0].builder
+    dtype = operands[0].dtype
     function = f"{name}f" if dtype is DType.F32 else name
 
     def call(*scalars: Reg) -> Reg:
@@ -82,7 +85,7 @@ def _call_c_library(name: str, *operands: Reg) -> Reg:
     lanes = max(operand.lanes for operand in operands)
     if lanes == 1:
         return call(*operands)
-    slots = [builder.spill(operand) for operand in together(*operands)]
+    spilt = [builder.spill(operand) for operand in together(*operands)]
     with builder.repeat(lanes) as lane:
-        (slots[0] + lane).store(call(*((slot + lane).load() for slot in slots)))
-    return slots[0].load(lanes)
+        (spilt[0] + lane).store(call(*((pointer + lane).load() for pointer in spilt)))
+    return spilt[0].load(lanes)

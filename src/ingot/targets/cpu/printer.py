@@ -6,7 +6,7 @@ from ingot.ir.instructions import Prefetch
 from ingot.ir.loops import Block, Declare, For, If, Kernel, Let, LoopKind, Statement, Store
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Temp, Value
-from ingot.targets.cpu.access import Access, stored_as
+from ingot.targets.cpu.access import VectorAccess, stored_as
 from ingot.targets.cpu.arithmetic import ARITHMETIC, minimum
 from ingot.targets.cpu.builder import Builder, Pointer, Reg
 from ingot.targets.cpu.caching import finish_streaming, prefetch
@@ -48,7 +48,8 @@ def apply(op: str, *operands: Reg) -> Reg:
 class _Printer:
     def __init__(self, kernel: Kernel, builder: Builder) -> None:
         self.builder = builder
-        self.faults, self.streamed = kernel.faults, kernel.streamed
+        self.faults = kernel.faults
+        self.streamed = kernel.streamed
         self.inputs = set(kernel.parameters) - kernel.written
         self.addresses: dict[Buffer, Pointer] = {}
         for at, buffer in enumerate(kernel.parameters):
@@ -60,7 +61,7 @@ class _Printer:
         self.fault = builder.spill(builder.constant(-1, DType.U32))
 
     def declare(self, buffer: Buffer) -> None:
-        if buffer not in self.addresses:  # the copies of an unrolled body take turns with one allocation
+        if buffer not in self.addresses:  # the copies of an unrolled body share one allocation
             self.addresses[buffer] = self.builder.allocate(stored_as(buffer.dtype), int(buffer.size), buffer.alignment)
 
     def block(self, block: Block, scope: Scope) -> None:
@@ -72,7 +73,7 @@ class _Printer:
             case Let(temp, value):
                 scope.registers[temp] = self.value(value, scope)
             case Store(buffer, index, value, mask):
-                access = Access(scope, buffer, self.addresses[buffer], index, mask)
+                access = VectorAccess(scope, buffer, self.addresses[buffer], index, mask)
                 access.store(self.value(value, scope), past_cache=buffer in self.streamed)
             case Prefetch(source=source, pages=pages):
                 if (place := (source.buffer, index := scope.settle(source.index))) not in scope.done:
@@ -109,7 +110,8 @@ class _Printer:
         if not simpler or condition is NEVER:
             self.block(body, scope)
         else:
-            usual, rare = scope.branched(simpler=simpler), scope.branched()
+            usual = scope.branched(simpler=simpler)
+            rare = scope.branched()
             self.builder.branch(
                 scope.holds(condition.margins), lambda: self.block(body, usual), lambda: self.block(body, rare)
             )
@@ -147,7 +149,9 @@ class _Printer:
         """The copies of an unrolled body share their loads of inputs, which LLVM cannot see to under a mask."""
         key = value.buffer, scope.settle(value.index), scope.settle(value.mask), scope.lane
         if value.loaded or value.buffer not in self.inputs or key not in scope.done:
-            scope.done[key] = Access(scope, value.buffer, self.addresses[value.buffer], value.index, value.mask).load()
+            scope.done[key] = VectorAccess(
+                scope, value.buffer, self.addresses[value.buffer], value.index, value.mask
+            ).load()
         return scope.done[key]  # type: ignore[no-any-return]
 
     def constant(self, value: Const) -> Reg:

@@ -56,7 +56,8 @@ class _Straightener:
             return atom
         if any(isinstance(leaf, Loaded) for leaf in atom.leaves):  # not known until the body runs
             return atom
-        moving, fixed = atom.left, atom.right
+        moving = atom.left
+        fixed = atom.right
         if isinstance(atom, Min | Max) and lane in fixed.leaves:
             moving, fixed = fixed, moving
         if lane in fixed.leaves:
@@ -65,7 +66,8 @@ class _Straightener:
         shared, rest = self.scope.split(moving)
         if (offsets := self.scope.pattern(rest)) is None:
             return atom
-        least, spread = shared + min(offsets), max(offsets) - min(offsets)
+        least = shared + min(offsets)
+        spread = max(offsets) - min(offsets)
         if isinstance(atom, Min | Max):  # no lane is clamped
             self.margins.append(fixed - least - spread if isinstance(atom, Min) else least - fixed)
             return moving

@@ -34,7 +34,7 @@ class CpuTarget:
         self.isa = isa or Isa.host()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.machine = replace(
-            cpu_table(), cores=cores or 1, vector_bytes=self.isa.vector_bytes, registers=self.isa.registers
+            cpu_table(self.isa.cpu), cores=cores or 1, vector_bytes=self.isa.vector_bytes, registers=self.isa.registers
         )
         version = ".".join(map(str, llvm.llvm_version_info))
         self.toolchain = f"llvmlite {llvmlite.__version__}, LLVM {version}, {self.isa}, torch {torch.__version__}"
@@ -52,7 +52,7 @@ class CpuTarget:
         with _optimized(source, self.isa) as (machine, module):
             return str(machine.emit_assembly(module))
 
-    def load(self, kernel: Kernel, binary: bytes) -> launch.Launcher:
+    def load(self, kernel: Kernel, binary: bytes) -> launch.CpuLauncher:
         if not self.isa.runs_on(host := Isa.host()):
             raise ToolchainError(
                 f"code for {self.isa.cpu} ({self.isa.triple}) cannot run on {host.cpu} ({host.triple})"
@@ -63,7 +63,7 @@ class CpuTarget:
             code = _link(linker, binary, launch.ENTRY, _sleef_imports(binary))
         except RuntimeError as error:
             raise ToolchainError(f"LLVM could not load the kernel {kernel.name}: {error}") from error
-        return launch.Launcher(kernel, dispatcher[launch.DISPATCH], code[launch.ENTRY], code)
+        return launch.CpuLauncher(kernel, dispatcher[launch.DISPATCH], code[launch.ENTRY], code)
 
 
 @contextmanager
@@ -77,7 +77,8 @@ def _optimized(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
             llvm.create_context() as context,
             llvm.parse_assembly(source, context) as module,
         ):
-            module.triple, module.data_layout = isa.triple, str(machine.target_data)
+            module.triple = isa.triple
+            module.data_layout = str(machine.target_data)
             module.verify()
             _simplify(next(iter(module.functions)), machine)
             yield machine, module

@@ -16,13 +16,16 @@ from ingot.ir.memory import Memory
 from ingot.targets.cuda.tensor_maps import Encoder
 from ingot.targets.target import Launcher
 
+PORTABLE_CLUSTER = 8  # blocks. A kernel with more must opt in, for each card
+
 _CAPTURES_OVERLAP = 12, 3  # the first driver whose graphs have edges for launches that overlap
 _INVALID_CONTEXT = 201
 _NON_BLOCKING = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _BY_VALUE = {DType.F64: "d", DType.F32: "f4x", DType.F16: "f4x", DType.BF16: "f4x", DType.U64: "Q"}
-_OUT_OF_MEMORY, _NOT_INITIALIZED = (2,), (3,)
+_OUT_OF_MEMORY = (2,)
+_NOT_INITIALIZED = (3,)
 _WRONG_LIBRARY = 34, 803, 804
 _TOO_OLD = 36, 200, 209, 222, 300
 _KERNEL_FAILED = 700, 702, 710, 714, 715, 716, 717, 718, 719  # every later call in the context returns these too
@@ -75,7 +78,8 @@ def version() -> tuple[int, int]:
 
 @cache
 def _primary_context(device: int) -> ctypes.c_void_p:
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    handle = ctypes.c_int()
+    context = ctypes.c_void_p()
     _check(_driver().cuDeviceGet(ctypes.byref(handle), device), f"find device {device}")
     _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle), f"open device {device}")
     return context
@@ -98,18 +102,30 @@ def new_stream(device: int) -> int:
     return stream.value or 0
 
 
-def _function(kernel: Kernel, binary: bytes, device: int) -> ctypes.c_void_p:
+def _function(name: str, binary: bytes, device: int, shared_bytes: int) -> ctypes.c_void_p:
     """Its module is never unloaded: a CUDA graph that captured a launch may outlive the launcher."""
-    driver, module, function = _driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    module = ctypes.c_void_p()
+    function = ctypes.c_void_p()
     with _in_context(device):
-        _check(driver.cuModuleLoadData(ctypes.byref(module), binary), f"load {kernel.name}")
-        _check(driver.cuModuleGetFunction(ctypes.byref(function), module, kernel.name.encode()), f"find {kernel.name}")
-        _check(driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes), "get shared memory")
+        _check(_driver().cuModuleLoadData(ctypes.byref(module), binary), f"load {name}")
+        _check(_driver().cuModuleGetFunction(ctypes.byref(function), module, name.encode()), f"find {name}")
+        _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes), "get shared memory")
     return function
 
 
-def _slot_codes(kernel: Kernel) -> list[str]:
-    """How `struct` packs each argument into a slot of 8 bytes, of which a narrower parameter reads the low ones."""
+def largest_cluster(name: str, binary: bytes, device: int, threads: int, shared_bytes: int) -> int:
+    """How many such blocks of a kernel can form a cluster. On a small MIG slice, that is less than is portable."""
+    function = _function(name, binary, device, shared_bytes)
+    config = _Config((PORTABLE_CLUSTER, 1, 1), (threads, 1, 1), shared_bytes)
+    blocks = ctypes.c_int()
+    with _in_context(device):
+        status = _driver().cuOccupancyMaxPotentialClusterSize(ctypes.byref(blocks), function, ctypes.byref(config))
+    _check(status, "tell the largest cluster")
+    return blocks.value
+
+
+def _argument_codes(kernel: Kernel) -> list[str]:
+    """How `struct` packs each argument into a field of 8 bytes, of which a narrower parameter reads the low ones."""
     codes = [_BY_VALUE.get(b.dtype, "q") if b.memory is Memory.ARGUMENT else "Q" for b in kernel.parameters]
     codes += ["q"] * len(kernel.symbols)
     return ["q"] * kernel.batch + codes * kernel.batch if kernel.batch > 1 else codes
@@ -117,20 +133,26 @@ def _slot_codes(kernel: Kernel) -> list[str]:
 
 def load(kernel: Kernel, binary: bytes, device: int, current_stream: Callable[[int], int], overlap: bool) -> Launcher:
     """With `overlap`, the kernel may start while the one before it ends, and must wait before it touches memory."""
-    driver, function, codes = _driver(), _function(kernel, binary, device), _slot_codes(kernel)
-    slots = (ctypes.c_uint64 * len(codes))()
+    driver = _driver()
+    function = _function(kernel.name, binary, device, kernel.shared_bytes)
+    codes = _argument_codes(kernel)
+    packed = (ctypes.c_uint64 * len(codes))()
     encoders = [Encoder(tensor, kernel, driver.cuTensorMapEncodeTiled) for tensor in kernel.tensor_maps]
-    parameters = 1 if kernel.batch > 1 else len(codes)  # a batch's slots are one parameter, a table
-    addresses = [ctypes.addressof(slots) + 8 * at for at in range(parameters)]
+    parameters = 1 if kernel.batch > 1 else len(codes)  # a batch's fields are one parameter, a table
+    addresses = [ctypes.addressof(packed) + 8 * at for at in range(parameters)]
     addresses += [each.address for each in encoders]
     pointers = (ctypes.c_void_p * len(addresses))(*addresses)
     attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
     threads = int(kernel.thread.extent)
     config = _Config((1, 1, 1), (threads, 1, 1), kernel.shared_bytes)
     if overlap and version() >= _CAPTURES_OVERLAP:
-        config.attributes, config.attribute_count = ctypes.pointer(attribute), 1
-    pack, grid, reference = struct.Struct("<" + "".join(codes)).pack_into, config.grid, ctypes.byref(config)
-    launch_kernel, lock = driver.cuLaunchKernelEx, threading.Lock()
+        config.attributes = ctypes.pointer(attribute)
+        config.attribute_count = 1
+    pack = struct.Struct("<" + "".join(codes)).pack_into
+    grid = config.grid
+    reference = ctypes.byref(config)
+    launch_kernel = driver.cuLaunchKernelEx
+    lock = threading.Lock()
 
     def attempt(arguments: tuple[Any, ...]) -> int:
         for encoder in encoders:
@@ -140,8 +162,9 @@ def load(kernel: Kernel, binary: bytes, device: int, current_stream: Callable[[i
 
     def launch(blocks: int, *arguments: Any) -> None:
         with lock:
-            pack(slots, 0, *arguments)
-            grid[0], config.stream = blocks, current_stream(device)
+            pack(packed, 0, *arguments)
+            grid[0] = blocks
+            config.stream = current_stream(device)
             status = attempt(arguments)
             if status == _INVALID_CONTEXT:  # a thread that has not used CUDA yet
                 with _in_context(device):

@@ -40,7 +40,7 @@ class CudaTarget:
 
     @property
     def architecture(self) -> str:
-        return self.card.architecture if self.card else self.machine.name
+        return self.card.architecture if self.card else self.machine.architecture
 
     @property
     def toolchain(self) -> str:

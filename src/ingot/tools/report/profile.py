@@ -12,7 +12,7 @@ import torch
 from ingot.frontend import private
 from ingot.ir.graph import Call, Handle
 from ingot.ir.plan import Launch
-from ingot.runtime.pool import POOL, Block
+from ingot.runtime.pool import POOL, PooledBlock
 from ingot.runtime.program import Program
 from ingot.tools.report.steps import Step
 from ingot.tools.undoing import undone
@@ -78,7 +78,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
-        self._blocks: set[Block] = set()  # the pool keeps their storage alive, also while no tensor uses it
+        self._blocks: set[PooledBlock] = set()  # the pool keeps their storage alive, also while no tensor uses it
         self._steps: dict[Launch | Call, Step] = {}
 
     def run(self, program: Program, steps: Sequence[Step], arguments: list[Any]) -> list[Any]:

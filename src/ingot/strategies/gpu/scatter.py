@@ -1,0 +1,18 @@
+"""Scatters on a GPU. They run as pointwise kernels, whose stores are atomic where they combine."""
+
+from ingot.machines import Gpu
+from ingot.strategies.gpu.common import wave_threads, whole_warps
+from ingot.strategies.gpu.pointwise import flat
+from ingot.strategies.problem import Problem, clamp, count, divide_up
+from ingot.strategies.recipe import Recipe
+
+
+def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
+    """Without vector atomics, neighbouring threads must hit neighbouring elements."""
+    costs = gpu.kernels.scatter
+    (output,) = problem.fusion.outputs
+    takes_vectors = output.scatter == "set" or gpu.adds_vectors(str(output.scatter), output.buffer.dtype)
+    lanes = problem.lanes(problem.axes) if takes_vectors else 1
+    vectors = divide_up(count(problem.axes), lanes)
+    unroll = clamp(vectors // wave_threads(gpu), 1, costs.thread_elements // lanes)
+    return [Recipe(flat, lanes=lanes, threads=whole_warps(vectors, costs.threads), unroll=unroll)]
