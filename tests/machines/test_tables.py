@@ -16,7 +16,7 @@ from ingot.strategies import recipes
 IMAGINARY = """
 like = "sm_90a"
 sms = 5
-shared_bytes = 40_000
+shared_bytes = 60_000
 largest_cluster = 2
 
 [features]
@@ -28,7 +28,7 @@ register_reallocation = false
 launch_us = 9
 
 [kernels.rows]
-thread_elements = 4
+thread_elements = 2
 most_block_elements = 2048
 
 [kernels.long_rows]
@@ -38,7 +38,7 @@ shared_shapes = [[64, 2]]
 
 @pytest.fixture
 def run_on(tables, monkeypatch):
-    """Checks a function against eager. Returns the recipe of its first kernel, and that kernel lowered and printed."""
+    """Checks a function against eager. Returns its first kernel's recipe, loops and source."""
     (tables / "imaginary.toml").write_text(IMAGINARY)
 
     def run(target, f, *arguments):
@@ -65,11 +65,9 @@ def run_on(tables, monkeypatch):
 
 
 def test_a_new_card_schedules_a_softmax_by_its_numbers(run_on):
-    x = torch.randn(40, 1024)
-    threads = [
-        dict(run_on(target, lambda x: x.softmax(1), x)[0].knobs)["per_row"] for target in ("imaginary", "sm_90a")
-    ]
-    assert threads[0] == 1024 // 4
+    x = torch.randn(300, 1024)
+    ours, hoppers = (run_on(target, lambda x: x.softmax(1), x)[0] for target in ("imaginary", "sm_90a"))
+    assert (dict(ours.knobs)["per_row"], dict(hoppers.knobs)["per_row"]) == (1024 // 2, 256)
 
     recipe, kernel, _ = run_on("imaginary", lambda x: x.softmax(1), torch.randn(3, 4000))
     assert (recipe.strategy.__name__, kernel.cluster, int(kernel.thread.extent)) == ("rows_in_shared", 2, 64)
@@ -81,8 +79,8 @@ def test_a_new_card_multiplies_with_its_instructions_within_its_limits(run_on):
     _, kernel, source = run_on("imaginary", lambda a, b: (a @ b).relu(), a, b)
     assert "mma.sync" in source and "griddepcontrol" in source
     assert "wgmma" not in source and not kernel.tensor_maps
-    assert kernel.shared_bytes <= 40_000
-    assert int(kernel.block.extent) % 5 == 0 and int(kernel.block.extent) <= 10
+    assert kernel.shared_bytes <= 60_000
+    assert int(kernel.block.extent) == 5  # one persistent block on each SM
 
 
 def test_only_a_card_with_a_table_is_a_target(tables):

@@ -101,7 +101,8 @@ class Problem:
         self.scatters = fusion.scatters
         reductions = [func for func in fusion.funcs if isinstance(func, Reduce)]
         along = [func for func in reductions if fusion.columns.issuperset(func.reduced)] or reductions
-        self.columns = self.scans[0].along if self.scans else along[0].reduced if along else ()
+        reduced = along[0].reduced if along else ()
+        self.columns = self.scans[0].along if self.scans else reduced
         self.rows = tuple(axis for axis in max(map(domain, fusion.funcs), key=len) if axis not in self.columns)
         self.axes = self.rows + self.columns
         self.reductions = [func for func in reductions if func.reduced == self.columns]

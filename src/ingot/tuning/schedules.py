@@ -65,8 +65,10 @@ class Tuner:
     def tune(self, plan: Plan) -> None:
         """All candidates are built, in parallel, before any is timed, so that the builds do not disturb the timer."""
         untimed = progress(self._untimed(plan), "compiling candidates")
-        races = [(traced, timer, key, self._candidates(traced)) for traced, timer, key in untimed]
-        races = [race for race in races if len(race[-1]) > 1]
+        races = []
+        for traced, timer, key in untimed:
+            if len(candidates := self._candidates(traced)) > 1:
+                races.append((traced, timer, key, candidates))
         if races:
             wait(self._started.values())
         for traced, timer, key, candidates in progress(races, "timing kernels"):

@@ -224,6 +224,7 @@ def _sum_by_lane(
 
 
 def _keep_costly_values(s: Schedule, problem: Problem, room: int) -> None:
+    """They get `room` bytes of the stack, whose rest is for accumulators and for gathered outputs."""
     for value in problem.carried:
         size = count(problem.columns) * value.dtype.size
         if size < room and cost_of(walk([value])) >= cpu_of(s).kernels.rows.least_kept_ops:
