@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import ingot
-from ingot.frontend import dropout
+from ingot.frontend.decompositions import dropout
 
 
 def test_philox_gives_the_published_words():

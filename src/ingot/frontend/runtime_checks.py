@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from ingot.errors import Error
 from ingot.frontend import private
-from ingot.frontend.nodes import Runner, outputs_of, value_of
+from ingot.frontend.analysis.nodes import Runner, outputs_of, value_of
 
 
 def leave_writes_to_aten(backward: fx.GraphModule) -> None:

@@ -9,12 +9,13 @@ import torch
 from torch.fx import GraphModule
 
 from ingot.frontend import private
+from ingot.frontend.analysis.nodes import Runner
 from ingot.frontend.autograd.pooling import save_less_for_pooling
 from ingot.frontend.autograd.recompute import forward_nodes, recompute_beside_sources
 from ingot.frontend.autograd.saved_tensors import Pairing
 from ingot.frontend.decompositions import decompositions
-from ingot.frontend.dropout import native_dropout
-from ingot.frontend.faults import Fault, Faults, reported
+from ingot.frontend.decompositions.dropout import native_dropout
+from ingot.frontend.diagnostics.faults import Fault, Faults, reported
 from ingot.frontend.fx_passes.attention import drop_snapshots, simplified_attention
 from ingot.frontend.fx_passes.channels_last import use_channels_last
 from ingot.frontend.fx_passes.collectives import overlap_collectives
@@ -25,7 +26,6 @@ from ingot.frontend.fx_passes.in_place import write_in_place
 from ingot.frontend.fx_passes.streams import join_streams
 from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
 from ingot.frontend.fx_passes.user_writes import skip_protective_copies
-from ingot.frontend.nodes import Runner
 from ingot.frontend.runtime_checks import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
 from ingot.frontend.translate import translate
 from ingot.gc import collection_paused

@@ -11,10 +11,10 @@ import torch
 from torch import SymInt, Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.aliases import base_of, is_bare_storage, needing_real_memory
+from ingot.frontend.analysis.aliases import base_of, is_bare_storage, needing_real_memory
+from ingot.frontend.analysis.nodes import outputs_of, value_of
+from ingot.frontend.decompositions.range_checks import may_overflow
 from ingot.frontend.matmuls import MATMULS, allows_tf32, define_matmul
-from ingot.frontend.nodes import outputs_of, value_of
-from ingot.frontend.range_checks import may_overflow
 from ingot.frontend.rules import rule_for
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Layout, NotLowered, Site, at

@@ -133,7 +133,7 @@ def demo(steps: Annotated[int, typer.Option(min=2, help="Training steps for each
 @app.command()
 def doctor() -> None:
     """Check that this machine can compile and run kernels."""
-    from ingot.tools.cli_doctor import examine
+    from ingot.tools.doctor import examine
 
     if not examine():
         raise typer.Exit(1)

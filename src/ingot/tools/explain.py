@@ -10,7 +10,7 @@ import torch
 from ingot.compiler import compile_graph
 from ingot.errors import Error
 from ingot.frontend import private
-from ingot.frontend.nodes import Runner
+from ingot.frontend.analysis.nodes import Runner
 from ingot.frontend.trace import Traced, trace
 from ingot.options import Options
 from ingot.tools.report import Report, Section

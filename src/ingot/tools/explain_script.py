@@ -5,8 +5,8 @@ from typing import Any
 
 from ingot.compiler import machine_for
 from ingot.errors import Error
+from ingot.frontend.analysis.nodes import Runner
 from ingot.frontend.backend import compile_traced
-from ingot.frontend.nodes import Runner
 from ingot.frontend.trace import Traced
 from ingot.machines import Gpu
 from ingot.options import Options

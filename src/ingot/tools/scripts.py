@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 
 from ingot.errors import Error
-from ingot.frontend.faults import Report, reported
-from ingot.frontend.nodes import Runner
+from ingot.frontend.analysis.nodes import Runner
+from ingot.frontend.diagnostics.faults import Report, reported
 from ingot.frontend.runtime_checks import guard_forward
 from ingot.frontend.trace import Traced, trace
 from ingot.options import Options

@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.frontend import private
-from ingot.frontend.aliases import base_of
-from ingot.frontend.nodes import value_of
+from ingot.frontend.analysis.aliases import base_of
+from ingot.frontend.analysis.nodes import value_of
 
 aten = torch.ops.aten
 

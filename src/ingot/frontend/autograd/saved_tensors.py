@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.aliases import aliases
-from ingot.frontend.nodes import outputs_of, value_of
+from ingot.frontend.analysis.aliases import aliases
+from ingot.frontend.analysis.nodes import outputs_of, value_of
 from ingot.frontend.translate import translate
 from ingot.ir.funcs import Func, Input, View
 from ingot.ir.graph import BackwardInfo, Call, Graph

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from ingot.compiler import compile_fusion, load_plan
 from ingot.frontend import private
 from ingot.frontend.cache.graph_key import graph_key
-from ingot.frontend.faults import Faults, reported
+from ingot.frontend.diagnostics.faults import Faults, reported
 from ingot.frontend.private import caching
 from ingot.gc import collection_paused
 from ingot.ir.plan import Plan

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
+from ingot.frontend.analysis.nodes import value_of
 from ingot.frontend.fx_passes import constant_folding
 from ingot.frontend.fx_passes.constant_folding import is_static
-from ingot.frontend.nodes import value_of
 
 aten = torch.ops.aten
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
+from ingot.frontend.analysis.nodes import outputs_of, value_of
 from ingot.frontend.autograd.recompute import is_elementwise
-from ingot.frontend.nodes import outputs_of, value_of
 
 aten = torch.ops.aten
 

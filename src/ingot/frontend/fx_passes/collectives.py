@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.nodes import value_of
+from ingot.frontend.analysis.nodes import value_of
 
 MOST_IN_FLIGHT = 4  # each holds on to its operand and its result
 

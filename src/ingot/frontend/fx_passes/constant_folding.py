@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.nodes import value_of
+from ingot.frontend.analysis.nodes import value_of
 
 aten = torch.ops.aten
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
+from ingot.frontend.analysis.nodes import value_of
 from ingot.frontend.decompositions import decompositions
-from ingot.frontend.nodes import value_of
 
 _NO_BLOCKS = 1 << 30  # the size of a block, where the call has no BlockMask
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.aliases import base_of, users_of_memory
+from ingot.frontend.analysis.aliases import base_of, users_of_memory
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.nodes import Runner
+from ingot.frontend.analysis.nodes import Runner
 
 
 def join_streams(module: fx.GraphModule) -> Callable[[Runner], Runner]:

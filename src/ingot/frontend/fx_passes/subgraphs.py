@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.nodes import Runner, value_of
+from ingot.frontend.analysis.nodes import Runner, value_of
 
 Body = Callable[..., Any]
 

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.aliases import aliases, users_of_memory
+from ingot.frontend.analysis.aliases import aliases, users_of_memory
 
 aten = torch.ops.aten
 

@@ -2,8 +2,8 @@
 
 import math
 
-from ingot.frontend.precision import Precision
 from ingot.frontend.rules.elementwise import pointwise
+from ingot.frontend.rules.precision import Precision
 from ingot.frontend.scalars import Number, Scalar, call, clamp, fma, scalar, where
 
 pointwise("relu")(lambda x: clamp(x, 0))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ingot.frontend.precision import precision_for
+from ingot.frontend.rules.precision import precision_for
 from ingot.frontend.scalars import Number, Scalar, scalar, widened
 from ingot.frontend.site import NotLowered, Position, Site, at, lowers
 from ingot.index import Expr

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ingot.frontend.precision import precision_for
 from ingot.frontend.rules.arithmetic import power
 from ingot.frontend.rules.places import place_type
+from ingot.frontend.rules.precision import precision_for
 from ingot.frontend.scalars import Number, Scalar, call, clamp, op_for, scalar, where, widened
 from ingot.frontend.site import Element, Position, Site, at, axis, lowers, static
 from ingot.index import ZERO, Shape, axes_of, flatten, less, product

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ingot.frontend import private, repro
+from ingot.frontend import private
+from ingot.frontend.analysis.nodes import Runner
 from ingot.frontend.backend import compile_traced
-from ingot.frontend.nodes import Runner
+from ingot.frontend.diagnostics import repro
 from ingot.frontend.trace import Traced
 from ingot.frontend.translate import nodes_by_func
 from ingot.ir import plan

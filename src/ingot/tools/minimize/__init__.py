@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, fx
 
 from ingot.errors import Error
-from ingot.frontend import private, repro
-from ingot.frontend.faults import Fault, reproducing_script
+from ingot.frontend import private
+from ingot.frontend.diagnostics import repro
+from ingot.frontend.diagnostics.faults import Fault, reproducing_script
 from ingot.tools.check import Checker, Stray
 from ingot.tools.minimize.depths import Depth, depths
 from ingot.tools.minimize.search import fewest_nodes, is_part

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from ingot.compiler import compile_fusion, compile_plan, plan_graph
 from ingot.frontend import private
+from ingot.frontend.analysis.nodes import Runner
 from ingot.frontend.backend import compile_traced
-from ingot.frontend.nodes import Runner
 from ingot.frontend.trace import Traced
 from ingot.ir.fusion import Fusion
 from ingot.options import Options

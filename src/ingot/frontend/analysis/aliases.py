@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.nodes import value_of
+from ingot.frontend.analysis.nodes import value_of
 
 aten = torch.ops.aten
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ingot.frontend import private
-from ingot.frontend.eager_strides import with_eager_strides
-from ingot.frontend.range_checks import with_range_checks
+from ingot.frontend.decompositions.eager_strides import with_eager_strides
+from ingot.frontend.decompositions.range_checks import with_range_checks
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from torch import Tensor
 
 from ingot.frontend import private
-from ingot.tools.demo_model import Gpt, Size, python_reference
+from ingot.tools.demo.model import Gpt, Size, python_reference
 from ingot.tools.explain import explain
 
 SIZES = {

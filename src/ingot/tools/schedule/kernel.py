@@ -12,7 +12,7 @@ from ingot.ir.printer import kernel_text
 from ingot.machines import Gpu, Machine
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.program import Program
-from ingot.tools.schedule_trace import Function
+from ingot.tools.schedule.function import Function
 
 ROUNDS = 9
 ROUND_SECONDS = 0.01

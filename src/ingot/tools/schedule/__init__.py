@@ -21,9 +21,9 @@ from ingot.schedule import Stage
 from ingot.schedule.saved import Saved, definition
 from ingot.schedule.steps import parse
 from ingot.targets.target import Target
-from ingot.tools.schedule_kernel import Kernel
-from ingot.tools.schedule_stages import plan_by_op
-from ingot.tools.schedule_trace import Dynamic, Function
+from ingot.tools.schedule.function import Dynamic, Function
+from ingot.tools.schedule.kernel import Kernel
+from ingot.tools.schedule.stages import plan_by_op
 
 
 class Schedule:

@@ -1,0 +1,1 @@
+"""Questions about a traced graph of ATen ops. Nothing here changes one."""
