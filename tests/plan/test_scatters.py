@@ -1,10 +1,14 @@
 """Scatters are kernels of our own, which compute their updates on the way and write in place where they may."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ingot
+from ingot.frontend.site import Site
+from ingot.machines import cpu_table
 
 
 def numbers(*shape, dtype=torch.float32):
@@ -113,7 +117,8 @@ def test_gradients_of_gathers(place):
 
 @pytest.fixture
 def small_tables_are_sparse(monkeypatch):
-    monkeypatch.setattr("ingot.frontend.rules.embeddings.MOST_WIDENED", 0)
+    costs = replace(cpu_table().frontend.lowering, most_widened_elements=0)
+    monkeypatch.setattr(Site, "costs", costs)
 
 
 def tied(table, ids, weights):

@@ -31,7 +31,8 @@ def backend(
 
 
 def compile_traced(traced: Traced, options: Options) -> Program:
-    start, build = time.perf_counter(), compile_graph
+    start = time.perf_counter()
+    build = compile_graph
     if options.autotune:
         from ingot.tuning import tune_graph
 

@@ -19,7 +19,8 @@ def leave_writes_to_aten(backward: fx.GraphModule) -> None:
 
     Only a write to an argument itself becomes a kernel, so each is made to go through an alias.
     """
-    graph, aten = backward.graph, torch.ops.aten
+    graph = backward.graph
+    aten = torch.ops.aten
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     for write in writes:
         destination = write.all_input_nodes[0]
@@ -82,7 +83,8 @@ def _run_with_twins(run: Runner, twins: list[int], arguments: list[Any]) -> Sequ
 
 def guard_forward(gm: fx.GraphModule, example_inputs: Sequence[Any], run: Callable[..., Any]) -> Callable[..., Any]:
     """Runs Dynamo's graph as it stands for fake tensors, which have no memory, and for tangents, which kernels drop."""
-    may_be_fake, in_forward_mode = any(map(private.is_fake, example_inputs)), private.in_forward_mode
+    may_be_fake = any(map(private.is_fake, example_inputs))
+    in_forward_mode = private.in_forward_mode
 
     def call(*arguments: Any) -> Any:
         if in_forward_mode() and any(map(_has_tangent, arguments)):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ingot.frontend.costs import costs_on
 from ingot.frontend.scalars import Number, Scalar, scalar
 from ingot.index import ONE, ZERO, Expr, Shape, Symbol, axes_of, evaluate
 from ingot.ir.combiners import Combiner
@@ -18,6 +19,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Origin, Reduce, View
 from ingot.ir.graph import Node
 from ingot.ir.values import read
+from ingot.machines.costs.frontend import LoweringCosts
 
 Position = tuple[Expr, ...]
 Element = Callable[[Position], Scalar]  # a tensor, as the rule for its element at a position
@@ -75,6 +77,10 @@ class Site:
     def on_cpu(self) -> bool:
         return self.results[0].device == "cpu"
 
+    @property
+    def costs(self) -> LoweringCosts:
+        return costs_on(self.results[0].device).lowering
+
     def typical(self, size: Expr) -> int:
         """A size as it was traced: a number to weigh choices by."""
         return int(evaluate(size, self.hints))
@@ -105,7 +111,8 @@ class Site:
         elements: Callable[[Position, Position], Sequence[Scalar]],
     ) -> Sequence[Element]:
         """Combines `elements(position, step)` over every step within `extents`. Returns each part of the state."""
-        axes, reduced = axes_of(shape), axes_of(extents, "r")
+        axes = axes_of(shape)
+        reduced = axes_of(extents, "r")
         if is_empty(shape + extents):
             state = combiner.identity
         elif not extents:

@@ -8,7 +8,7 @@ import torch
 from ingot.frontend import private
 from ingot.index import ONE, Expr, Symbol, as_expr, ceildiv, maximum, minimum, product, total
 
-UNKNOWN_SIZE_HINT = 1024  # what a size that depends on data is tuned for
+UNKNOWN_SIZE_HINT = 1024  # for a size that depends on data. Any value gives right kernels; this one is middling
 
 # By the name of the sympy class, since most of these are private to torch.
 _FUNCTIONS: dict[str, Any] = {
@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-class Sizes:
+class SizeSymbols:
     """The integers of one graph that have been given a symbol, and all that can be spelt with them."""
 
     def __init__(self) -> None:

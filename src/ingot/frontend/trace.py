@@ -15,7 +15,7 @@ from ingot.frontend.autograd.recompute import forward_nodes, recompute_beside_so
 from ingot.frontend.autograd.saved_tensors import Pairing
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.decompositions.dropout import native_dropout
-from ingot.frontend.diagnostics.faults import Fault, Faults, reported
+from ingot.frontend.diagnostics.faults import FaultHandler, FaultReporter, reported
 from ingot.frontend.fx_passes.attention import drop_snapshots, simplified_attention
 from ingot.frontend.fx_passes.channels_last import use_channels_last
 from ingot.frontend.fx_passes.collectives import overlap_collectives
@@ -52,13 +52,13 @@ def trace(
     example_inputs: Sequence[Any],
     build: Callable[[Traced], Runner],
     options: Options | None = None,
-    report: Callable[[Fault], BaseException] = reported,
+    report: FaultHandler = reported,
 ) -> Callable[..., Any]:
     """A function that stands in for `gm`, and runs what `build` makes of each graph.
 
     `report` gives the exception for a fault of Ingot's own.
     """
-    faults = Faults(gm, options or Options(), report)
+    faults = FaultReporter(gm, options or Options(), report)
     eager_random = faults.options.eager_random
     pairing = Pairing()
     is_deterministic = torch.are_deterministic_algorithms_enabled()  # now, since a backward is compiled later

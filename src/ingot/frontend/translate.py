@@ -18,7 +18,7 @@ from ingot.frontend.matmuls import MATMULS, allows_tf32, define_matmul
 from ingot.frontend.rules import rule_for
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Layout, NotLowered, Site, at
-from ingot.frontend.sizes import Sizes, is_compound
+from ingot.frontend.sizes import SizeSymbols, is_compound
 from ingot.index import ONE, ZERO, Expr, axes_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, Origin, View
@@ -49,7 +49,7 @@ class _Translation:
         self.is_deterministic = is_deterministic or torch.are_deterministic_algorithms_enabled()
         self.nodes: list[Node] = []
         self.mutations: list[Mutation] = []
-        self.sizes = Sizes()
+        self.sizes = SizeSymbols()
         self.needs_memory = needing_real_memory(module.graph)
         # What each node stands for: a View, an Expr, a Handle, a plain value, or a list of Views.
         self.meanings: dict[fx.Node, Any] = {}
@@ -77,7 +77,8 @@ class _Translation:
         return Graph(len(arguments), self.nodes, self.mutations, results, self.sizes.hints)
 
     def translate(self, node: fx.Node) -> Any:
-        traced, sources = value_of(node), node.all_input_nodes
+        traced = value_of(node)
+        sources = node.all_input_nodes
         if node.target is operator.getitem and isinstance(parts := self.meanings[sources[0]], list):
             return parts[node.args[1]]  # type: ignore[index]
         is_measured = bool(node.meta.get("unbacked_bindings")) or (
@@ -99,7 +100,8 @@ class _Translation:
     # Funcs
 
     def lower(self, node: fx.Node) -> Any:
-        rule, traced = rule_for(node.target), value_of(node)
+        rule = rule_for(node.target)
+        traced = value_of(node)
         if rule is None or node in self.needs_memory or node.kwargs.get("pin_memory"):
             raise NotLowered
         parts = traced if isinstance(traced, list | tuple) else [traced]
@@ -146,7 +148,8 @@ class _Translation:
     def readers_of(self, node: fx.Node) -> list[fx.Node]:
         """The nodes so far whose meanings may have yet to read the memory that `node` views."""
         base = base_of(node)
-        found, stack = dict[fx.Node, None](), [base]
+        found = dict[fx.Node, None]()
+        stack = [base]
         while stack:
             users = [u for u in stack.pop().users if u in self.meanings and u not in found and not self.is_fresh(u)]
             found |= dict.fromkeys(users)
@@ -179,7 +182,8 @@ class _Translation:
             raise NotLowered
         if private.is_view(node.all_input_nodes[0].target):  # a part of an argument, written where the graph says
             raise NotLowered
-        origin, layout = _origin(node), self.layout(node.meta["val"])
+        origin = _origin(node)
+        layout = self.layout(node.meta["val"])
         if (value.shape, value.dtype, value.func.device) != (layout.shape, layout.dtype, layout.device):
             # Converting on the side keeps the write itself with the others, after every read.
             copy = self.emit(Call(aten.copy.default, (destination, value), {}, origin, is_library=True))
@@ -237,7 +241,9 @@ class _Translation:
             return handle
 
     def input(self, name: str, handle: Handle, layout: Layout, origin: Origin | None = None) -> Input:
-        axes, device, strides = axes_of(layout.shape), layout.device, layout.strides
+        axes = axes_of(layout.shape)
+        device = layout.device
+        strides = layout.strides
         func = Input(
             name=name, axes=axes, device=device, strides=strides, origin=origin, handle=handle, dtype=layout.dtype
         )

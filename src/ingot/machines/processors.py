@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ingot.ir.dtypes import DType
 from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
+from ingot.machines.costs.frontend import FrontendCosts
 from ingot.machines.costs.gemm import GemmCosts
 from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
 from ingot.machines.costs.planning import PlanningCosts
@@ -24,6 +25,7 @@ class Cpu:
     rates: CpuRates
     kernels: CpuKernelCosts
     planning: PlanningCosts
+    frontend: FrontendCosts
 
     @property
     def processors(self) -> int:
@@ -58,6 +60,7 @@ class Gpu:
     kernels: GpuKernelCosts
     gemm: GemmCosts
     planning: PlanningCosts
+    frontend: FrontendCosts
 
     @property
     def processors(self) -> int:

@@ -1,1 +1,1 @@
-"""What users hold: reports on a compilation, and the command line."""
+"""What users hold: `Schedule`, reports on a compilation, and the command line."""

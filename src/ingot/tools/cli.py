@@ -80,7 +80,8 @@ def explain(
             typer.echo(
                 "ingot: --profile follows the script, so it is the script's. Ingot's options go first.", err=True
             )
-        output, explainer = _writable(output, script), Explainer(script.name, profile)
+        output = _writable(output, script)
+        explainer = Explainer(script.name, profile)
         try:
             run_script(script, arguments or [], explainer, target)
         finally:  # a script that fails, or that is interrupted, still gets its page

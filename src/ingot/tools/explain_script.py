@@ -11,17 +11,18 @@ from ingot.frontend.trace import Traced
 from ingot.machines import Gpu
 from ingot.options import Options
 from ingot.tools.report import Report, Section
-from ingot.tools.report.profile import Memory, time_steps
+from ingot.tools.report.profile import LiveMemory, time_steps
 
 
 class Explainer:
     """The tool for `run_script`. It profiles the first call of each graph, if it is asked to."""
 
     def __init__(self, name: str, profile: bool) -> None:
-        self.name, self.profile = name, profile
+        self.name = name
+        self.profile = profile
         self.sections: list[Section] = []
         self.target = "auto"
-        self._memory = Memory()
+        self._memory = LiveMemory()
 
     def __call__(self, traced: Traced, options: Options) -> Runner:
         program = compile_traced(traced, options)

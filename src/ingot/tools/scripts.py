@@ -12,7 +12,7 @@ import torch
 
 from ingot.errors import Error
 from ingot.frontend.analysis.nodes import Runner
-from ingot.frontend.diagnostics.faults import Report, reported
+from ingot.frontend.diagnostics.faults import FaultHandler, reported
 from ingot.frontend.runtime_checks import guard_forward
 from ingot.frontend.trace import Traced, trace
 from ingot.options import Options
@@ -21,7 +21,7 @@ Tool = Callable[[Traced, Options], Runner]
 
 
 def run_script(
-    script: Path, arguments: Sequence[str], tool: Tool, target: str | None, report: Report = reported
+    script: Path, arguments: Sequence[str], tool: Tool, target: str | None, report: FaultHandler = reported
 ) -> None:
     """The script's errors pass through."""
     with (
@@ -39,9 +39,10 @@ def run_script(
 
 
 @contextmanager
-def intercepted(tool: Tool, target: str | None = None, report: Report = reported) -> Iterator[list[Options]]:
+def intercepted(tool: Tool, target: str | None = None, report: FaultHandler = reported) -> Iterator[list[Options]]:
     """Gives `tool` what is compiled with Ingot or with PyTorch's default backend. Lists the options of each graph."""
-    forced, compiled = {} if target is None else {"target": target}, []
+    forced = {} if target is None else {"target": target}
+    compiled = []
     Options.resolve(given=forced)  # a bad target is reported before the script runs
 
     def backend(gm: Any, inputs: Any, mode: str | None = None, options: Mapping[str, Any] | None = None) -> Any:

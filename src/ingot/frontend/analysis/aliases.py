@@ -30,7 +30,8 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def aliases(node: fx.Node, fresh: Set[fx.Node]) -> Iterator[fx.Node]:
     """The node and all later ones that may show its memory. The results of the `fresh` nodes do not count."""
-    seen, stack = {node}, [node]
+    seen = {node}
+    stack = [node]
     while stack:
         yield (alias := stack.pop())
         found = {user for user in alias.users if user.op != "output" and private.may_alias(user.target)} - fresh - seen

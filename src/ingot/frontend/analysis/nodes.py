@@ -3,7 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
+
+aten = torch.ops.aten
+
+KEEP_VALUES = {aten.alias, aten.detach, aten._to_copy, torch.ops.prims.convert_element_type}
+_UNTAGGED_ELEMENTWISE = KEEP_VALUES | {aten.threshold_backward, aten.hardtanh_backward}
 
 Runner = Callable[[list[Any]], Sequence[Any]]  # stands in for a graph. It may clear its one list of arguments
 
@@ -15,3 +21,12 @@ def outputs_of(graph: fx.Graph) -> Sequence[Any]:
 def value_of(node: Any) -> Any:
     """The fake tensor, size or tuple that tracing found at a node, if any."""
     return node.meta.get("val")
+
+
+def op_of(node: fx.Node) -> object:
+    """The op that it calls, whichever overload that is."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    return op_of(node) in _UNTAGGED_ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())

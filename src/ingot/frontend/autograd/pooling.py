@@ -17,13 +17,15 @@ _RANKS = {aten.max_pool2d_with_indices_backward.default: 2, aten.max_pool3d_with
 def save_less_for_pooling(graph: fx.Graph, forward: Set[fx.Node]) -> None:
     """Edits a joint graph. A backward among the `forward` nodes, as `torch.func.grad` makes, is left alone."""
     for node in [node for node in graph.nodes if node.target in _RANKS and not node.kwargs and node not in forward]:
-        operand, indices = node.args[1], node.args[-1]
+        operand = node.args[1]
+        indices = node.args[-1]
         assert isinstance(operand, fx.Node) and isinstance(indices, fx.Node)
         traced = operand.meta["val"]
         if not all(isinstance(size, int) for size in (*traced.shape, *traced.stride())) or "recompute" in indices.meta:
             continue
         with graph.inserting_before(node):
-            layout, kind = (list(traced.shape), list(traced.stride())), {"dtype": traced.dtype, "device": traced.device}
+            layout = (list(traced.shape), list(traced.stride()))
+            kind = {"dtype": traced.dtype, "device": traced.device}
             stand_in = graph.call_function(aten.empty_strided.default, layout, kind)  # only its layout is looked at
             stand_in.meta["val"] = traced.new_empty_strided(*layout)
             private.keep_in_backward(stand_in)

@@ -14,16 +14,17 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.frontend import private
 from ingot.frontend.analysis.aliases import base_of
-from ingot.frontend.analysis.nodes import value_of
+from ingot.frontend.analysis.nodes import KEEP_VALUES, is_elementwise, op_of, value_of
 
 aten = torch.ops.aten
 
-_KEEP_VALUES = {aten.alias, aten.detach, aten._to_copy, torch.ops.prims.convert_element_type}
-_CHEAP = _KEEP_VALUES | {aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.clamp, aten.hardtanh}
+_CHEAP = KEEP_VALUES | {aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.clamp, aten.hardtanh}
 _REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean}
 _HEAVY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+# These say what the pattern is: a norm's few ops, and its statistics. They hold on any machine.
 MOST_RECOMPUTED = 10  # ops
-SMALL = 1 / 16  # of the recomputed tensor's elements
+SMALL = 1 / 16  # a tensor with at most this share of the result's elements is read for free
+MOST_OPS_BEFORE_REDUCTION = 3  # such as the cast and the square of an RMS norm
 
 
 def forward_nodes(graph: fx.Graph, ends: Sequence[fx.Node]) -> set[fx.Node]:
@@ -50,9 +51,10 @@ def recompute_beside_sources(graph: fx.Graph, forward: Set[fx.Node]) -> None:
 
 def _carried_past_calls(forward: list[fx.Node]) -> set[fx.Node]:
     """The elementwise results that a reduction reads, and that are needed again after a library call."""
-    calls_before, calls = {}, 0
+    calls_before = {}
+    calls = 0
     for node in forward:
-        calls_before[node] = calls = calls + (_op(node) in _HEAVY)
+        calls_before[node] = calls = calls + (op_of(node) in _HEAVY)
     return {
         node
         for node in forward
@@ -61,9 +63,10 @@ def _carried_past_calls(forward: list[fx.Node]) -> set[fx.Node]:
     }
 
 
-def _feeds_reduction(node: fx.Node, depth: int = 3) -> bool:
+def _feeds_reduction(node: fx.Node, depth: int = MOST_OPS_BEFORE_REDUCTION) -> bool:
     through = (user for user in node.users if depth and is_elementwise(user) and len(user.all_input_nodes) == 1)
-    return any(_op(user) in _REDUCTIONS for user in node.users) or any(_feeds_reduction(u, depth - 1) for u in through)
+    is_reduced = any(op_of(user) in _REDUCTIONS for user in node.users)
+    return is_reduced or any(_feeds_reduction(user, depth - 1) for user in through)
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -72,16 +75,12 @@ def _is_stored(node: fx.Node) -> bool:
 
 
 def _is_fused(node: fx.Node) -> bool:
-    return is_elementwise(node) or private.is_view(node.target) or _op(node) in _REDUCTIONS
-
-
-def is_elementwise(node: fx.Node) -> bool:
-    untagged = _op(node) in _KEEP_VALUES or _op(node) in (aten.threshold_backward, aten.hardtanh_backward)
-    return untagged or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_elementwise(node) or private.is_view(node.target) or op_of(node) in _REDUCTIONS
 
 
 def _ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    found, stack = set(nodes), list(nodes)
+    found = set(nodes)
+    stack = list(nodes)
     while stack:
         new = set(stack.pop().all_input_nodes) - found
         found |= new
@@ -114,7 +113,7 @@ def _steps_from(sources: set[fx.Node], result: fx.Node) -> tuple[fx.Node | None,
             continue
         if _origin(node) in sources:
             large.add(_origin(node))
-        elif _op(node) in _CHEAP and "recompute" not in node.meta and len(steps) < MOST_RECOMPUTED:
+        elif op_of(node) in _CHEAP and "recompute" not in node.meta and len(steps) < MOST_RECOMPUTED:
             steps.add(node)
             stack += node.all_input_nodes
         else:
@@ -124,9 +123,10 @@ def _steps_from(sources: set[fx.Node], result: fx.Node) -> tuple[fx.Node | None,
 
 def _recompute(steps: list[fx.Node], run: list[fx.Node]) -> None:
     """Aliases are left as they are, since a library call that reads one still wants the stored tensor."""
-    graph, result = steps[-1].graph, steps[-1]
+    graph = steps[-1].graph
+    result = steps[-1]
     copies: dict[fx.Node, fx.Node] = {}
-    for node in (node for node in run if _op(node) not in _KEEP_VALUES):
+    for node in (node for node in run if op_of(node) not in KEEP_VALUES):
         for source in (source for source in node.all_input_nodes if _unaliased(source) is result):
             with graph.inserting_before(node):
                 for step in (step for step in steps if step not in copies):
@@ -135,23 +135,19 @@ def _recompute(steps: list[fx.Node], run: list[fx.Node]) -> None:
             node.replace_input_with(source, copies[result])
 
 
-def _op(node: fx.Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _count(node: fx.Node) -> int:
     value = value_of(node)
     return private.hinted_count(value) if isinstance(value, Tensor) else 1
 
 
 def _unaliased(node: fx.Node) -> fx.Node:
-    while _op(node) in (aten.alias, aten.detach):
+    while op_of(node) in (aten.alias, aten.detach):
         node = node.all_input_nodes[0]
     return node
 
 
 def _origin(node: fx.Node) -> fx.Node:
     """What a node is an alias or a widened copy of."""
-    while _op(node) in _KEEP_VALUES and node.meta["val"].itemsize >= node.all_input_nodes[0].meta["val"].itemsize:
+    while op_of(node) in KEEP_VALUES and node.meta["val"].itemsize >= node.all_input_nodes[0].meta["val"].itemsize:
         node = node.all_input_nodes[0]
     return node

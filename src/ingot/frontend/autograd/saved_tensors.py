@@ -29,11 +29,13 @@ class Pairing:
     def split(self, forward: fx.GraphModule, backward: fx.GraphModule, visible_count: int) -> None:
         """The forward's first outputs are the user's, and the rest are saved."""
         _save_old_contents(forward, backward, visible_count)
-        self._backward, self._visible = backward, set(_output_names(forward)[:visible_count])
+        self._backward = backward
+        self._visible = set(_output_names(forward)[:visible_count])
 
     def link(self, phase: str, module: fx.GraphModule, graph: Graph) -> None:
         if phase == "backward" and self._handover is not None:
-            graph.padded_arguments, graph.donated = self._handover.padded, self._donated
+            graph.padded_arguments = self._handover.padded
+            graph.donated = self._donated
         elif phase == "forward" and (backward := self._backward) is not None:
             placeholders = backward.graph.find_nodes(op="placeholder")
             position = {node.name: at for at, node in enumerate(placeholders) if node.name not in self._visible}
@@ -49,7 +51,8 @@ def _save_old_contents(forward: fx.GraphModule, backward: fx.GraphModule, visibl
 
     For `y = x * (s * 2); s.add_(1)` PyTorch's partitioner saves `s`, and has the backward compute `s * 2` again.
     """
-    graph, output = forward.graph, forward.graph.output_node()
+    graph = forward.graph
+    output = forward.graph.output_node()
     writes, later = (
         half.graph.find_nodes(op="call_function", target=aten.copy_.default) for half in (forward, backward)
     )

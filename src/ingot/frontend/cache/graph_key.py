@@ -92,9 +92,8 @@ class _Speller:
             return node.op
         if node.op == "call_method" and isinstance(_example(node.args[0]), Tensor):
             return f"{node.target} {self.function(getattr(Tensor, str(node.target), None))}"
-        if node.op == "get_attr" and isinstance(
-            body := getattr(node.graph.owning_module, str(node.target)), fx.GraphModule
-        ):
+        body = getattr(node.graph.owning_module, str(node.target)) if node.op == "get_attr" else None
+        if isinstance(body, fx.GraphModule):
             return f"{self.spell(body.meta)} {[*self.module(body)]}"
         if private.higher_order_name(node.target) in _INLINED:
             return f"higher order {node.target}"

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from ingot.compiler import compile_fusion, load_plan
 from ingot.frontend import private
 from ingot.frontend.cache.graph_key import graph_key
-from ingot.frontend.diagnostics.faults import Faults, reported
+from ingot.frontend.diagnostics.faults import FaultReporter, reported
 from ingot.frontend.private import caching
 from ingot.gc import collection_paused
 from ingot.ir.plan import Plan
@@ -40,7 +40,7 @@ def load_or_compile(
         return compile()
     if (entry := disk.get(key)) is not None:
         with private.real_tensors(), collection_paused():
-            record = _Unpickler(entry, partial(_program, gm=gm, options=options)).load()
+            record = _RecordUnpickler(entry, partial(_program, gm=gm, options=options)).load()
         if (run := caching.restore(record, gm, inputs)) is not None:
             log.info("Found a graph in the cache")
             return run
@@ -50,7 +50,7 @@ def load_or_compile(
 
 def _keep(disk: DiskCache, key: str, record: caching.Record) -> None:
     try:
-        _Pickler(file := io.BytesIO()).dump(record)
+        _RecordPickler(file := io.BytesIO()).dump(record)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):  # each is some object's way to refuse
         log.debug("A graph cannot be kept in the cache", exc_info=True)
         return
@@ -63,10 +63,10 @@ def _operator(*path: str) -> Any:
 
 def _program(plan: Plan, gm: GraphModule, options: Options) -> Callable[[list[Any]], Any]:
     """A fault in it is reported against Dynamo's graph, since there is no other."""
-    return Faults(gm, options, reported).running(gm, load_plan(plan, options, partial(compile_fusion, options)))
+    return FaultReporter(gm, options, reported).running(gm, load_plan(plan, options, partial(compile_fusion, options)))
 
 
-class _Pickler(pickle.Pickler):
+class _RecordPickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, FunctionType) and isinstance(program := getattr(thing, "watched", None), Program):
             return _program, (program.plan,)
@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     def __init__(self, entry: bytes, make_program: Callable[[Plan], Any]) -> None:
         super().__init__(io.BytesIO(entry))
         self.make_program = make_program

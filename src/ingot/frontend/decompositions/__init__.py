@@ -140,7 +140,9 @@ def nll_loss_backward(
     # The forward has checked the targets, so they fit the narrower type, which a GPU compares in one instruction.
     narrow = torch.int32 if isinstance(x.shape[dim], int) and x.shape[dim] < 2**31 else torch.int64
     classes = torch.arange(x.shape[dim], dtype=narrow, device=x.device).view(-1, *[1] * (x.dim() - dim - 1))
-    grad, target = torch.where(counted, -grad, 0), target.to(narrow)
+    grad = torch.where(counted, -grad, 0)
+    target = target.to(narrow)
     if x.dim() > 1:
-        grad, target = grad.unsqueeze(dim), target.unsqueeze(dim)
+        grad = grad.unsqueeze(dim)
+        target = target.unsqueeze(dim)
     return torch.where(classes == target, grad, 0).contiguous()

@@ -46,7 +46,8 @@ def philox(
 ) -> Sequence[Word]:
     """`multiply` gives the high and the low word of a product."""
     for _ in range(ROUNDS):
-        (high0, low0), (high1, low1) = multiply(counter[0], _MULTIPLIERS[0]), multiply(counter[2], _MULTIPLIERS[1])
+        high0, low0 = multiply(counter[0], _MULTIPLIERS[0])
+        high1, low1 = multiply(counter[2], _MULTIPLIERS[1])
         counter = high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0
         key = key[0] + _KEY_STEPS[0], key[1] + _KEY_STEPS[1]
     return counter
@@ -60,7 +61,8 @@ def _threshold(p: float) -> int:
 def kept_mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
     """False with probability `p`. This definition runs only where a graph is interpreted."""
     count = int(np.prod(shape))
-    block, key = np.arange(-(-count // 4), dtype=np.uint64), np.array([int(seed) % 2**64], np.uint64)
+    block = np.arange(-(-count // 4), dtype=np.uint64)
+    key = np.array([int(seed) % 2**64], np.uint64)
     zero = np.zeros(len(block), np.uint32)
     words = philox((*_array_halves(block)[::-1], zero, zero), _array_halves(key)[::-1], multiply_arrays)
     return torch.from_numpy(np.stack(words, 1).ravel()[:count] >= _threshold(p)).view(shape).to(seed.device)
@@ -85,8 +87,10 @@ def _halves(wide: Scalar) -> tuple[Scalar, Scalar]:
 def _kept_mask(site: Site, seed: View, shape: Any, p: float) -> View:
     def body(position: Position) -> Scalar:
         element: Expr = flatten(position, site.shape)
-        block, zero = element // 4, scalar(0, DType.U32)
-        high, low = (zero, scalar(block, DType.I32).to(DType.U32))
+        block = element // 4
+        zero = scalar(0, DType.U32)
+        high = zero
+        low = scalar(block, DType.I32).to(DType.U32)
         if not block.fits_32_bits:
             high, low = _halves(scalar(block, DType.I64).to(DType.U64))
         key = _halves(at(seed, ()).to(DType.U64))[::-1]

@@ -40,7 +40,8 @@ def _in_format(result: Tensor, operands: list[Tensor]) -> Tensor:
 
 def _as_iterated(result: Tensor, operands: list[Tensor]) -> Tensor:
     """By eager's own sort of the dims, which is no total order where an operand has no view on a dim."""
-    shape, rank = private.hinted(list(result.shape)), result.dim()
+    shape = private.hinted(list(result.shape))
+    rank = result.dim()
     views = [[0] * (rank - x.dim()) + _broadcast_strides(x, shape[rank - x.dim() :]) for x in operands]
 
     def is_outside(a: int, b: int) -> bool | None:
@@ -55,7 +56,8 @@ def _as_iterated(result: Tensor, operands: list[Tensor]) -> Tensor:
             if (swaps := is_outside(order[earlier], order[moving])) is False:
                 break
             if swaps:
-                order[earlier], order[moving], moving = order[moving], order[earlier], earlier
+                order[earlier], order[moving] = order[moving], order[earlier]
+                moving = earlier
     return torch.empty_permuted(result.shape, order[::-1], dtype=result.dtype, device=result.device)
 
 

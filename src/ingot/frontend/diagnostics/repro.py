@@ -82,9 +82,11 @@ def made_up(value: Any, floats: str = RANDOM, limit: int = 1, sizes: Mapping[Any
     span = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
     drawn = shape if is_plain else [span]
     if value.is_floating_point() or value.is_complex():
-        text, dtype = floats.format(shape=drawn), torch.float32
+        text = floats.format(shape=drawn)
+        dtype = torch.float32
     else:
-        text, dtype = f"torch.randint({2 if value.dtype is torch.bool else limit}, {drawn})", torch.int64
+        text = f"torch.randint({2 if value.dtype is torch.bool else limit}, {drawn})"
+        dtype = torch.int64
     moves = [repr(str(value.device))] * (value.device.type != "cpu") + [str(value.dtype)] * (value.dtype is not dtype)
     text += f".to({', '.join(moves)})" * bool(moves)
     return text + f".as_strided({shape}, {strides}, {offset})" * (not is_plain)

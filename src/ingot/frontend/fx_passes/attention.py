@@ -28,7 +28,8 @@ Order = tuple[int, ...]  # of a tensor's dims
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _REARRANGING = {aten.clone, aten.expand, aten.permute, aten.slice, aten.unsqueeze, aten.view, aten._unsafe_view}
 _SNAPSHOT = "ingot_snapshot"  # in a node's meta
-MOST_REARRANGED = 12  # ops between the heads and their repeats
+MOST_REARRANGED = 12  # ops between the heads and their repeats. It bounds the search
+FLASH_HEAD_WIDTH = 256  # the widest head that PyTorch's flash kernel takes
 NO_WEIGHT = -1e30  # added to a score, this leaves nothing after a softmax
 
 
@@ -47,7 +48,7 @@ def simplified_attention(module: fx.GraphModule, eager_random: bool) -> Iterator
     for call in calls:
         given: Arguments = dict(zip(_PARAMETERS, call.args, strict=False)) | dict(call.kwargs)
         if not (eager_random and given.get("dropout_p")):
-            made_from = {name: _earlier_forms(given[name]) for name in ("key", "value")}
+            made_from = {name: _chain_to(given[name]) for name in ("key", "value")}
             made_from["attn_mask"] = _choices(given.get("attn_mask"))
             _retarget(call, attend, (given, made_from), {})
     _recompile(calls)
@@ -78,7 +79,7 @@ def _recompile(calls: dict[fx.Node, Any]) -> None:
         module.recompile()  # type: ignore[union-attr]
 
 
-def _earlier_forms(node: fx.Node) -> list[fx.Node]:
+def _chain_to(node: fx.Node) -> list[fx.Node]:
     """The nodes that lead to this one, for as long as each has one operand."""
     found: list[fx.Node] = []
     while len(node.all_input_nodes) == 1 and len(found) < MOST_REARRANGED:
@@ -210,7 +211,7 @@ def _can_share_heads(given: Arguments) -> bool:
         return False
     is_half = query.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda")
     is_aligned = not given.get("is_causal") or query.shape[-2] == key.shape[-2]
-    return bool(query.device.type == "cpu" or (is_half and is_aligned and query.shape[-1] <= 256))
+    return bool(query.device.type == "cpu" or (is_half and is_aligned and query.shape[-1] <= FLASH_HEAD_WIDTH))
 
 
 def _rearrangement(source: fx.Node | None, result: fx.Node | None) -> list[fx.Node]:

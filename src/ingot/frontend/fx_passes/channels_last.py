@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.analysis.nodes import outputs_of, value_of
-from ingot.frontend.autograd.recompute import is_elementwise
+from ingot.frontend.analysis.nodes import is_elementwise, outputs_of, value_of
 
 aten = torch.ops.aten
 
-LEAST_CHANNELS = 16  # on a convolution's wider side; fewer do not fill a tensor core's tile
+LEAST_CHANNELS = 16  # on a convolution's wider side; fewer do not fill the K of one mma
+VECTOR_CHANNELS = 8  # of 16 bits, in a 16-byte access. cuDNN's depthwise kernels want whole ones
 LAYOUT_NOTE = "ingot_layout"  # in a node's meta, for the report
 
 _NOTE = "it runs on channels-last tensors, so that cuDNN need not transpose its operands and its result"
@@ -51,8 +51,8 @@ def use_channels_last(
     arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     outputs = enumerate(outputs_of(forward.graph))
     saved = {at: node for at, node in outputs if at >= visible and getattr(node, "name", None) in arguments}
-    turned = _Relayout(forward, chosen).run({}, saved)
-    _Relayout(backward, chosen).run([arguments[node.name] for node in saved.values() if node in turned], {})
+    converted = _Relayout(forward, chosen).run({}, saved)
+    _Relayout(backward, chosen).run([arguments[node.name] for node in saved.values() if node in converted], {})
 
 
 def _suits(convolution: fx.Node, target: str) -> bool:
@@ -61,16 +61,16 @@ def _suits(convolution: fx.Node, target: str) -> bool:
     dilation, transposed, _, groups = convolution.args[5:]
     cudnn: Any = torch.backends.cudnn
     is_gpu = x.is_cuda or (x.is_cpu and target.startswith("sm_"))
-    if not (is_gpu and cudnn.enabled and _can_turn(convolution)):
+    if not (is_gpu and cudnn.enabled and _can_convert(convolution)):
         return False
     is_half = x.dtype in (torch.float16, torch.bfloat16)
     channels = _shape(x)[1], _shape(value_of(convolution))[1]
-    if max(channels) < LEAST_CHANNELS or not (_can_tell(x) or _can_tell(weight)) or channels[0] == 1:
+    if max(channels) < LEAST_CHANNELS or not (_layouts_differ(x) or _layouts_differ(weight)) or channels[0] == 1:
         return False
     if groups == 1:
         return is_half or (x.dtype is torch.float32 and cudnn.conv.fp32_precision == "tf32")
     is_depthwise = channels == (groups, groups) and x.dim() == 4 and not transposed and set(dilation) == {1}  # type: ignore[arg-type]
-    return is_depthwise and is_half and channels[0] % 8 == 0
+    return is_depthwise and is_half and channels[0] % VECTOR_CHANNELS == 0
 
 
 def _reached(starts: set[fx.Node], order: list[fx.Node], before: Callable[[fx.Node], Iterable[Any]]) -> set[fx.Node]:
@@ -90,30 +90,31 @@ def _geometry(node: fx.Node) -> str:
 
 class _Relayout:
     def __init__(self, module: fx.GraphModule, chosen: set[str]) -> None:
-        self.module, self.graph = module, module.graph
+        self.module = module
+        self.graph = module.graph
         calls = (node for node in self.graph.nodes if node.target in _OPERANDS)
         self.convolutions = dict.fromkeys(node for node in calls if _geometry(node) in chosen)
-        self.traced: dict[fx.Node, Tensor] = {}  # the nodes that are turned, with their values as traced
+        self.traced: dict[fx.Node, Tensor] = {}  # the nodes that are converted, with their values as traced
         self.copies: dict[fx.Node, fx.Node] = {}  # of a node, in the other layout
 
     def run(self, given: Iterable[fx.Node], saved: dict[int, fx.Node]) -> set[fx.Node]:
-        """The `given` arguments arrive turned, and the `saved` outputs may leave so. Returns the nodes it turned."""
+        """The `given` arguments are channels-last, and `saved` outputs may stay so. Returns the converted nodes."""
         for node in self._between_convolutions(list(given)):
             self.traced[node] = value_of(node)
-            node.meta = node.meta | {"val": _turned(value_of(node))}  # the other graph may share the dict
+            node.meta = node.meta | {"val": _channels_last(value_of(node))}  # the other graph may share the dict
         for node in list(self.graph.nodes):
             if node in self.convolutions:
                 node.meta = node.meta | {LAYOUT_NOTE: _NOTE}
                 for at, operand in enumerate(node.args[: _OPERANDS[node.target]]):
-                    node.update_arg(at, self._as_turned(operand, node))
+                    node.update_arg(at, self._as_channels_last(operand, node))
             elif node.op == "output":
                 outputs = enumerate(outputs_of(self.graph))
                 node.args = (tuple(each if at in saved else self._as_traced(each, node) for at, each in outputs),)
-            elif node not in self.traced and not self._has_turned_parts(node):
+            elif node not in self.traced and not self._has_converted_parts(node):
                 for operand in node.all_input_nodes:
                     if operand in self.traced:
                         node.replace_input_with(operand, self._as_traced(operand, node))
-        for node in filter(self._has_turned_parts, self.graph.nodes):
+        for node in filter(self._has_converted_parts, self.graph.nodes):
             parts = {user.args[1]: value_of(user) for user in node.users}
             node.meta = node.meta | {"val": tuple(parts.get(at, part) for at, part in enumerate(value_of(node)))}
         self.module.recompile()
@@ -121,11 +122,12 @@ class _Relayout:
 
     def _between_convolutions(self, given: list[fx.Node]) -> set[fx.Node]:
         """The results of the convolutions, and all that is joined to those by ops that keep channels apart."""
-        found, seen = set(given), {*given, *self.convolutions}
+        found = set(given)
+        seen = {*given, *self.convolutions}
         stack = list(seen)
         while stack:
             node = stack.pop()
-            if node.op != "placeholder" and _can_turn(node):
+            if node.op != "placeholder" and _can_convert(node):
                 found.add(node)
             for other in (*node.all_input_nodes, *node.users):
                 if other not in seen and self._is_indifferent(other):
@@ -143,18 +145,18 @@ class _Relayout:
     def _is_indifferent(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             whole = node.all_input_nodes[0]
-            return _can_turn(node) and (whole in self.convolutions or _keeps_channels(whole))
+            return _can_convert(node) and (whole in self.convolutions or _keeps_channels(whole))
         parts = node.users if isinstance(value_of(node), tuple | list) else [node]
-        return _keeps_channels(node) and all(map(_can_turn, parts))
+        return _keeps_channels(node) and all(map(_can_convert, parts))
 
-    def _has_turned_parts(self, node: fx.Node) -> bool:
+    def _has_converted_parts(self, node: fx.Node) -> bool:
         return any(user.target is operator.getitem and user in self.traced for user in node.users)
 
-    def _as_turned(self, node: Any, user: fx.Node) -> fx.Node:
+    def _as_channels_last(self, node: Any, user: fx.Node) -> fx.Node:
         value = value_of(node)
-        if node in self.traced or not _can_tell(value) or _lies_as(value, _turned_strides(_shape(value))):
+        if node in self.traced or not _layouts_differ(value) or _lies_as(value, _channels_last_strides(_shape(value))):
             return node  # type: ignore[no-any-return]
-        return self._copy(node, _turned(value), _FORMATS[value.dim()], user)
+        return self._copy(node, _channels_last(value), _FORMATS[value.dim()], user)
 
     def _as_traced(self, node: Any, user: fx.Node) -> Any:
         if not isinstance(node, fx.Node) or node not in self.traced:
@@ -171,7 +173,7 @@ class _Relayout:
             with self.graph.inserting_before(first_user):
                 self.copies[node] = (
                     self.graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
-                    if _can_tell(value)
+                    if _layouts_differ(value)
                     else self.graph.call_function(aten.alias.default, (node,))
                 )
             self.copies[node].meta |= {"val": value, "stack_trace": first_user.meta.get("stack_trace")}
@@ -186,8 +188,8 @@ def _keeps_channels(node: fx.Node) -> bool:
     return namespace in ("aten", "prims") and (is_elementwise(node) or name.removesuffix("_backward") in _KEEP_CHANNELS)
 
 
-def _can_turn(node: fx.Node) -> bool:
-    return _can_tell(value := value_of(node)) and _is_contiguous(value)
+def _can_convert(node: fx.Node) -> bool:
+    return _layouts_differ(value := value_of(node)) and _is_contiguous(value)
 
 
 def _has_channels(value: Any) -> bool:
@@ -195,7 +197,7 @@ def _has_channels(value: Any) -> bool:
     return is_plain and value.dim() in _FORMATS and private.has_hints(value)
 
 
-def _can_tell(value: Any) -> bool:
+def _layouts_differ(value: Any) -> bool:
     """Whether it is a tensor whose elements lie otherwise with channels last."""
     if not _has_channels(value):
         return False
@@ -214,14 +216,14 @@ def _lies_as(value: Tensor, strides: Sequence[int]) -> bool:
     return all(size == 1 or a == b for size, a, b in found)
 
 
-def _turned_strides(shape: Sequence[Any]) -> list[Any]:
+def _channels_last_strides(shape: Sequence[Any]) -> list[Any]:
     _, channels, *plane = shape
     steps = [math.prod(plane[dim:], start=channels) for dim in range(len(plane) + 1)]
     return [steps[0], 1, *steps[1:]]
 
 
-def _turned(value: Tensor) -> Tensor:
-    return value.new_empty_strided(value.shape, _turned_strides(value.shape))
+def _channels_last(value: Tensor) -> Tensor:
+    return value.new_empty_strided(value.shape, _channels_last_strides(value.shape))
 
 
 def _shape(value: Tensor) -> list[int]:

@@ -14,7 +14,7 @@ from torch import fx
 from ingot.frontend import private
 from ingot.frontend.analysis.nodes import value_of
 
-MOST_IN_FLIGHT = 4  # each holds on to its operand and its result
+MOST_IN_FLIGHT = 4  # a bound on memory, since each holds on to its operand and its result
 
 _NAMESPACES = ("_c10d_functional", "_dtensor")
 

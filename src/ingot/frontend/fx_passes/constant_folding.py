@@ -17,7 +17,7 @@ from ingot.frontend.analysis.nodes import value_of
 aten = torch.ops.aten
 
 _TAKE_ONLY_A_SHAPE = {aten.new_ones, aten.new_zeros, aten.new_full, aten.ones_like, aten.zeros_like, aten.full_like}
-MOST_REMEMBERED = 8  # values. A mask that is edited again and again is made of its latest ones
+MOST_REMEMBERED = 8  # a bound on memory while compiling. A mask that is edited often needs only its latest values
 
 
 def is_static(value: Any) -> bool:

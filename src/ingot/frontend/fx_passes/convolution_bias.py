@@ -40,7 +40,8 @@ def _adds_apart(operand: fx.Node, groups: int | fx.Node, target: str) -> bool:
 
 
 def _add_afterwards(call: fx.Node) -> None:
-    graph, bias = call.graph, call.args[2]
+    graph = call.graph
+    bias = call.args[2]
     assert isinstance(bias, fx.Node)
     shape = [-1] + [1] * (call.meta["val"].dim() - 2)
     with graph.inserting_before(call):
@@ -48,14 +49,17 @@ def _add_afterwards(call: fx.Node) -> None:
         unbiased.update_arg(2, None)
         column = graph.call_function(aten.view.default, (bias, shape))
     column.meta["val"] = bias.meta["val"].view(shape)
-    call.target, call.args = aten.add.Tensor, (unbiased, column)
+    call.target = aten.add.Tensor
+    call.args = (unbiased, column)
 
 
 def _sum_apart(call: fx.Node) -> None:
-    gradient, wanted = call.all_input_nodes[0], private.named_arguments(call)["output_mask"]
+    gradient = call.all_input_nodes[0]
+    wanted = private.named_arguments(call)["output_mask"]
     dims = [dim for dim in range(gradient.meta["val"].dim()) if dim != 1]
     for part in [user for user in call.users if user.args[1] == 2]:
-        part.target, part.args = aten.sum.dim_IntList, (gradient, dims)
+        part.target = aten.sum.dim_IntList
+        part.args = (gradient, dims)
     call.update_arg(10, [*wanted[:2], False])
     if not call.users:
         call.graph.erase_node(call)

@@ -28,7 +28,8 @@ def spell_out_flex_attention(module: fx.GraphModule) -> None:
 
 
 def _spell_out(module: fx.GraphModule, call: fx.Node) -> None:
-    graph, reference = module.graph, private.flex_reference(call)
+    graph = module.graph
+    reference = private.flex_reference(call)
     constants = {n: operator.attrgetter(str(n.target))(module) for n in call.all_input_nodes if n.op == "get_attr"}
     operands = [node for node in call.all_input_nodes if not isinstance(constants.get(node), fx.GraphModule)]
     picks = list(_picks(call, ()))
@@ -86,7 +87,7 @@ def _listed(counts: Tensor, blocks: Tensor, shape: tuple[Any, ...]) -> Tensor:
 
 
 def _picks(node: fx.Node, path: tuple[int, ...]) -> Iterator[tuple[fx.Node, tuple[int, ...]]]:
-    """The nodes that take parts out of a nested tuple, each with the way to its part."""
+    """The nodes that take parts out of a nested tuple, each with the indices of its part."""
     for user in node.users:
         if user.target is operator.getitem:
             step: Any = user.args[1]

@@ -12,6 +12,7 @@ from torch import fx
 
 from ingot.frontend import private
 from ingot.frontend.analysis.aliases import base_of, users_of_memory
+from ingot.frontend.costs import costs_on
 
 aten = torch.ops.aten
 
@@ -26,7 +27,6 @@ _IN_PLACE = {
     aten.scatter.value: aten.scatter_.value,
     aten.scatter_add.default: aten.scatter_add_.default,
 }
-LEAST_SPARED = 1 << 14  # elements; copying fewer, fused with the rest, beats a launch of its own
 
 
 def write_in_place(module: fx.GraphModule) -> list[int]:
@@ -70,7 +70,8 @@ def _may_overwrite(copy: fx.Node, versions: tuple[fx.Node, fx.Node]) -> bool:
 
 def _overwrite(argument: fx.Node, update: fx.Node) -> bool:
     """Narrows the destination for as long as the value is the destination's own contents with a part replaced."""
-    graph, views = update.graph, []
+    graph = update.graph
+    views = []
     value: Any = update
     region = argument.meta["val"]
     while value.target in _PARTS and not value.kwargs and _is_region(value.args[0], argument, region):
@@ -78,9 +79,13 @@ def _overwrite(argument: fx.Node, update: fx.Node) -> bool:
         region = _PARTS[value.target](region, *fx.map_arg(value.args[2:], lambda size: size.meta["val"]))
         value = value.args[1]
     if value.target in _IN_PLACE and _is_region(value.args[0], argument, region):
-        target, operands, options = _IN_PLACE[value.target], value.args[1:], value.kwargs
-    elif views and private.hinted_count(argument.meta["val"]) >= max(4 * private.hinted_count(region), LEAST_SPARED):
-        target, operands, options = aten.copy_.default, (value,), {}
+        target = _IN_PLACE[value.target]
+        operands = value.args[1:]
+        options = value.kwargs
+    elif views and _repays_a_launch(argument.meta["val"], region):
+        target = aten.copy_.default
+        operands = (value,)
+        options = {}
     else:
         return False
     bases: list[fx.Node] = []
@@ -96,6 +101,12 @@ def _overwrite(argument: fx.Node, update: fx.Node) -> bool:
     update.replace_all_uses_with(argument)
     _erase_unused(update)
     return True
+
+
+def _repays_a_launch(whole: torch.Tensor, part: torch.Tensor) -> bool:
+    costs = costs_on(whole.device).in_place
+    least = max(costs.least_whole_per_part * private.hinted_count(part), costs.least_elements)
+    return private.hinted_count(whole) >= least
 
 
 def _add(update: fx.Node, view: Any, args: tuple[Any, ...]) -> fx.Node:

@@ -29,7 +29,8 @@ def join_streams(module: fx.GraphModule) -> Callable[[Runner], Runner]:
             _keep_for(streams, results)
             return results
 
-        call.__name__, call.overwrites = getattr(work, "__name__", "call"), True  # type: ignore[attr-defined]
+        call.__name__ = getattr(work, "__name__", "call")
+        call.overwrites = True  # type: ignore[attr-defined]
         return call
 
     for node in module.graph.nodes:

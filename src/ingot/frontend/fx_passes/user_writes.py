@@ -21,7 +21,8 @@ _EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, 
 
 def skip_protective_copies(module: fx.GraphModule) -> list[int]:
     """Edits a graph of ATen ops. Returns the positions of the arguments that its calls now write to."""
-    graph, written = module.graph, set()
+    graph = module.graph
+    written = set()
     arguments = graph.find_nodes(op="placeholder")
     calls = [node for node in graph.nodes if private.protected_operands(node)]
     for call in calls:

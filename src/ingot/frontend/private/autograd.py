@@ -109,7 +109,7 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 
 def is_compiling() -> bool:
-    """DDP then calls each piece of a graph once with fake tensors, and AOTAutograd's wrappers must see that call."""
+    """DDP then calls each bucket's subgraph once with fake tensors, and AOTAutograd's wrappers must see that call."""
     return TracingContext.try_get() is not None
 
 

@@ -59,7 +59,8 @@ def can_record() -> bool:
 
 def settings() -> list[Any]:
     """What a trace can depend on, besides the graph and its inputs."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
+    cudnn = torch.backends.cudnn
     return [
         (sys.version, str(torch.__version__), torch.version.git_version, torch.compiler.config.cache_key_tag),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.autograd.forward_ad._current_level),
@@ -103,7 +104,8 @@ class _Code(OutputCode):
     """What a compiler gave, out of AOTAutograd's wrappers and in the form that a record holds."""
 
     def __init__(self, wrapped: Callable[..., Any]) -> None:
-        self.run, self._boxed_call = inspect.unwrap(wrapped), True
+        self.run = inspect.unwrap(wrapped)
+        self._boxed_call = True
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         return self.run(inputs)

@@ -25,7 +25,8 @@ def compiling_aside(backend: Compiler) -> Iterator[Callable[[Callable[..., Any]]
     isolation: dict[str, Any] = {"isolate_recompiles": True}
     if not isolation.keys() <= inspect.signature(torch.compile).parameters.keys():
         isolation = {}
-    shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, None  # or another shape here would make the user's dynamic
+    shapes_seen = pgo._CODE_STATE
+    pgo._CODE_STATE = None  # or another shape here would make the user's dynamic
     limits = {"recompile_limit": 1 << 16, "accumulated_recompile_limit": 1 << 16, "suppress_errors": False}
     try:
         with torch._dynamo.config.patch(limits), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):

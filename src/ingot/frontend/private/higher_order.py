@@ -11,7 +11,8 @@ from ingot.frontend.private.operators import higher_order_name, is_operator
 
 def protected_operands(call: torch.fx.Node) -> dict[Any, torch.fx.Node]:
     """The operands of which such an op is given a copy, each under the key of that copy among the results."""
-    name, given = higher_order_name(call.target), dict[str, Any](call.kwargs)
+    name = higher_order_name(call.target)
+    given = dict[str, Any](call.kwargs)
     if name == "triton_kernel_wrapper_functional":
         return {key: given["kwargs"][key] for key in given["tensors_to_clone"]}
     if name == "auto_functionalized_v2" and is_operator(call.args[0]) and (bases := given.get("_all_bases")):
@@ -34,7 +35,8 @@ def without_protection(call: torch.fx.Node, keys: set[Any]) -> Callable[..., Any
         return copies | {key: given["kwargs"][key] for key in keys}
 
     target: Any = custom_op if bases else triton_kernel
-    target.overwrites, target.__name__ = True, str(call.args[0]) if bases else op.__name__
+    target.overwrites = True
+    target.__name__ = str(call.args[0]) if bases else op.__name__
     return target  # type: ignore[no-any-return]
 
 

@@ -30,7 +30,8 @@ def eliminate_common_subexpressions(joint: fx.GraphModule) -> None:
 
 
 def _copied(graph: fx.Graph) -> fx.Graph:
-    copy, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
+    copy = fx.Graph()
+    nodes = dict[fx.Node, fx.Node]()
     for node in graph.nodes:
         nodes[node] = copy.node_copy(node, nodes.__getitem__)
     return copy

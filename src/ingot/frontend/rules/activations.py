@@ -42,7 +42,7 @@ def silu_backward(precision: Precision, grad: Scalar, x: Scalar) -> Scalar:
     return grad * gate * fma(x, 1 - gate, 1)
 
 
-# GELU's tanh form is x * (1 + tanh(u)) / 2, which is x * sigmoid(2u), with 2u = LINEAR*x + CUBIC*x^3.
+# GELU's tanh approximation is x * (1 + tanh(u)) / 2, which is x * sigmoid(2u), with 2u = LINEAR*x + CUBIC*x^3.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 

@@ -31,7 +31,8 @@ def _operand(site: Site, x: Operand, position: Position, scales: bool = False) -
 
 def _add_scaled(site: Site, a: Operand, b: Operand, alpha: Number, sign: int) -> View:
     def body(position: Position) -> Scalar:
-        x, y = _operand(site, a, position), _operand(site, b, position)
+        x = _operand(site, a, position)
+        y = _operand(site, b, position)
         if alpha == 1:
             return x + y if sign > 0 else x - y
         scale = scalar(alpha, site.dtype if site.on_cpu else x.dtype).widen()
@@ -64,7 +65,8 @@ def mul(site: Site, a: Operand, b: Operand) -> View:
 def div(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None) -> View:
     def body(position: Position) -> Scalar:
         # A dividend is rounded to the result's type wherever it comes from.
-        x, y = element(a, position, site.dtype).widen(), _operand(site, b, position, scales=True)
+        x = element(a, position, site.dtype).widen()
+        y = _operand(site, b, position, scales=True)
         if rounding_mode == "floor":
             return _floor_divide(x, _divisor(site, y))
         if not x.dtype.is_float:
@@ -174,7 +176,9 @@ def next_after(site: Site, x: View, toward: View) -> View:
 
     def body(position: Position) -> Scalar:
         a, b = (element(each, position, site.dtype) for each in (x, toward))
-        whole, start, end = DType(f"int{site.dtype.bits}"), floats_only(a.widen()), b.widen()
+        whole = DType(f"int{site.dtype.bits}")
+        start = floats_only(a.widen())
+        end = b.widen()
         bits, target = (Scalar(bitcast(each.value, whole)) for each in (a, b))
         stepped = where((start < end).eq(start > 0), bits + 1, bits - 1)
         moved = Scalar(bitcast(where(start.eq(0), target & whole.lowest | 1, stepped).value, site.dtype))
@@ -245,7 +249,8 @@ pointwise("logaddexp2", operands=2)(partial(log_of_sum, "exp2", math.log2(math.e
 @pointwise("hypot", operands=2)
 def hypot(a: Scalar, b: Scalar) -> Scalar:
     """Scales by the larger side, so that no square overflows."""
-    long, short = call("max", abs(a), abs(b)), call("min", abs(a), abs(b))
+    long = call("max", abs(a), abs(b))
+    short = call("min", abs(a), abs(b))
     ratio = where(long.eq(0), 0, short / long)
     return where(is_infinite(a) | is_infinite(b), math.inf, long * call("sqrt", fma(ratio, ratio, 1)))
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ingot.frontend.rules.gathers import Lookup
-from ingot.frontend.rules.updates import MOST_WIDENED, Updates, scattered
+from ingot.frontend.rules.updates import Updates, scattered
 from ingot.frontend.scalars import Scalar, widened
 from ingot.frontend.site import Layout, NotLowered, Position, Site, at, lowers
 from ingot.index import ONE, Expr, dot, product, row_major
@@ -32,37 +32,40 @@ def embedding_backward(site: Site, grad: View, ids: View, rows: Any, padding: Ex
     dims = [0] * len(ids.shape) + [1]
     updates = Updates(grad.shape, dims, place, partial(at, grad))
     updates = updates if padding == -1 else replace(updates, counts=counts)
-    is_sparse = site.typical(product(site.shape)) > max(MOST_WIDENED, 2 * site.typical(product(grad.shape)))
+    most_dense = site.costs.sparse_rows_per_token * site.typical(product(grad.shape))
+    is_sparse = site.typical(product(site.shape)) > max(site.costs.most_widened_elements, most_dense)
     is_summed_in_place = site.is_returned and site.dtype.size >= 4
     if is_sparse and not is_summed_in_place:
-        return _summed_by_slot(site, updates, row)
+        return _summed_sparsely(site, updates, row)
     return scattered(site, 0, updates, "add")
 
 
-def _summed_by_slot(site: Site, updates: Updates, row: Callable[[Lookup, Position], Expr]) -> View:
+def _summed_sparsely(site: Site, updates: Updates, row: Callable[[Lookup, Position], Expr]) -> View:
     """Sums rows of updates into a table that has many more, without making the table.
 
-    The totals have a slot for each row of updates. A row of the table takes the slot of its last update, or else
-    slot 0, which stays zero. So the table is a gather, and fuses with its readers:
+    The totals have an entry for each row of updates. A row of the table takes the entry of its last update, or else
+    entry 0, which stays zero. So the table is a gather, and fuses with its readers:
 
-        rows  3 1 3        slots  0 2 0 3 0        totals  0, 0, u[1], u[0] + u[2]
+        rows  3 1 3        entries  0 2 0 3 0        totals  0, 0, u[1], u[0] + u[2]
     """
-    (rows, width), positions, device = site.shape, updates.shape[:-1], site.results[0].device
-    slot_count = product(positions) + 1
+    rows, width = site.shape
+    positions = updates.shape[:-1]
+    device = site.results[0].device
+    entry_count = product(positions) + 1
     numbering = replace(site, results=[Layout((rows,), (ONE,), DType.I64, device)])
-    summing = replace(site, results=[Layout((slot_count, width), (width, ONE), widened(site.dtype), device)])
+    summing = replace(site, results=[Layout((entry_count, width), (width, ONE), widened(site.dtype), device)])
 
     def number(position: Position) -> Expr:
         return dot(position, row_major(positions)) + 1
 
     claims = Updates(positions, updates.dims[:-1], lambda lookup, position: (row(lookup, position),), number)
-    slots = scattered(numbering, 0, claims, "max")
+    entries = scattered(numbering, 0, claims, "max")
 
-    def slot(index: Expr) -> Expr:
-        return index_from(at(slots, (index,)).value, slot_count)
+    def entry(index: Expr) -> Expr:
+        return index_from(at(entries, (index,)).value, entry_count)
 
     def place(lookup: Lookup, position: Position) -> Position:
-        return slot(row(lookup, position)), position[-1]
+        return entry(row(lookup, position)), position[-1]
 
     totals = scattered(summing, 0, replace(updates, place=place), "add")
-    return site.map(lambda position: at(totals, (slot(position[0]), position[1])))
+    return site.map(lambda position: at(totals, (entry(position[0]), position[1])))

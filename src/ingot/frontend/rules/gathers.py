@@ -92,7 +92,8 @@ def advanced_index(site: Site, x: View, indices: Sequence[View | None]) -> View:
     picked = indexed_dims(given)
 
     def body(position: Position) -> Scalar:
-        lookup, others = Lookup(site, wraps=True), iter(position[: picked.start] + position[picked.stop :])
+        lookup = Lookup(site, wraps=True)
+        others = iter(position[: picked.start] + position[picked.stop :])
         found = {dim: lookup.index(at(index, position[picked]), x.shape[dim]) for dim, index in given.items()}
         return lookup.read(x, [found[dim] if dim in found else next(others) for dim in range(len(x.shape))])
 

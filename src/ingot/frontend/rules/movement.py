@@ -27,20 +27,17 @@ from ingot.index import (
 )
 from ingot.ir.funcs import View
 
-# Every element tests for every piece, so beyond this many ATen's kernel is the faster.
-MOST_PIECES = 64
 
-
-def _join(index: Expr, extents: Sequence[Expr], piece: Callable[[int, Expr], Scalar]) -> Scalar:
-    """Lays pieces end to end along `index`, and finds the right one by bisection."""
-    if len(extents) > MOST_PIECES:
+def _join(site: Site, index: Expr, extents: Sequence[Expr], part: Callable[[int, Expr], Scalar]) -> Scalar:
+    """Lays parts end to end along `index`, and finds the right one by bisection."""
+    if len(extents) > site.costs.most_concatenated:
         raise NotLowered
     starts = list(accumulate(extents, initial=ZERO))
 
     def among(first: int, end: int) -> Scalar:
         if end - first == 1:
             offset = index - starts[first]
-            return piece(first, offset).only_if(within(offset, extents[first]))
+            return part(first, offset).only_if(within(offset, extents[first]))
         middle = (first + end) // 2
         return where(less(index, starts[middle]), among(first, middle), among(middle, end))
 
@@ -49,13 +46,17 @@ def _join(index: Expr, extents: Sequence[Expr], piece: Callable[[int, Expr], Sca
 
 @lowers("cat")
 def cat(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
-    dim, pieces = axis(dim, len(site.shape)), [x for x in tensors if not is_empty(x.shape)]
-    if any(len(x.shape) != len(site.shape) for x in pieces):
+    dim = axis(dim, len(site.shape))
+    parts = [x for x in tensors if not is_empty(x.shape)]
+    if any(len(x.shape) != len(site.shape) for x in parts):
         raise NotLowered
+    extents = [x.shape[dim] for x in parts]
 
     def body(position: Position) -> Scalar:
-        extents = [x.shape[dim] for x in pieces]
-        return _join(position[dim], extents, lambda n, i: element(pieces[n], replaced(position, dim, i), site.dtype))
+        def part(n: int, index: Expr) -> Scalar:
+            return element(parts[n], replaced(position, dim, index), site.dtype)
+
+        return _join(site, position[dim], extents, part)
 
     return site.map(body)
 
@@ -64,19 +65,25 @@ def cat(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
 def stack(site: Site, tensors: Sequence[View], dim: int = 0) -> View:
     dim = axis(dim, len(site.shape))
     extents = [as_expr(1)] * len(tensors)
-    return site.map(lambda i: _join(i[dim], extents, lambda n, _: element(tensors[n], replaced(i, dim), site.dtype)))
+
+    def body(position: Position) -> Scalar:
+        source = replaced(position, dim)
+        return _join(site, position[dim], extents, lambda n, _: element(tensors[n], source, site.dtype))
+
+    return site.map(body)
 
 
 @lowers("block_diag")
 def block_diag(site: Site, tensors: Sequence[View]) -> View:
     shapes = [(as_expr(1),) * (2 - len(x.shape)) + x.shape for x in tensors]
+    heights = [shape[0] for shape in shapes]
     lefts = list(accumulate((shape[1] for shape in shapes), initial=ZERO))
 
     def block(column: Expr, n: int, row: Expr) -> Scalar:
         column -= lefts[n]
         return if_inside(within(column, shapes[n][1]), element(tensors[n], (row, column), site.dtype))
 
-    return site.map(lambda position: _join(position[0], [shape[0] for shape in shapes], partial(block, position[1])))
+    return site.map(lambda position: _join(site, position[0], heights, partial(block, position[1])))
 
 
 # Padding
@@ -90,7 +97,8 @@ def _unpadded(position: Position, padding: Sequence[Int]) -> dict[int, Expr]:
 @lowers("constant_pad_nd")
 def constant_pad(site: Site, x: View, padding: Sequence[Int], value: Number = 0) -> View:
     def body(position: Position) -> Scalar:
-        moved, inside = _unpadded(position, padding), ALWAYS
+        moved = _unpadded(position, padding)
+        inside = ALWAYS
         for dim, index in moved.items():
             inside &= within(index, x.shape[dim])
         source = [moved.get(dim, index) for dim, index in enumerate(position)]

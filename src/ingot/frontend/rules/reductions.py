@@ -29,7 +29,8 @@ class Rows:
     def __init__(self, site: Site, shape: Shape, dims: Dims) -> None:
         listed = [dims] if isinstance(dims, int) else dims or range(len(shape))
         chosen = {axis(dim, len(shape)) for dim in listed}
-        self.site, self.rank = site, len(shape)
+        self.site = site
+        self.rank = len(shape)
         self.dims = [dim for dim in range(len(shape)) if dim in chosen]
         self.kept = [dim for dim in range(len(shape)) if dim not in chosen]
         self.extents = tuple(shape[dim] for dim in self.dims)
@@ -246,7 +247,8 @@ lowers("std.correction", "std_mean.correction")(partial(_variance, root=True))
 
 @lowers("linalg_vector_norm")
 def vector_norm(site: Site, x: View, order: Any = 2, dim: Dims = None, keepdim: bool = False) -> View:
-    rows, value = Rows(site, x.shape, dim), _elements(x, widened(site.dtype))
+    rows = Rows(site, x.shape, dim)
+    value = _elements(x, widened(site.dtype))
     if math.isinf(static(order)):
         return rows.result(rows.fold("max" if order > 0 else "min", lambda position: abs(value(position))))
     if order == 0:
@@ -258,7 +260,9 @@ def vector_norm(site: Site, x: View, order: Any = 2, dim: Dims = None, keepdim: 
 
 
 def _softmax(site: Site, x: View, dim: int, _: Any = None, *, zero_if_masked: bool) -> View:
-    rows, precision, score = Rows(site, x.shape, dim), precision_for(site.dtype), _elements(x, site.dtype)
+    rows = Rows(site, x.shape, dim)
+    precision = precision_for(site.dtype)
+    score = _elements(x, site.dtype)
     top = rows.fold("max", score)
     # The difference comes before any scaling, whose rounding error would otherwise grow with the scores.
     weight = site.stage(x.shape, lambda position: precision.exp(score(position) - top(position)))
@@ -278,6 +282,7 @@ lowers("_safe_softmax")(partial(_softmax, zero_if_masked=True))
 
 @lowers("_softmax_backward_data")
 def softmax_backward(site: Site, grad: View, output: View, dim: int, input_dtype: Any) -> View:
-    upstream, share = _elements(grad, grad.dtype), _elements(output, output.dtype)
+    upstream = _elements(grad, grad.dtype)
+    share = _elements(output, output.dtype)
     total = Rows(site, grad.shape, dim).fold("add", lambda position: upstream(position) * share(position))
     return site.map(lambda position: share(position) * (upstream(position) - total(position)))

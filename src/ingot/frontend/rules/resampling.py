@@ -21,14 +21,20 @@ def _sum(site: Site, shape: Shape, count: Expr, addend: Callable[[Position, Expr
     return site.reduce(shape, (count,), combiner, lambda position, step: [addend(position, step[0])])[0]
 
 
+def _widened_at(x: View, position: Position) -> Scalar:
+    return at(x, position).widen()
+
+
 def _dim_by_dim(site: Site, x: View, steps: Sequence[Callable[[Shape, int, Element], Element]]) -> View:
     """Step `n` takes the `n`th dim from the end to the result's size. It gets the shape so far, and that dim."""
     if not site.dtype.is_float:
         raise NotLowered
-    shape, element = x.shape, lambda position: at(x, position).widen()
+    shape = x.shape
+    element: Element = partial(_widened_at, x)
     for n, step in enumerate(steps):
         dim = len(shape) - 1 - n
-        shape, element = replaced(shape, dim, site.shape[dim]), step(shape, dim, element)
+        element = step(shape, dim, element)
+        shape = replaced(shape, dim, site.shape[dim])
     return site.map(element)
 
 
@@ -103,7 +109,8 @@ def _shares(site: Site, filter: Filter, extent: Expr, count: Expr) -> Callable[[
     first, taps = filter.sources()
 
     def counted(position: Position, tap: Expr) -> Scalar:
-        i, j = position[0], first(position[0]) + tap
+        i = position[0]
+        j = first(position[0]) + tap
         return where(within(j, extent), where(filter.covers(i, j), filter.weight(i, j), 0), 0)
 
     total = _sum(site, (count,), taps, counted)
@@ -112,7 +119,8 @@ def _shares(site: Site, filter: Filter, extent: Expr, count: Expr) -> Callable[[
 
 def _filtered(site: Site, filter: Filter, is_gradient: bool, shape: Shape, dim: int, element: Element) -> Element:
     """The gradient is the same sum with results and elements swapped. Either way the weights are a small table."""
-    read, made = shape[dim], site.shape[dim]
+    read = shape[dim]
+    made = site.shape[dim]
     share = _shares(site, filter, *((made, read) if is_gradient else (read, made)))
     first, taps = filter.results() if is_gradient else filter.sources()
 
@@ -122,7 +130,8 @@ def _filtered(site: Site, filter: Filter, is_gradient: bool, shape: Shape, dim: 
     weights = site.stage((made, taps), lambda p: if_inside(within(first(p[0]) + p[1], read), share(*pair(*p))))
 
     def addend(position: Position, tap: Expr) -> Scalar:
-        own, other = position[dim], first(position[dim]) + tap
+        own = position[dim]
+        other = first(position[dim]) + tap
         weighted = weights((own, tap)) * if_inside(within(other, read), element(replaced(position, dim, other)))
         return where(filter.covers(*pair(own, tap)), weighted, 0)
 
@@ -159,7 +168,8 @@ def unfold_backward(site: Site, grad: View, shape: Any, dim: int, size: Int, ste
     dim = axis(dim, len(site.shape))
 
     def share(position: Position, back: Expr) -> Scalar:
-        window, offset = position[dim] // step - back, position[dim] % step + back * step
+        window = position[dim] // step - back
+        offset = position[dim] % step + back * step
         inside = within(window, grad.shape[dim]) & within(offset, grad.shape[-1])
         return if_inside(inside, at(grad, (*replaced(position, dim, window), offset)).widen())
 
@@ -186,13 +196,15 @@ def _unreflected(site: Site, before: Int, shape: Shape, dim: int, element: Eleme
 
 def _unreplicated(site: Site, before: Int, shape: Shape, dim: int, element: Element) -> Element:
     """The first and the last element also collect from the whole strip beyond them."""
-    extent, padded = site.shape[dim], shape[dim]
+    extent = site.shape[dim]
+    padded = shape[dim]
 
     def strip(start: Expr, end: Expr) -> Element:
         count = maximum(end - start, 0)
         return _sum(site, replaced(shape, dim, ONE), count, lambda i, step: element(replaced(i, dim, start + step)))
 
-    left, right = strip(ZERO, minimum(before, padded)), strip(maximum(extent + before, 0), padded)
+    left = strip(ZERO, minimum(before, padded))
+    right = strip(maximum(extent + before, 0), padded)
 
     def collected(position: Position) -> Scalar:
         i = position[dim]

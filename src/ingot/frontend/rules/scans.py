@@ -16,13 +16,11 @@ from ingot.ir.values import const, read
 
 State = Callable[[Position], Sequence[Scalar]]
 
-LONGEST_ALONE = 1 << 13  # one block scans a row; a GPU's library shares a tensor that is a single row among many
-MOST_UNBRANCHED = 1 << 15  # along memory the CPU has no vectors, and ATen's branches beat our selects
-
 
 def _scan(site: Site, dim: int, combiner: Combiner, elements: State) -> View | list[View]:
     """Defines one result for each part of the combiner's state."""
-    axes, parts = axes_of(site.shape), range(len(site.results))
+    axes = axes_of(site.shape)
+    parts = range(len(site.results))
     if is_empty(site.shape) or not axes or axes[dim].extent is ONE:
         return _each_part(site, elements)
     if _library_is_faster(site, dim, combiner):
@@ -51,9 +49,11 @@ def _each_part(site: Site, state: State) -> View | list[View]:
 
 def _library_is_faster(site: Site, dim: int, combiner: Combiner) -> bool:
     elements = site.typical(product(site.shape))
-    if not site.on_cpu:
-        return elements == site.typical(site.shape[dim]) > LONGEST_ALONE
-    return combiner.name not in ("add", "mul") and site.results[0].strides[dim] is ONE and elements > MOST_UNBRANCHED
+    if elements <= site.costs.most_serial_scan_elements:
+        return False
+    if site.on_cpu:  # along memory it has no vectors, and ATen's branches beat our selects
+        return combiner.name not in ("add", "mul") and site.results[0].strides[dim] is ONE
+    return elements == site.typical(site.shape[dim])  # one block scans a row, and ATen shares a lone row among many
 
 
 def _total_type(site: Site) -> DType:
@@ -83,7 +83,8 @@ def logcumsumexp(site: Site, x: View, dim: int) -> View | list[View]:
 
 
 def _running_extreme(op: str, site: Site, x: View, dim: int) -> View | list[View]:
-    dim, dtype = axis(dim, len(x.shape)), DType.U8 if x.dtype is DType.BOOL else widened(x.dtype)
+    dim = axis(dim, len(x.shape))
+    dtype = DType.U8 if x.dtype is DType.BOOL else widened(x.dtype)
     place = place_type(extent_of(x, dim))
 
     def elements(position: Position) -> list[Scalar]:

@@ -79,7 +79,8 @@ def _by_slice(x: View, dim: int, index: View, source: View | Number, wraps: bool
 
 @lowers("scatter", "scatter_")
 def scatter(site: Site, x: View, dim: int, index: View, source: View | Number, reduce: str | None = None) -> View:
-    updates, op = _by_element(x, dim, index, source), SET if reduce is None else _REDUCTIONS.get(reduce)
+    updates = _by_element(x, dim, index, source)
+    op = SET if reduce is None else _REDUCTIONS.get(reduce)
     dim = axis(dim, len(x.shape))
     if op is None:
         raise NotLowered
@@ -89,9 +90,11 @@ def scatter(site: Site, x: View, dim: int, index: View, source: View | Number, r
 
     def one_hot(position: Position) -> Scalar:
         """With one update in each row, an element can tell whether it is hit, and so fuses with its readers."""
-        lookup, row = Lookup(site), replaced(position, dim, ZERO)
+        lookup = Lookup(site)
+        row = replaced(position, dim, ZERO)
         is_hit = equal(updates.place(lookup, row)[dim], position[dim])
-        old, update = at(x, position), update_at(site, updates, row)
+        old = at(x, position)
+        update = update_at(site, updates, row)
         new = update if op == SET else call(op, old.widen(), update.widen()).to(site.dtype)
         return still_checked(lookup, where(is_hit, new, old), is_hit)
 
@@ -151,7 +154,8 @@ def index_put(site: Site, x: View, indices: Sequence[View | None], values: View,
     if not all(index.dtype.is_signed for index in given.values()):
         return _put_under_mask(site, x, given, values, accumulate)
     picked = indexed_dims(given)
-    first, rank = picked.start, picked.stop - picked.start
+    first = picked.start
+    rank = picked.stop - picked.start
     aligned = zip(*((ONE,) * (rank - len(index.shape)) + index.shape for index in given.values()), strict=True)
     common = [next((extent for extent in extents if extent is not ONE), ONE) for extents in aligned]
     others = [dim for dim in range(len(x.shape)) if dim not in given]
@@ -177,7 +181,8 @@ def _put_under_mask(site: Site, x: View, masks: dict[int, View], values: View, a
         raise NotLowered
 
     def body(position: Position) -> Scalar:
-        old, value = at(x, position), at(values, (ZERO,) * len(values.shape))
+        old = at(x, position)
+        value = at(values, (ZERO,) * len(values.shape))
         new = (old.widen() + value.widen()).to(x.dtype) if accumulate else value
         return where(at(mask, position[dim:end]).to(DType.BOOL), new, old)
 

@@ -11,8 +11,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import View
 from ingot.ir.rewrite import index_from
 
-MOST_BISECTED = 1 << 12  # each halving is written out, and waits for a load
-MOST_COMPARED = 64  # beyond this many candidates, ATen's sort is the faster
+MOST_BISECTED = 1 << 12  # edges. A limit on code size, since each halving is written out
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")
@@ -26,18 +25,23 @@ def search_sorted(
     sorter: Any = None,
 ) -> View:
     """Eager's very bisection, so that the two agree even on NaN and on edges that are not sorted."""
-    extent, dtype, right = edges.shape[-1], promoted([edges, x]), right or side == "right"
+    extent = edges.shape[-1]
+    dtype = promoted([edges, x])
+    right = right or side == "right"
     if sorter is not None or not 0 < (extent.constant or 0) <= MOST_BISECTED:
         raise NotLowered
 
     def body(position: Position) -> Scalar:
-        value, start, end = element(x, position, dtype).widen(), scalar(0, DType.I32), scalar(extent, DType.I32)
+        value = element(x, position, dtype).widen()
+        start = scalar(0, DType.I32)
+        end = scalar(extent, DType.I32)
         for _ in range(int(extent).bit_length()):
             middle = call("shr", start + end, 1)
             place = index_from(call("min", middle, extent - 1).value, extent)
             edge = element(edges, (*position[:-1], place), dtype).widen()
             is_above = ~(edge > value if right else edge >= value) & (start < end)
-            start, end = where(is_above, middle + 1, start), where(is_above, end, middle)
+            start = where(is_above, middle + 1, start)
+            end = where(is_above, end, middle)
         return start
 
     return site.map(body)
@@ -50,7 +54,7 @@ def bucketize(site: Site, x: Operand, edges: View, out_int32: bool = False, righ
 
 @lowers("isin.Tensor_Tensor")
 def is_in(site: Site, x: View, candidates: View, assume_unique: bool = False, invert: bool = False) -> View:
-    if product(candidates.shape).hi > MOST_COMPARED or ZERO in candidates.shape:
+    if product(candidates.shape).hi > site.costs.most_isin_candidates or ZERO in candidates.shape:
         raise NotLowered
     dtype = promoted([x, candidates])
 

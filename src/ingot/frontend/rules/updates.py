@@ -19,9 +19,6 @@ from ingot.ir.graph import Scatter
 from ingot.ir.values import checked, index_value
 
 SET = "set"
-# Totals of narrow types are kept in a wider copy of the result. Going over that must not outweigh the scatter itself.
-MOST_WIDENED = 1 << 22  # elements, or else
-MOST_WIDENED_PER_UPDATE = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,8 @@ def total_type(site: Site, updates: Updates) -> DType:
     """The card combines 4 or 8 bytes at once, and a 16-bit total would lose its small terms."""
     if site.dtype.size >= 4:
         return site.dtype
-    most = max(MOST_WIDENED, MOST_WIDENED_PER_UPDATE * site.typical(product(updates.shape)))
+    count = site.typical(product(updates.shape))
+    most = max(site.costs.most_widened_elements, site.costs.most_widened_per_update * count)
     if site.mutates or site.dtype is DType.BOOL or site.typical(product(site.shape)) > most:
         raise NotLowered
     return widened(site.dtype) if site.dtype.is_float else DType.I32
@@ -74,7 +72,8 @@ def write_updates(site: Site, destination: View, updates: Updates, op: str) -> V
         return destination
     if is_empty(site.shape):
         raise NotLowered
-    strides, dtype = site.results[0].strides, destination.dtype
+    strides = site.results[0].strides
+    dtype = destination.dtype
     # The updates are taken in the order of the result's memory, so that neighbouring ones land side by side.
     order = sorted(range(len(updates.shape)), key=lambda n: -site.typical((*strides, ZERO)[updates.dims[n]]))
     axes = axes_of([updates.shape[n] for n in order])

@@ -69,7 +69,8 @@ def _same_position(old: Shape, new: Shape) -> Position:
         position = flatten(axes[:n], [axis.extent for axis in axes[:n]])
         for dim, index in zip(dims[:m], unflatten(position, [old[dim] for dim in dims[:m]]), strict=True):
             indices[dim] = index
-        dims, axes = dims[m:], axes[n:]
+        dims = dims[m:]
+        axes = axes[n:]
     return tuple(indices)
 
 
@@ -95,7 +96,8 @@ def permute(site: Site, x: View, dims: Sequence[int]) -> View:
 
 @views("transpose", "t")
 def transpose(site: Site, x: View, a: int = 0, b: int = -1) -> Any:
-    a, b = axis(a, len(x.shape)), axis(b, len(x.shape))
+    a = axis(a, len(x.shape))
+    b = axis(b, len(x.shape))
     return permute(site, x, [{a: b, b: a}.get(dim, dim) for dim in range(len(x.shape))])
 
 
@@ -209,7 +211,8 @@ def reinterpret(site: Site, x: View, dtype: Any) -> View:
         if old.bits > new.bits:
             count = old.bits // new.bits
             return call("shr", bits((*row, last // count)), last % count * new.bits).to(new)
-        count, result = new.bits // old.bits, scalar(0, new)
+        count = new.bits // old.bits
+        result = scalar(0, new)
         for part in range(count):
             result |= call("shl", bits((*row, last * count + part)).to(new), part * old.bits)
         return result

@@ -25,7 +25,7 @@ from ingot.index import (
 from ingot.ir.combiners import Combiner, folding, locating
 from ingot.ir.funcs import View
 
-# A window of up to this many elements is written out, which makes the op elementwise for whatever surrounds it.
+# A window that is written out makes the op elementwise for whatever surrounds it. The limit is on code size.
 MOST_UNROLLED = 16
 
 
@@ -46,10 +46,12 @@ def _combine(
     elements: Callable[[Position, Position], Sequence[Scalar]],
 ) -> Sequence[Element]:
     """Combines `elements(position, source)` over each position's window."""
-    rank, sizes = len(windows), tuple(window.size for window in windows)
+    rank = len(windows)
+    sizes = tuple(window.size for window in windows)
 
     def state(position: Position, step: Position) -> list[Scalar]:
-        source, inside = list(position[:-rank]), ALWAYS
+        source = list(position[:-rank])
+        inside = ALWAYS
         for window, i, k in zip(windows, position[-rank:], step, strict=True):
             source.append(window.start(i) + k * window.dilation)
             inside &= within(source[-1], window.end(i))
@@ -75,10 +77,12 @@ def _sum(site: Site, windows: Sequence[Window], addend: Callable[[Position, Posi
 def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
     """The maximum and its place in the plane. As in eager, the first of equals wins, but the last NaN."""
     plane = x.shape[-len(windows) :]
-    dtype, place = widened(x.dtype), place_type(product(plane))
+    dtype = widened(x.dtype)
+    place = place_type(product(plane))
 
     def elements(_: Position, source: Position) -> list[Scalar]:
-        value, index = at(x, source).widen(), scalar(flatten(source[-len(windows) :], plane), place)
+        value = at(x, source).widen()
+        index = scalar(flatten(source[-len(windows) :], plane), place)
         return [value, where(value.is_nan(), -index, index)]
 
     value, index = _combine(site, windows, locating("max", dtype, place), elements)
@@ -114,7 +118,8 @@ class Sliding:
         )
 
     def count(self, i: Expr, with_padding: bool) -> Expr:
-        start, margin = self.window.start(i), self.padding * with_padding
+        start = self.window.start(i)
+        margin = self.padding * with_padding
         return minimum(start + self.size, self.extent + margin) - maximum(start, -margin)
 
 

@@ -28,8 +28,8 @@ from ingot.tools.check.reference import cone, is_repeatable
 from ingot.tools.check.verdict import Difference, difference
 from ingot.tools.source_lines import innermost_lines, module_of
 
-FORGET_EVERY = 16  # steps
-MOST_LINES = 12
+FORGET_EVERY = 16  # steps between two searches for known values to free, each of which walks the graph
+MOST_LINES = 12  # of the user's source, in a message
 
 
 @dataclass(eq=False)
@@ -46,7 +46,8 @@ class Stray(BaseException):
     difference: Difference
 
     def __str__(self) -> str:
-        found, result = self.difference, self.nodes[-1]
+        found = self.difference
+        result = self.nodes[-1]
         names = " or ".join(dict.fromkeys(kernel.fusion.title for kernel in self.kernels))
         module = f", in {path}" if (path := module_of(result)) else ""
         ops = dict.fromkeys(str(node.target) for node in self.nodes if not private.is_view(node.target))
@@ -71,7 +72,8 @@ class Checker:
     def __call__(self, traced: Traced, options: Options) -> Runner:
         program = compile_traced(traced, options)
         examples = [repro.traced(node) for node in traced.module.graph.find_nodes(op="placeholder")]
-        nodes, calls = nodes_by_func(traced.module, examples), 0
+        nodes = nodes_by_func(traced.module, examples)
+        calls = 0
         self.graphs += 1
 
         def run(arguments: list[Any]) -> Sequence[Any]:
@@ -99,7 +101,11 @@ class _Check:
         arguments: list[Any],
         call: int,
     ) -> None:
-        self.traced, self.options, self.plan, self.by_func, self.call = traced, options, program.plan, by_func, call
+        self.traced = traced
+        self.options = options
+        self.plan = program.plan
+        self.by_func = by_func
+        self.call = call
         self.graph = graph = traced.module.graph
         self.by_name = {node.name: node for node in graph.nodes}
         self.arguments = [each.clone() if at in self.plan.mutated else each for at, each in enumerate(arguments)]
@@ -131,7 +137,8 @@ class _Check:
         if isinstance(step, Launch):
             self._after_launch(step, values)
         elif step.origin and (node := self.by_name.get(step.origin.node)) is not None and node.target is step.target:
-            ours, theirs = private.flatten(step.args)[0], private.flatten(node.args)[0]
+            ours = private.flatten(step.args)[0]
+            theirs = private.flatten(node.args)[0]
             if len(ours) == len(theirs) and not step.overwrites:
                 self._judge_views((o, values[o], t) for o, t in zip(ours, theirs, strict=True) if isinstance(o, Handle))
             is_as_traced = step.kwargs.keys() == node.kwargs.keys()  # not so a matmul whose bias has moved to a kernel

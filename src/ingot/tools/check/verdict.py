@@ -9,7 +9,8 @@ from torch import Tensor, fx
 
 from ingot.tools.check.reference import in_eager, in_float64
 
-ELEMENT_MARGIN, NORM_MARGIN = 8, 3  # times eager's own error, in its worst element and over all
+ELEMENT_MARGIN = 8  # times eager's own error in its worst element
+NORM_MARGIN = 3  # times the norm of eager's own error
 # The relative error that is allowed even where eager happens to be exact. It covers a math function's last bits.
 SLACK = {torch.float64: 1e-12, torch.float32: 1e-5}
 LEAST_NOISY_RUNS = 3
@@ -36,7 +37,8 @@ def difference(ours: Tensor, node: fx.Node, known: Mapping[fx.Node, Any], sums: 
     exact = in_float64(node, known)
     excess = _excess(ours, eager, exact, [eager])
     if sums and excess.any():  # eager may have been lucky, so see how much other roundings would change
-        noise, runs = torch.Generator(), max(LEAST_NOISY_RUNS, ENOUGH_RESULTS // ours.numel())
+        noise = torch.Generator()
+        runs = max(LEAST_NOISY_RUNS, ENOUGH_RESULTS // ours.numel())
         excess = _excess(ours, eager, exact, [eager, *(in_float64(node, known, noise) for _ in range(runs))])
     if not excess.any():
         return None
@@ -65,6 +67,7 @@ def _excess(ours: Tensor, eager: Tensor, exact: Tensor, fair: list[Tensor]) -> T
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
     """Zero between two NaNs or equal infinities, and infinite between either and anything else."""
-    a, b = a.double(), b.double()
+    a = a.double()
+    b = b.double()
     apart = (a - b).abs_().nan_to_num_(nan=torch.inf, posinf=torch.inf)
     return apart.masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)

@@ -59,8 +59,10 @@ def computing_ops(work: Callable[[], object]) -> int:
 
 
 def compare(steps: int) -> None:
-    console, device = Console(highlight=False), "cuda" if torch.cuda.is_available() else "cpu"
-    size, text = SIZES[device], python_reference().to(device)
+    console = Console(highlight=False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    size = SIZES[device]
+    text = python_reference().to(device)
     eager, compiled = (Trainee.fresh(size, device, compiled) for compiled in (False, True))
     parameters = sum(parameter.numel() for parameter in eager.model.parameters())
     place = torch.cuda.get_device_name() if device == "cuda" else "CPU"

@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from ingot.errors import Error
 from ingot.frontend import private
 from ingot.frontend.diagnostics import repro
-from ingot.frontend.diagnostics.faults import Fault, reproducing_script
+from ingot.frontend.diagnostics.faults import CompilerFault, reproducing_script
 from ingot.tools.check import Checker, Stray
 from ingot.tools.minimize.depths import Depth, depths
 from ingot.tools.minimize.search import fewest_nodes, is_part
@@ -39,7 +39,7 @@ FLOATS = (
 
 @dataclass(eq=False)
 class Crash(BaseException):
-    fault: Fault
+    fault: CompilerFault
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -79,10 +79,12 @@ def minimize(
 
 class _Shrinker:
     def __init__(self, failure: Stray | Crash, say: Callable[[str], None]) -> None:
-        self.failure, self.say = failure, say
+        self.failure = failure
+        self.say = say
         self.fault = failure.fault if isinstance(failure, Crash) else None
         failed = failure.fault if isinstance(failure, Crash) else failure
-        self.module, self.options = failed.module, failed.options
+        self.module = failed.module
+        self.options = failed.options
         self.values: dict[str, Any] = {}  # eager's, by node; a crash needs none
 
     def shrink(self) -> fx.Graph:
@@ -105,7 +107,8 @@ class _Shrinker:
         kept = {*nodes, *(user for node in nodes for user in node.users if is_part(user))}
         sources = {source for node in kept for source in node.all_input_nodes}
         kept |= {source for source in sources if isinstance(repro.traced(source), fx.GraphModule)}
-        graph, twins = fx.Graph(self.module), dict[fx.Node, fx.Node]()
+        graph = fx.Graph(self.module)
+        twins = dict[fx.Node, fx.Node]()
         for source in sorted(sources - kept):
             twins[source] = graph.placeholder(source.name)
             twins[source].meta["val"] = repro.traced(source)
@@ -126,13 +129,14 @@ class _Shrinker:
     def strays(self, graph: fx.Graph) -> bool:
         return self.trial(graph, self.real(graph)) is not None
 
-    def crashes(self, fault: Fault, depth: Depth, graph: fx.Graph) -> bool:
+    def crashes(self, fault: CompilerFault, depth: Depth, graph: fx.Graph) -> bool:
         text = reproducing_script(graph, fault)
         with depth.tensors():
             return self.outcome(depth.tool, partial(_executed, text)) is not None
 
     def trial(self, graph: fx.Graph, inputs: list[Any]) -> Stray | Crash | None:
-        f, dynamic = _executed(repro.definition(graph))["f"], repro.is_dynamic(graph)
+        f = _executed(repro.definition(graph))["f"]
+        dynamic = repro.is_dynamic(graph)
         settings: dict[str, Any] = {"backend": "ingot", "options": asdict(self.options), "dynamic": dynamic}
         return self.outcome(Checker(), lambda: torch.compile(f, fullgraph=True, **settings)(*inputs))
 
@@ -185,9 +189,10 @@ def _count(nodes: Iterable[fx.Node]) -> str:
 
 def _eager_values(module: fx.GraphModule, arguments: list[Any], graph: fx.Graph) -> dict[str, Any]:
     """The value of each node of `module` that is in `graph`."""
-    wanted, values = {node.name for node in graph.nodes}, {}
+    wanted = {node.name for node in graph.nodes}
+    values = {}
 
-    class Recorder(fx.Interpreter):
+    class ValueKeeper(fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
             value = super().run_node(node)
             if node.name in wanted:
@@ -195,7 +200,7 @@ def _eager_values(module: fx.GraphModule, arguments: list[Any], graph: fx.Graph)
             return value
 
     with torch.no_grad():
-        Recorder(module).run(*arguments)
+        ValueKeeper(module).run(*arguments)
     return values
 
 

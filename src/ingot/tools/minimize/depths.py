@@ -65,12 +65,12 @@ def _lower_once(
 ) -> "Future[Compiled]":
     """Trials share most of their fusions, and one that has been `lowered` will not crash the next time."""
     if (target, fusion.text) not in lowered:
-        compile_fusion(replace(options, cache=False), cast(Target, _Printer(target)), fusion)
+        compile_fusion(replace(options, cache=False), cast(Target, _PrintOnlyTarget(target)), fusion)
         lowered.add((target, fusion.text))
     return Future()
 
 
-class _Printer:
+class _PrintOnlyTarget:
     """A target that prints its kernels, and builds none."""
 
     def __init__(self, target: Target) -> None:

@@ -44,7 +44,8 @@ def _results(nodes: Nodes) -> list[fx.Node]:
 
 def _cone(results: list[fx.Node], within: Collection[fx.Node]) -> list[fx.Node]:
     """The results and all that they depend on, nearest first."""
-    cone, seen = list(results), set(results)
+    cone = list(results)
+    seen = set(results)
     for node in cone:
         for source in _sources(node):
             if source in within and source not in seen:

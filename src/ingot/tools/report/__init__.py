@@ -13,7 +13,7 @@ from torch import fx
 from ingot.ir.plan import Topic
 from ingot.runtime.program import BufferInfo, KernelInfo, Program
 from ingot.tools.report.page import render
-from ingot.tools.report.steps import Step, describe_steps
+from ingot.tools.report.steps import StepInfo, describe_steps
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Section:
     kernels: Sequence[KernelInfo]
     library_calls: Sequence[str]
     buffers: Sequence[BufferInfo]
-    steps: Sequence[Step]
+    steps: Sequence[StepInfo]
 
     @staticmethod
     def of(phase: str, module: fx.GraphModule, program: Program) -> "Section":
@@ -98,7 +98,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         """A notebook shows the page in a frame, so that neither's styles and scripts reach the other."""
-        style, page = "width: 100%; height: 720px; border: 0", escape(render(self))
+        style = "width: 100%; height: 720px; border: 0"
+        page = escape(render(self))
         return f'<iframe title="Ingot" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 

@@ -7,15 +7,12 @@ from ingot.ir.values import Load
 from ingot.machines import Machine
 from ingot.plan.notes import STAYS_UNALIGNED
 from ingot.tools.report.profile import floor
-from ingot.tools.report.steps import Step
+from ingot.tools.report.steps import StepInfo
 
-NEAR = 0.8  # of the floor's speed
-LEAST_FLOOR = 3e-6  # seconds; starting a step takes about as long
-TENSOR_SPEEDUP = 100  # with fewer FLOPs for each scalar operation, those take a quarter of a matmul's time
-BUSY_OPERATIONS = {"cpu": 2, "cuda": 6}  # for each byte: from here on, arithmetic cannot hide behind memory
+NEAR = 0.8  # of the floor's speed: what the report calls near
 
 
-def cause(step: Step, machine: Machine) -> tuple[str, str]:
+def cause(step: StepInfo, machine: Machine) -> tuple[str, str]:
     """A label, and the sentences behind it."""
     assert step.seconds is not None
     moving, multiplying = floor(step)
@@ -27,14 +24,15 @@ def cause(step: Step, machine: Machine) -> tuple[str, str]:
     )
     if share >= NEAR:
         return "near its floor", f"{rate} Only less work could make it much faster."
-    if max(moving, multiplying) < LEAST_FLOOR and step.seconds < 10 * LEAST_FLOOR:
+    least_seconds = machine.frontend.report.least_step_us / 1e6
+    if max(moving, multiplying) < least_seconds and step.seconds < 10 * least_seconds:  # of the same order
         return "too small", "It has so little to do that starting it takes most of its time."
     unknown = "no single cause", "Nothing in its code stands out. A hardware profiler finds it under this name."
     label, text = next(_suspects(step, machine), unknown)
     return label, f"{rate} {text}"
 
 
-def _suspects(step: Step, machine: Machine) -> Iterator[tuple[str, str]]:
+def _suspects(step: StepInfo, machine: Machine) -> Iterator[tuple[str, str]]:
     """The likeliest first."""
     if not isinstance(step.planned, Launch) or step.compiled is None:
         why = next(reason.text for reason in step.reasons if reason.topic is Topic.LIBRARY)
@@ -43,15 +41,17 @@ def _suspects(step: Step, machine: Machine) -> Iterator[tuple[str, str]]:
             yield "unaligned library call", text
         yield "library call", f"The time is spent in PyTorch's own kernel: {why}."
         return
-    kernels, work = step.compiled.kernels, step.work
+    kernels = step.compiled.kernels
+    work = step.work
     blocks = max(kernel.block.extent.constant or machine.processors for kernel in kernels)
     if blocks < machine.processors * NEAR and all(kernel.batch == 1 for kernel in kernels):
         yield "too few blocks", f"Its {blocks} blocks leave most of the {machine.processors} processors idle."
+    costs = machine.frontend.report
     ratio = work.operations / max(work.bytes, 1)
-    if not work.flops and ratio >= BUSY_OPERATIONS[step.device.partition(":")[0]]:
+    if not work.flops and ratio >= costs.busy_ops_per_byte:
         text = f"It does about {ratio:.0f} scalar operations for each byte, and the floor counts none."
         yield "heavy arithmetic", text
-    if work.flops and work.operations * TENSOR_SPEEDUP > work.flops:
+    if work.flops and work.operations * costs.least_flops_per_op > work.flops:
         yield "heavy epilogue", "The ops that are fused around the product keep the matrix units waiting."
     if work.flops:
         yield "matmul tiles", "Filling and finishing its tiles leaves the matrix units idle for part of the time."

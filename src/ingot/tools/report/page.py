@@ -12,7 +12,7 @@ from ingot.compiler import machine_for
 from ingot.options import Options
 from ingot.tools.report.causes import cause
 from ingot.tools.report.profile import copy_rate, floor, matmul_rate
-from ingot.tools.report.steps import Step
+from ingot.tools.report.steps import StepInfo
 from ingot.tools.source_lines import stack_of
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class _Facts:
     def _share(self, value: Hashable) -> int:
         return self.shared.setdefault(value, len(self.shared))
 
-    def _step(self, step: Step, first: int) -> dict[str, Any]:
+    def _step(self, step: StepInfo, first: int) -> dict[str, Any]:
         """`first` is the position on the page of its graph's first step."""
         stacks = dict.fromkeys(tuple(stack_of(trace)) for trace in dict.fromkeys(o.source for o in step.origins))
         facts = {
@@ -70,7 +70,7 @@ class _Facts:
         return facts
 
 
-def _machine(timed: Sequence[Step]) -> dict[str, Any] | None:
+def _machine(timed: Sequence[StepInfo]) -> dict[str, Any] | None:
     """The device and the type of product that take the most time give the roofline its roof."""
     if not timed:
         return None

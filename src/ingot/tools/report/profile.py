@@ -14,14 +14,14 @@ from ingot.ir.graph import Call, Handle
 from ingot.ir.plan import Launch
 from ingot.runtime.pool import POOL, Block
 from ingot.runtime.program import Program
-from ingot.tools.report.steps import Step
+from ingot.tools.report.steps import StepInfo
 from ingot.tools.undoing import undone
 
 ROUNDS = 7  # after one that warms up
 HEAD_START = 600_000  # cycles that a card idles before a step, so that the host has queued all of it by then
 
 
-def time_steps(program: Program, steps: Sequence[Step], arguments: list[Any]) -> None:
+def time_steps(program: Program, steps: Sequence[StepInfo], arguments: list[Any]) -> None:
     """Each step meets the caches as its predecessor left them. The arguments and the random state stay as they were."""
     clock = _Clock(steps)
     for _ in range(1 + ROUNDS):
@@ -32,7 +32,7 @@ def time_steps(program: Program, steps: Sequence[Step], arguments: list[Any]) ->
 
 
 class _Clock:
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[StepInfo]) -> None:
         self.devices = {step.planned: step.device for step in steps}
         self.marks: dict[Launch | Call, list[Any]] = {step.planned: [] for step in steps}
 
@@ -44,7 +44,7 @@ class _Clock:
         if step in self.marks:
             self.marks[step].append(_mark(self.devices[step], starts=False))
 
-    def laps(self, step: Step) -> list[float]:
+    def laps(self, step: StepInfo) -> list[float]:
         marks = self.marks[step.planned]
         return [max(_between(*lap) - _idle_lap(step.device), 1e-7) for lap in zip(marks[::2], marks[1::2], strict=True)]
 
@@ -73,15 +73,15 @@ def _idle_lap(device: str) -> float:
     return median(_between(_mark(device, starts=True), _mark(device, starts=False)) for _ in range(15))
 
 
-class Memory:
+class LiveMemory:
     """Counts the tensors that programs have taken or made for as long as they live, across programs."""
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
         self._blocks: set[Block] = set()  # the pool keeps their storage alive, also while no tensor uses it
-        self._steps: dict[Launch | Call, Step] = {}
+        self._steps: dict[Launch | Call, StepInfo] = {}
 
-    def run(self, program: Program, steps: Sequence[Step], arguments: list[Any]) -> list[Any]:
+    def run(self, program: Program, steps: Sequence[StepInfo], arguments: list[Any]) -> list[Any]:
         self._steps |= {step.planned: step for step in steps}
         self._follow(arguments)
         return program.run_watched(arguments, self)
@@ -106,7 +106,7 @@ class Memory:
                 weakref.finalize(storage, self._sizes.pop, id(storage))
 
 
-def floor(step: Step) -> tuple[float, float]:
+def floor(step: StepInfo) -> tuple[float, float]:
     """The least seconds for its bytes, and for its matrix products."""
     work = step.work
     multiplying = work.flops / matmul_rate(step.device, work.dtype) if work.flops else 0.0

@@ -16,7 +16,7 @@ from ingot.ir.plan import Launch, Plan, Topic, owner
 from ingot.plan.sizes import Sizes
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.program import Program
-from ingot.tools.report.work import Work, call_work, launch_work, traced_tensors
+from ingot.tools.report.work import LeastWork, call_work, launch_work, traced_tensors
 from ingot.tools.source_lines import module_of
 
 
@@ -27,7 +27,7 @@ class Reason(NamedTuple):
 
 
 @dataclass
-class Step:
+class StepInfo:
     """Steps refer to each other by their positions in their graph."""
 
     planned: Launch | Call
@@ -36,7 +36,7 @@ class Step:
     origins: tuple[Origin, ...]
     reads: list[str]
     writes: list[str]
-    work: Work
+    work: LeastWork
     compiled: Compiled | None = None  # None for a library call
     modules: list[str] = field(default_factory=list)  # the one with the most ops first
     needs: list[int] = field(default_factory=list)
@@ -45,15 +45,17 @@ class Step:
     memory: int | None = None  # the bytes that are alive at its end
 
 
-def describe_steps(program: Program, module: fx.GraphModule) -> list[Step]:
-    plan, nodes = program.plan, {node.name: node for node in module.graph.nodes}
+def describe_steps(program: Program, module: fx.GraphModule) -> list[StepInfo]:
+    plan = program.plan
+    nodes = {node.name: node for node in module.graph.nodes}
     steps = []
     for planned, needs in _data_flow(plan):
         step = _launch(planned, program) if isinstance(planned, Launch) else _call(planned, nodes)
         # A cast is made where its result is used, which is often the next module.
         telling = [origin for origin in step.origins if origin.word != "to_copy"] or step.origins
         modules = Counter(module_of(nodes[origin.node]) for origin in telling if origin.node in nodes)
-        step.needs, step.modules = needs, [module for module, _ in modules.most_common() if module]
+        step.needs = needs
+        step.modules = [module for module, _ in modules.most_common() if module]
         steps.append(step)
     _give_reasons(steps, plan)
     return steps
@@ -78,7 +80,7 @@ def _operands(call: Call) -> list[Handle]:
     return list(operands_in((call.args, call.kwargs), Handle))
 
 
-def _launch(launch: Launch, program: Program) -> Step:
+def _launch(launch: Launch, program: Program) -> StepInfo:
     stored = {output.buffer for output in launch.fusion.outputs}
     reads: list[str] = []
     writes: list[str] = []
@@ -86,27 +88,29 @@ def _launch(launch: Launch, program: Program) -> Step:
         shape = (buffer.size,) if offset else getattr(handle, "shape", (buffer.size,))
         (writes if buffer in stored else reads).append(_tensor(buffer.dtype.value, shape))
     work = launch_work(launch, Sizes(program.plan.hints))
-    name, compiled = launch.fusion.title, program.compiled(launch)
-    return Step(launch, name, launch.device, launch.origins, reads, writes, work, compiled)
+    name = launch.fusion.title
+    compiled = program.compiled(launch)
+    return StepInfo(launch, name, launch.device, launch.origins, reads, writes, work, compiled)
 
 
-def _call(call: Call, nodes: dict[str, fx.Node]) -> Step:
+def _call(call: Call, nodes: dict[str, fx.Node]) -> StepInfo:
     origin = call.origin or Origin(str(call.target))
     name = origin.op.removesuffix(".default")
     if (node := nodes.get(origin.node)) is None:
-        return Step(call, name, "cpu", (origin,), [], [], Work(0, 0, 0))
-    operands, results = traced_tensors(node.all_input_nodes), traced_tensors([node])
+        return StepInfo(call, name, "cpu", (origin,), [], [], LeastWork(0, 0, 0))
+    operands = traced_tensors(node.all_input_nodes)
+    results = traced_tensors([node])
     reads, writes = ([_tensor(tensor.dtype, tensor.shape) for tensor in side] for side in (operands, results))
     device = max((str(tensor.device) for tensor in (*operands, *results)), default="cpu")  # "cuda" wins over "cpu"
     reasons = [Reason(Topic.LAYOUT, node.meta[LAYOUT_NOTE])] if LAYOUT_NOTE in node.meta else []
-    return Step(call, name, device, (origin,), reads, writes, call_work(node), reasons=reasons)
+    return StepInfo(call, name, device, (origin,), reads, writes, call_work(node), reasons=reasons)
 
 
 def _tensor(dtype: Any, shape: Iterable[Any]) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
 
 
-def _give_reasons(steps: list[Step], plan: Plan) -> None:
+def _give_reasons(steps: list[StepInfo], plan: Plan) -> None:
     positions = {origin.node: at for at, step in enumerate(steps) for origin in step.origins}
     for at, step in enumerate(steps):
         subjects = step.planned.roots if isinstance(step.planned, Launch) else [step.origins[0].node]

@@ -21,23 +21,23 @@ from ingot.runtime import host
 
 
 @dataclass(frozen=True)
-class Work:
+class LeastWork:
     bytes: int  # each element that is read or written, once
     flops: int  # of matrix products
     operations: int  # all other arithmetic, roughly
     dtype: torch.dtype = torch.float32  # of the products' operands
 
 
-def launch_work(launch: Launch, sizes: Sizes) -> Work:
+def launch_work(launch: Launch, sizes: Sizes) -> LeastWork:
     fusion = launch.fusion
     if not isinstance(launch, Batch):
         return _fusion_work(fusion, sizes)
     rows = [_fusion_work(fusion, Sizes(dict.fromkeys(fusion.symbols, length))) for length in launch.lengths]
     bytes, flops, operations = map(sum, zip(*((row.bytes, row.flops, row.operations) for row in rows), strict=True))
-    return Work(bytes, flops, operations, rows[0].dtype)
+    return LeastWork(bytes, flops, operations, rows[0].dtype)
 
 
-def _fusion_work(fusion: Fusion, sizes: Sizes) -> Work:
+def _fusion_work(fusion: Fusion, sizes: Sizes) -> LeastWork:
     loaded: dict[Buffer, int] = {}
     stored: dict[Buffer, int] = {}
     for load in (value for value in fusion.values if isinstance(value, Load)):
@@ -50,14 +50,15 @@ def _fusion_work(fusion: Fusion, sizes: Sizes) -> Work:
     operations = sum(OPS[value.op].cost * sizes.count(value.leaves) for value in others if isinstance(value, Apply))
     operations += sum(sizes.count(domain(func)) for func in fusion.funcs if func not in tiled)
     dtype = next((host.torch_dtype(each.left.dtype) for each in products(tiled)), torch.float32)
-    return Work(moved, sum(2 * sizes.count(domain(func)) for func in tiled), operations, dtype)
+    return LeastWork(moved, sum(2 * sizes.count(domain(func)) for func in tiled), operations, dtype)
 
 
-def call_work(node: fx.Node) -> Work:
-    operands, results = traced_tensors(node.all_input_nodes), traced_tensors([node])
+def call_work(node: fx.Node) -> LeastWork:
+    operands = traced_tensors(node.all_input_nodes)
+    results = traced_tensors([node])
     moved = sum(_distinct_elements(tensor) * tensor.element_size() for tensor in (*operands, *results))
     dtype = operands[0].dtype if operands else torch.float32
-    return Work(moved, _flops(node), sum(map(_distinct_elements, results)), dtype)
+    return LeastWork(moved, _flops(node), sum(map(_distinct_elements, results)), dtype)
 
 
 def traced_tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
@@ -66,7 +67,8 @@ def traced_tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
 
 
 def _distinct_elements(tensor: torch.Tensor) -> int:
-    shape, strides = private.hinted(tensor.shape), private.hinted(tensor.stride())
+    shape = private.hinted(tensor.shape)
+    strides = private.hinted(tensor.stride())
     return math.prod(size for size, stride in zip(shape, strides, strict=True) if stride or not size)
 
 

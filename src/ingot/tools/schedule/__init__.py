@@ -22,7 +22,7 @@ from ingot.schedule.saved import Saved, definition
 from ingot.schedule.steps import parse
 from ingot.targets.target import Target
 from ingot.tools.schedule.function import Dynamic, Function
-from ingot.tools.schedule.kernel import Kernel
+from ingot.tools.schedule.kernel import ScheduledKernel
 from ingot.tools.schedule.stages import plan_by_op
 
 
@@ -37,7 +37,8 @@ class Schedule:
         self, f: Callable[..., Any], *args: Any, target: str | None = None, dynamic: Dynamic | None = None
     ) -> None:
         self._trace(f, args, target, dynamic)
-        self._plan, self._planned = plan_by_op(self._function.graph, list(self._function.tensors)), False
+        self._plan = plan_by_op(self._function.graph, list(self._function.tensors))
+        self._planned = False
         (launch,) = (step for step in self._plan.steps if isinstance(step, Launch))
         self._device = launch.device
         self._schedule = schedule.Schedule(launch.fusion, self._target_of(launch.device).machine)
@@ -54,7 +55,8 @@ class Schedule:
         """A kernel as `torch.compile` fuses and schedules it. If `f` has several, `kernel` picks one by position."""
         self = cls.__new__(cls)
         self._trace(f, args, target, dynamic)
-        self._plan, self._planned = plan_graph(self._function.graph, self._options), True
+        self._plan = plan_graph(self._function.graph, self._options)
+        self._planned = True
         fusions: list[Fusion] = []
 
         def note(_: Target, fusion: Fusion) -> Future[Compiled]:
@@ -117,9 +119,11 @@ class Schedule:
         self._schedule.stages.clear()  # a step on one of those is then refused, rather than lost
         self._schedule = fresh
 
-    def compile(self) -> Kernel:
+    def compile(self) -> ScheduledKernel:
         """The whole function, with the steps so far. Later steps do not change it."""
-        own, machine, steps = self._schedule.fusion, self._schedule.machine, tuple(self._schedule.steps)
+        own = self._schedule.fusion
+        machine = self._schedule.machine
+        steps = tuple(self._schedule.steps)
         if own.symbols and not self._planned:
             lower(self._schedule)  # a variant knows its sizes better, and could hide a refusal that another would meet
         built: list[Compiled] = []
@@ -135,7 +139,7 @@ class Schedule:
             return done
 
         program = Program(self._plan, self._target_of, compile_variant)
-        return Kernel(self._function, program, built[0], machine, self._device)
+        return ScheduledKernel(self._function, program, built[0], machine, self._device)
 
     def __str__(self) -> str:
         return str(self._schedule)

@@ -32,10 +32,13 @@ class Example:
     def strides_for(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         """The dims that lie packed in the example stay packed at any size. The other strides stay as they are."""
         strides: list[Any] = list(self.strides)
-        packed, stride = 1, 1
+        packed = 1
+        stride = 1
         for dim in sorted(range(len(shape)), key=lambda dim: (self.strides[dim], self.shape[dim])):
             if self.strides[dim] == packed:
-                strides[dim], packed, stride = stride, packed * self.shape[dim], stride * shape[dim]
+                strides[dim] = stride
+                packed = packed * self.shape[dim]
+                stride = stride * shape[dim]
         return tuple(strides)
 
     def misfit(self, x: Any) -> str | None:

@@ -15,14 +15,18 @@ from ingot.runtime.program import Program
 from ingot.tools.schedule.function import Function
 
 ROUNDS = 9
-ROUND_SECONDS = 0.01
+ROUND_SECONDS = 0.01  # far above either clock's resolution
+MOST_CALLS = 200  # in a round, which bounds the size of its CUDA graph
 
 
-class Kernel:
+class ScheduledKernel:
     """Call it as the function was called. `source` is its CUDA C++ or LLVM IR, and `loops` the same for people."""
 
     def __init__(self, function: Function, program: Program, compiled: Compiled, machine: Machine, device: str) -> None:
-        self._function, self._program, self._machine, self._device = function, program, machine, torch.device(device)
+        self._function = function
+        self._program = program
+        self._machine = machine
+        self._device = torch.device(device)
         self.source = "\n".join(compiled.sources)
         self.loops = "\n".join(map(kernel_text, compiled.kernels))
 
@@ -51,7 +55,7 @@ Clock = Callable[[], float]  # runs a round of calls, and returns its seconds
 
 
 def _median_seconds(clock_for: Callable[[int], Clock]) -> float:
-    calls = max(1, min(200, int(ROUND_SECONDS / max(clock_for(1)(), 1e-7))))
+    calls = max(1, min(MOST_CALLS, int(ROUND_SECONDS / max(clock_for(1)(), 1e-7))))
     clock = clock_for(calls)
     return statistics.median(clock() for _ in range(ROUNDS)) / calls
 
@@ -68,7 +72,9 @@ def _cpu_clock(run: Callable[[int], None], calls: int) -> Clock:
 
 def _gpu_clock(run: Callable[[int], None], calls: int) -> Clock:
     run(1)
-    graph, start, end = torch.cuda.CUDAGraph(), *(torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     with torch.cuda.graph(graph):
         run(calls)
 

@@ -1,0 +1,41 @@
+"""Where ATen's own kernel beats a lowering, and what the report takes for the cause of a slow step."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LoweringCosts:
+    """An op beyond one of these limits is left to ATen."""
+
+    most_concatenated: int  # operands of a `cat` or a `stack`; every element tests which one it comes from
+    most_isin_candidates: int  # we compare with each, where ATen sorts them
+    # Of a scan that suits us badly: a tensor of one row on a GPU, and on the CPU one that selects along memory.
+    most_serial_scan_elements: int
+    # A scatter into a narrow type accumulates in a wide copy of its result. Either limit admits that copy.
+    most_widened_elements: int
+    most_widened_per_update: int
+    sparse_rows_per_token: int  # a larger embedding table, if too large to widen, gets a gradient of its used rows only
+
+
+@dataclass(frozen=True)
+class InPlaceCosts:
+    """Writing part of an argument takes a launch, and copying the whole fuses. The write needs both of these."""
+
+    least_elements: int  # of the whole
+    least_whole_per_part: int
+
+
+@dataclass(frozen=True)
+class ReportCosts:
+    least_step_us: float  # what a step takes when it is timed alone, however little it does
+    busy_ops_per_byte: float  # from here on, scalar arithmetic cannot hide behind memory
+    least_flops_per_op: float  # with fewer matmul FLOPs for each scalar op, the epilogue takes a quarter of the time
+
+
+@dataclass(frozen=True)
+class FrontendCosts:
+    """For `frontend`, and for the report in `tools`."""
+
+    lowering: LoweringCosts
+    in_place: InPlaceCosts
+    report: ReportCosts
