@@ -1,3 +1,4 @@
+import logging
 import tempfile
 import textwrap
 
@@ -41,3 +42,10 @@ def plant(command):
     yield replace
     RULES.update(own)
     rule_for.cache_clear()
+
+
+@pytest.fixture
+def logging_restored():
+    yield
+    for name in ("ingot", "ingot.tuning"):
+        logging.getLogger(name).setLevel(logging.NOTSET)

@@ -1,34 +1,15 @@
-"""The manual's Python and its calls of `ingot` run, and print what they are shown to. See docs/extending.md."""
+"""The manual's Python and its calls of `ingot` run, and print what they are shown to. See docs/testing.md."""
 
-import logging
 import re
-import shlex
-from pathlib import Path
 
 import pytest
-import torch
 from clones import ROOT
-from manual import PAGES, blocks, calls_ingot, commands, tokens
-from typer.testing import CliRunner
+from manual import PAGES, run_blocks, tokens
 
-from ingot.tools.cli import app
-
-SOURCES = [".", "src/ingot", "src/ingot/targets", "src/ingot/strategies"]  # where the manual's paths start
+SOURCES = [ROOT, ROOT / "src/ingot"]  # where the manual's paths start
+PATH = r"(\w+/)+(\w+\.\w+)?|\w+\.py"
+WRITTEN_BY_EXAMPLES = {"train.py", "minimized.py"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-
-
-@pytest.fixture
-def logging_restored():
-    yield
-    for name in ("ingot", "ingot.tuning"):
-        logging.getLogger(name).setLevel(logging.NOTSET)
-
-
-def ingot(line, status):
-    torch.compiler.reset()
-    result = CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 def assert_shown(shown, printed):
@@ -41,20 +22,7 @@ def assert_shown(shown, printed):
 @each_page
 @pytest.mark.usefixtures("command", "plant", "logging_restored")
 def test_the_code_blocks_run(page, capsys):
-    namespace, printed = {"__name__": "__main__"}, ""
-    for block in blocks(page):
-        match shlex.split(block.info):
-            case ["python"]:
-                exec(compile("\n" * (block.map[0] + 1) + block.content, page, "exec"), namespace)
-                printed = capsys.readouterr().out
-            case ["python", title]:
-                Path(title.removeprefix("title=")).write_text(block.content)
-            case ["sh", *fails]:
-                printed = "".join(ingot(line, len(fails)) for line in commands(block) if calls_ingot(line))
-            case ["text", "output"]:
-                assert_shown(block.content, printed)
-            case _:
-                pytest.fail(f"line {block.map[0] + 1} starts a block that nothing checks")
+    run_blocks(page, capsys, assert_shown)
 
 
 def anchors(page):
@@ -70,5 +38,15 @@ def test_links_and_named_files_exist(page):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             assert target.exists() and (not anchor or anchor in anchors(target)), link
-        elif part.type == "code_inline" and re.fullmatch(r"(\w+/)+(\w+\.py)?", part.content):
-            assert any((ROOT / top / part.content).exists() for top in SOURCES), part.content
+        elif part.type == "code_inline" and re.fullmatch(PATH, part.content):
+            assert part.content in WRITTEN_BY_EXAMPLES or any((top / part.content).exists() for top in SOURCES), (
+                part.content
+            )
+
+
+@each_page
+def test_the_names_that_a_page_places_in_a_file_are_there(page):
+    """The manual spells that as: `name` in `folder/file.py`."""
+    for name, path in re.findall(r"`(\w+)`\s+in\s+`([\w/]+\.py)`", page.read_text("utf-8")):
+        (file,) = (top / path for top in SOURCES if (top / path).exists())
+        assert re.search(rf"^\s*((def|class) {name}\b|{name}(:| =))", file.read_text("utf-8"), re.MULTILINE), name
