@@ -52,7 +52,7 @@ def as_the_instruction_holds_them(stage):
 
 
 def tensor_cores(s, copy="threads", instruction="mma"):
-    """A third warp group fills a ring of operand tiles in shared memory, while two multiply."""
+    """A third warp group loads operand tiles into pipeline stages, while two multiply."""
     total, result = s.stages
     operands = total.cache("v0"), total.cache("v2")
     for stage in (total, result, *operands):
@@ -84,7 +84,7 @@ def tensor_cores(s, copy="threads", instruction="mma"):
 
 
 def bulk_copies_and_wgmma(s):
-    """On Hopper, one thread fetches whole tiles, and a warp group multiplies straight from shared memory."""
+    """On Hopper, TMA fetches whole tiles, and a warp group multiplies straight from shared memory."""
     tensor_cores(s, "tma", "wgmma")
 
 
