@@ -34,13 +34,17 @@ These {count} entries make no library call in float32, and nor do {foreach} of t
 
 ## Fused, but for the gradient
 
-| Entry | The backward calls |
+| Entries | The backward calls |
 |---|---|
 {backward}
 
 ## Called
 
-| Entry | Calls |
+These call the ATen op of their own name, some only for certain arguments:
+
+{direct}
+
+| Entries | Call |
 |---|---|
 {called}
 """
@@ -53,11 +57,36 @@ def calls_by_entry(verdicts, variant):
     return dict(sorted((found["case"].split()[0], found["calls"]) for found in passes))
 
 
-def rows(calls_of):
-    def short(call):
-        return call.removeprefix("aten.").removesuffix(".default")
+def quoted(names):
+    return ", ".join(f"`{name}`" for name in names)
 
-    return "\n".join(f"| `{name}` | `{'`, `'.join(map(short, calls))}` |" for name, calls in calls_of.items() if calls)
+
+def paragraph(names):
+    return textwrap.fill(quoted(names), 130, break_long_words=False, break_on_hyphens=False)
+
+
+def short(call):
+    return call.removeprefix("aten.").removesuffix(".default")
+
+
+def calls_itself(name, calls):
+    own = name.removeprefix("nn.functional.").replace(".", "_").strip("_") + "_"
+    return bool(calls) and all(own.startswith(short(call).partition(".")[0].strip("_") + "_") for call in calls)
+
+
+def rows(calls_of):
+    """Entries that make the same calls share a row."""
+    entries = {}
+    for name, calls in calls_of.items():
+        if calls:
+            entries.setdefault(quoted(map(short, calls)), []).append(name)
+    return "\n".join(f"| {quoted(names)} | {calls} |" for calls, names in entries.items())
+
+
+def called_sections(forward):
+    direct = [name for name, calls in forward.items() if calls_itself(name, calls)]
+    others = {name: calls for name, calls in forward.items() if name not in direct}
+    return {"direct": paragraph(direct), "called": rows(others)}
 
 
 def page(verdicts):
@@ -72,9 +101,9 @@ def page(verdicts):
         totals="\n".join(f"| {' | '.join(cells)} |" for cells in totals),
         count=len(single),
         foreach=len(fused) - len(single),
-        fused=textwrap.fill(", ".join(f"`{name}`" for name in single), 130, break_long_words=False),
+        fused=paragraph(single),
         backward=rows({name: backward.get(name) for name in fused}),
-        called=rows(forward),
+        **called_sections(forward),
     )
 
 
