@@ -23,7 +23,7 @@ class Pairing:
     def __init__(self) -> None:
         self._backward: fx.GraphModule | None = None
         self._visible: set[str] = set()
-        self._handover: BackwardInfo | None = None
+        self._backward_info: BackwardInfo | None = None
         self._donated: frozenset[int] = frozenset()
 
     def split(self, forward: fx.GraphModule, backward: fx.GraphModule, visible_count: int) -> None:
@@ -33,8 +33,8 @@ class Pairing:
         self._visible = set(_output_names(forward)[:visible_count])
 
     def link(self, phase: str, module: fx.GraphModule, graph: Graph) -> None:
-        if phase == "backward" and self._handover is not None:
-            graph.padded_arguments = self._handover.padded
+        if phase == "backward" and self._backward_info is not None:
+            graph.padded_arguments = self._backward_info.padded
             graph.donated = self._donated
         elif phase == "forward" and (backward := self._backward) is not None:
             placeholders = backward.graph.find_nodes(op="placeholder")
@@ -42,7 +42,9 @@ class Pairing:
             saved = {at: position[name] for at, name in enumerate(_output_names(module)) if name in position}
             examples = [value_of(node) for node in placeholders]
             text = partial(_text, backward)
-            graph.handover = self._handover = BackwardInfo(saved, cache(lambda: translate(backward, examples)), text)
+            graph.handover = self._backward_info = BackwardInfo(
+                saved, cache(lambda: translate(backward, examples)), text
+            )
             self._donated = frozenset(saved[at] for at in _sole_outputs(graph) if at in saved)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ingot.ir.plan import Launch, Topic
 from ingot.ir.values import Load
-from ingot.machines import Machine
+from ingot.machines import Gpu, Machine
 from ingot.plan.notes import STAYS_UNALIGNED
 from ingot.tools.report.profile import floor
 from ingot.tools.report.steps import StepInfo
@@ -45,7 +45,8 @@ def _suspects(step: StepInfo, machine: Machine) -> Iterator[tuple[str, str]]:
     work = step.work
     blocks = max(kernel.block.extent.constant or machine.processors for kernel in kernels)
     if blocks < machine.processors * NEAR and all(kernel.batch == 1 for kernel in kernels):
-        yield "too few blocks", f"Its {blocks} blocks leave most of the {machine.processors} processors idle."
+        units = "SMs" if isinstance(machine, Gpu) else "cores"
+        yield "too few blocks", f"Its {blocks} blocks leave most of the {machine.processors} {units} idle."
     costs = machine.frontend.report
     ratio = work.operations / max(work.bytes, 1)
     if not work.flops and ratio >= costs.busy_ops_per_byte:
