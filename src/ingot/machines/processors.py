@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from ingot.ir.dtypes import DType
 from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
+from ingot.machines.costs.frontend import FrontendCosts
 from ingot.machines.costs.gemm import GemmCosts
 from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
 from ingot.machines.costs.planning import PlanningCosts
@@ -47,6 +48,7 @@ class Cpu(_Processor):
     rates: CpuRates
     kernels: CpuKernelCosts
     planning: PlanningCosts
+    frontend: FrontendCosts
 
     @property
     def processors(self) -> int:
@@ -81,6 +83,7 @@ class Gpu(_Processor):
     kernels: GpuKernelCosts
     gemm: GemmCosts
     planning: PlanningCosts
+    frontend: FrontendCosts
 
     @property
     def processors(self) -> int:

@@ -80,7 +80,8 @@ def explain(
             typer.echo(
                 "ingot: --profile follows the script, so it is the script's. Ingot's options go first.", err=True
             )
-        output, explainer = _writable(output, script), Explainer(script.name, profile)
+        output = _writable(output, script)
+        explainer = Explainer(script.name, profile)
         try:
             run_script(script, arguments or [], explainer, target)
         finally:  # a script that fails, or that is interrupted, still gets its page
@@ -133,7 +134,7 @@ def demo(steps: Annotated[int, typer.Option(min=2, help="Training steps for each
 @app.command()
 def doctor() -> None:
     """Check that this machine can compile and run kernels."""
-    from ingot.tools.cli_doctor import examine
+    from ingot.tools.doctor import examine
 
     if not examine():
         raise typer.Exit(1)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.aliases import aliases
-from ingot.frontend.nodes import outputs_of, value_of
+from ingot.frontend.analysis.aliases import aliases
+from ingot.frontend.analysis.nodes import outputs_of, value_of
 from ingot.frontend.translate import translate
 from ingot.ir.funcs import Func, Input, View
 from ingot.ir.graph import BackwardInfo, Call, Graph
@@ -23,24 +23,28 @@ class Pairing:
     def __init__(self) -> None:
         self._backward: fx.GraphModule | None = None
         self._visible: set[str] = set()
-        self._handover: BackwardInfo | None = None
+        self._backward_info: BackwardInfo | None = None
         self._donated: frozenset[int] = frozenset()
 
     def split(self, forward: fx.GraphModule, backward: fx.GraphModule, visible_count: int) -> None:
         """The forward's first outputs are the user's, and the rest are saved."""
         _save_old_contents(forward, backward, visible_count)
-        self._backward, self._visible = backward, set(_output_names(forward)[:visible_count])
+        self._backward = backward
+        self._visible = set(_output_names(forward)[:visible_count])
 
     def link(self, phase: str, module: fx.GraphModule, graph: Graph) -> None:
-        if phase == "backward" and self._handover is not None:
-            graph.padded_arguments, graph.donated = self._handover.padded, self._donated
+        if phase == "backward" and self._backward_info is not None:
+            graph.padded_arguments = self._backward_info.padded
+            graph.donated = self._donated
         elif phase == "forward" and (backward := self._backward) is not None:
             placeholders = backward.graph.find_nodes(op="placeholder")
             position = {node.name: at for at, node in enumerate(placeholders) if node.name not in self._visible}
             saved = {at: position[name] for at, name in enumerate(_output_names(module)) if name in position}
             examples = [value_of(node) for node in placeholders]
             text = partial(_text, backward)
-            graph.handover = self._handover = BackwardInfo(saved, cache(lambda: translate(backward, examples)), text)
+            graph.handover = self._backward_info = BackwardInfo(
+                saved, cache(lambda: translate(backward, examples)), text
+            )
             self._donated = frozenset(saved[at] for at in _sole_outputs(graph) if at in saved)
 
 
@@ -49,7 +53,8 @@ def _save_old_contents(forward: fx.GraphModule, backward: fx.GraphModule, visibl
 
     For `y = x * (s * 2); s.add_(1)` PyTorch's partitioner saves `s`, and has the backward compute `s * 2` again.
     """
-    graph, output = forward.graph, forward.graph.output_node()
+    graph = forward.graph
+    output = forward.graph.output_node()
     writes, later = (
         half.graph.find_nodes(op="call_function", target=aten.copy_.default) for half in (forward, backward)
     )

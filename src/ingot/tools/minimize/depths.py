@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from ingot.compiler import compile_fusion, compile_plan, plan_graph
 from ingot.frontend import private
+from ingot.frontend.analysis.nodes import Runner
 from ingot.frontend.backend import compile_traced
-from ingot.frontend.nodes import Runner
 from ingot.frontend.trace import Traced
 from ingot.ir.fusion import Fusion
 from ingot.options import Options
@@ -65,12 +65,12 @@ def _lower_once(
 ) -> "Future[Compiled]":
     """Trials share most of their fusions, and one that has been `lowered` will not crash the next time."""
     if (target, fusion.text) not in lowered:
-        compile_fusion(replace(options, cache=False), cast(Target, _Printer(target)), fusion)
+        compile_fusion(replace(options, cache=False), cast(Target, _PrintOnlyTarget(target)), fusion)
         lowered.add((target, fusion.text))
     return Future()
 
 
-class _Printer:
+class _PrintOnlyTarget:
     """A target that prints its kernels, and builds none."""
 
     def __init__(self, target: Target) -> None:
