@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -34,6 +34,19 @@ PLACES = [
 @pytest.fixture(params=PLACES)
 def place(request):
     return request.param
+
+
+@pytest.fixture
+def small_donations(monkeypatch):
+    """Every machine's table lets a backward overwrite a saved tensor, however small."""
+    from ingot import compiler
+
+    def machine_for(device, options, stock=compiler.machine_for):
+        machine = stock(device, options)
+        memory = replace(machine.planning.memory, least_donated_bytes=0)
+        return replace(machine, planning=replace(machine.planning, memory=memory))
+
+    monkeypatch.setattr(compiler, "machine_for", machine_for)
 
 
 def pytest_configure():

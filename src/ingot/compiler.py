@@ -13,10 +13,7 @@ from ingot.ir.plan import Plan
 from ingot.lower import lower
 from ingot.machines import Machine
 from ingot.options import Options
-from ingot.plan import MatmulBackend, MatmulBackends, make_plan
-from ingot.plan.memory.donation import overwrite_saved
-from ingot.plan.memory.multi_tensor import batch_launches
-from ingot.plan.memory.suballocate import nest_tensors
+from ingot.plan import MatmulBackend, economise, make_plan
 from ingot.runtime.builders import in_background
 from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
@@ -44,9 +41,7 @@ def compile_plan(
 ) -> Program:
     if graph.handover is not None:  # the backward is compiled for the strides that this plan saves with
         graph.handover.padded = plan.padded
-    plan = nest_tensors(batch_launches(plan, partial(machine_for, options=options)))
-    if graph.donated:
-        plan = overwrite_saved(plan, graph.donated)
+    plan = economise(plan, partial(machine_for, options=options), graph.donated)
     return load_plan(plan, options, compile)
 
 
@@ -57,8 +52,8 @@ def load_plan(plan: Plan, options: Options, compile: Callable[[Target, Fusion], 
     return program
 
 
-def plan_graph(graph: Graph, options: Options, ways: Mapping[str, MatmulBackend] | None = None) -> Plan:
-    return make_plan(graph, partial(machine_for, options=options), MatmulBackends(options, ways or {}))
+def plan_graph(graph: Graph, options: Options, backends: Mapping[str, MatmulBackend] | None = None) -> Plan:
+    return make_plan(graph, partial(machine_for, options=options), options, backends)
 
 
 def machine_for(device: str, options: Options) -> Machine:

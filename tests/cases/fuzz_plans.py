@@ -26,7 +26,7 @@ from sweep import brief, verdict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ingot import strategies
-from ingot.compiler import compile_graph
+from ingot.compiler import compile_graph, machine_for
 from ingot.frontend import private
 from ingot.frontend.backend import backend
 from ingot.frontend.trace import trace
@@ -34,6 +34,25 @@ from ingot.options import Options
 from ingot.tools.check.verdict import ELEMENT_MARGIN, NORM_MARGIN
 
 aten = torch.ops.aten
+
+
+# The entries of a GPU's table with which small tensors are planned as large ones are.
+AS_IF_LARGE = {
+    "gemm": {
+        "fusion": {"least_prologue_rows": 65},
+        "library": {"least_padding_gain": 0, "gap_us": 1e-9, "least_gap_share": 1e-15},  # any product shows the gap
+    },
+    "planning": {
+        "inlining": {"free_broadcast_elements": 0},
+        "layout": {"least_reordered_elements": 0},
+        "memory": {"least_donated_bytes": 0},
+    },
+}
+
+
+def changed(record, entries):
+    parts = {key: changed(getattr(record, key), new) for key, new in entries.items() if isinstance(new, dict)}
+    return replace(record, **entries | parts)
 
 
 # These two are all that this fuzzer patches.
@@ -54,13 +73,8 @@ def rules_for_large_tensors(seed):
 
     patches = {
         "ingot.compiler.automatic": any_recipe,
-        "ingot.plan.matmul.selection.beats_library": lambda *_, **__: rng.random() < 0.8,
-        "ingot.plan.matmul.selection.shows_gap": lambda *_: True,
-        "ingot.plan.matmul.selection.LEAST_WIDE": 65,
-        "ingot.plan.matmul.pad_rule.LEAST_GAIN": 0,
-        "ingot.plan.memory.donation.LEAST_BYTES": 0,
-        "ingot.plan.layout.dimension_order.LEAST_ELEMENTS": 0,
-        "ingot.plan.fusion.inline.LAUNCH_ELEMENTS": 0,
+        "ingot.compiler.machine_for": lambda device, options: changed(machine_for(device, options), AS_IF_LARGE),
+        "ingot.strategies.gemm.beats_library": lambda *_, **__: rng.random() < 0.8,
     }
     with ExitStack() as stack:
         for name, value in patches.items():
@@ -130,8 +144,8 @@ class RoundedToTf32(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
-            rounded = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args[-2:]]
-            args = (*args[:-2], *rounded)
+            *addend, lhs, rhs = args
+            args = (*addend, *(((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in (lhs, rhs)))
         return op(*args, **kwargs or {})
 
 

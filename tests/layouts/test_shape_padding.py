@@ -32,7 +32,7 @@ def forced(f, target, options=None, **keywords):
 
 
 def shapes_given_to_library(plan):
-    return [[tuple(map(int, operand.shape)) for operand in call.args[-2:]] for call in library_calls(plan)]
+    return [[tuple(map(int, operand.shape)) for operand in (call.lhs, call.rhs)] for call in library_calls(plan)]
 
 
 @pytest.mark.parametrize(("device", "target"), PLACES)

@@ -18,7 +18,8 @@ from layout_cases import (
 
 import ingot.compiler
 from ingot.ir.plan import Tensor
-from ingot.plan import MatmulBackend, MatmulBackends
+from ingot.plan import MatmulBackend
+from ingot.plan.context import Context
 
 M, K, N = 40, 24, 1490
 
@@ -48,7 +49,7 @@ def forcing(way, monkeypatch):
     """The options that, with a patch, have every matmul run that way."""
     if way in ("force_shape_pad", MatmulBackend.AUTO, MatmulBackend.INGOT, MatmulBackend.LIBRARY):
         return {"matmul": way.value} if isinstance(way, MatmulBackend) else {way: True}
-    monkeypatch.setattr(MatmulBackends, "of", lambda ways, call: way)
+    monkeypatch.setattr(Context, "backend", lambda context, matmul: way)
     return {}
 
 
@@ -58,7 +59,7 @@ def assert_intermediates_aligned(plan, use):
         if isinstance(step, Tensor) and step.dtype.is_half and len(step.shape) > 1 and step not in returned:
             assert all(int(stride) % 8 == 0 for stride in step.strides[:-1]), step
     if use != "returned":  # nor does the library get anything unaligned
-        for operand in (operand for call in library_calls(plan) for operand in call.args[-2:]):
+        for operand in (operand for call in library_calls(plan) for operand in (call.lhs, call.rhs)):
             assert all(int(stride) % 8 == 0 or int(stride) == 1 for stride in getattr(operand, "strides", ()))
 
 

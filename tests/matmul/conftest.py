@@ -5,7 +5,7 @@ import pytest
 from matmul_cases import FORMS, precision, whole_forms
 
 from ingot import compiler, strategies
-from ingot.ir.contractions import products
+from ingot.ir.contractions import contractions
 from ingot.strategies import Recipe
 from ingot.strategies.gemm.persistent import tensor_cores
 
@@ -21,12 +21,12 @@ class Steering:
     recipes: list = field(default_factory=list)
 
     def __call__(self, fusion, machine):
-        if not products(fusion.funcs):
+        if not contractions(fusion.funcs):
             return strategies.automatic(fusion, machine)
         machine = replace(machine, sms=self.sms or machine.sms)
         offered = strategies.recipes(fusion, machine)
         offered = [each for each in offered if self.strategy in (None, each.strategy)]
-        if self.knobs == FORMS["rule"]:  # its ring is as deep as fits with that number of pieces
+        if self.knobs == FORMS["rule"]:  # its pipeline is as deep as fits without split-K
             offered = [Recipe(tensor_cores, **asdict(form)) for form in whole_forms(fusion, machine)]
         self.recipes.append(offered[0].but(**self.knobs))
         self.schedules.append(self.recipes[-1].schedule(fusion, machine))

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from ingot.strategies.gemm.candidates import timed_forms
-from ingot.strategies.gemm.problem import Matmuls
+from ingot.strategies.gemm.candidates import timed_configs
+from ingot.strategies.gemm.problem import GemmProblem
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
 EPSILON = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-10}
@@ -122,25 +122,25 @@ def assert_right(results, f, args):
         assert error.norm() <= epsilon * want.norm()
 
 
-def form(rows, columns, groups, ping_pong=False, cluster=1, slots=3, passes=1, turned=False, pieces=1, early=""):
-    return dict(locals(), deferred=0)
+def form(tile_m, tile_n, warp_groups, ping_pong=False, cluster=1, stages=3, passes=1, split_k=1, prefetch=None):
+    return dict(locals(), swap_ab=False, deferred=0)
 
 
 # Each has room for three accumulators and their operands.
 FORMS = {
-    "rule": {"pieces": 1},
-    "one_group": form(64, 64, 1, slots=2),
-    "cooperative": form(128, 64, 2, early="shared"),
-    "ping_pong": form(64, 64, 2, ping_pong=True, slots=4, early="shared"),
-    "two_passes": form(64, 128, 1, slots=2, passes=2, early="cache"),
-    "cluster": form(128, 128, 2, cluster=2, slots=2),
-    "cluster_of_four": form(64, 64, 1, cluster=4, slots=2),
+    "rule": {"split_k": 1},
+    "one_group": form(64, 64, 1, stages=2),
+    "cooperative": form(128, 64, 2, prefetch="shared"),
+    "ping_pong": form(64, 64, 2, ping_pong=True, stages=4, prefetch="shared"),
+    "two_passes": form(64, 128, 1, stages=2, passes=2, prefetch="l2"),
+    "cluster": form(128, 128, 2, cluster=2, stages=2),
+    "cluster_of_four": form(64, 64, 1, cluster=4, stages=2),
 }
 
 
 def whole_forms(fusion, machine):
-    timed = [pair for turned in (False, True) for pair in timed_forms(Matmuls(fusion, turned), machine)]
-    return [form for _, form in sorted(timed, key=lambda pair: pair[0]) if form.pieces == 1]
+    timed = [pair for turned in (False, True) for pair in timed_configs(GemmProblem(fusion, turned), machine)]
+    return [form for _, form in sorted(timed, key=lambda pair: pair[0]) if form.split_k == 1]
 
 
 def forms_of(target):

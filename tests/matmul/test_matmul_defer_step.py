@@ -12,7 +12,7 @@ from ingot import strategies
 from ingot.strategies import Recipe
 from ingot.strategies.gemm.persistent import tensor_cores
 
-TWO_PASSES = form(128, 128, 2, passes=2, slots=2)
+TWO_PASSES = form(128, 128, 2, passes=2, stages=2)
 PASSES = 4  # the position of that loop in the output's stage
 
 
@@ -42,7 +42,7 @@ def scheduled(monkeypatch):
     return schedule
 
 
-@pytest.mark.parametrize(("target", "knobs"), [("sm_90a", TWO_PASSES), ("sm_80", form(64, 128, 1, passes=2, slots=2))])
+@pytest.mark.parametrize(("target", "knobs"), [("sm_90a", TWO_PASSES), ("sm_80", form(64, 128, 1, passes=2, stages=2))])
 def test_an_epilogue_of_unrounded_sums_can_be_deferred_and_saved(scheduled, tmp_path, target, knobs):
     s = scheduled(knobs, target)
     undeferred = s.compile().source
@@ -79,7 +79,7 @@ def test_a_misuse_is_refused(scheduled, message):
 
 
 def test_an_update_in_place_is_not_deferred_apart_from_its_load(scheduled):
-    s = scheduled(form(128, 128, 2, passes=2, slots=2), f=lambda a, b, full: full.add_(a @ b))
+    s = scheduled(form(128, 128, 2, passes=2, stages=2), f=lambda a, b, full: full.add_(a @ b))
     old = s["result1_staged"].cache_read("in2")
     old.compute_at(s["result1_staged"], 1)
     s.compile()

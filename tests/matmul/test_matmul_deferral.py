@@ -32,7 +32,7 @@ PROGRAMS = {
 }
 FORMS = {
     "one_pass": form(128, 64, 2) | {"deferred": 8},
-    "two_passes": form(128, 128, 2, passes=2, slots=2) | {"deferred": 16},
+    "two_passes": form(128, 128, 2, passes=2, stages=2) | {"deferred": 16},
     "cluster": form(128, 128, 2, cluster=2, passes=2) | {"deferred": 32},
     "tall": form(256, 64, 2) | {"deferred": 16},
 }
@@ -122,7 +122,7 @@ def test_the_numbers_of_tiles_and_of_steps_may_be_symbolic(steering, device):
 
 
 def test_the_products_stay_in_flight_and_the_rounded_sums_in_registers(steering):
-    steering.knobs = form(128, 256, 2, cluster=2, slots=4, passes=2) | {"deferred": 16}
+    steering.knobs = form(128, 256, 2, cluster=2, stages=4, passes=2) | {"deferred": 16}
     steering.sms = 4
     (kernel,) = ingot.explain(gated_gradient, *arguments((384, 768, 128)), target="sm_90a").kernels
     log = nvrtc.compile_source(kernel.source, "sm_90a").log

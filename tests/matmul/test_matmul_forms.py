@@ -42,15 +42,15 @@ def test_a_group_is_one_right_kernel(steering, device, target, form, case):
     (schedule,), knobs = steering.schedules, dict(steering.recipes[0].knobs)
     stages, size = product_stages(schedule), DTYPES[case.dtype].itemsize
     assert len(stages) == case.matmuls
-    turned = knobs["turned"] != (case.epilogue == "turned")  # a tile's columns lie the way that the output does
+    turned = knobs["swap_ab"] != (case.epilogue == "turned")  # a tile's columns lie the way that the output does
     down, across = (Role.N, Role.M) if turned else (Role.M, Role.N)
     for stage in stages:
         bound = {axis: (stage.roles(loop), loop.extent.constant) for loop, axis in stage.bindings.items()}
         assert stage.tensorized[0] == ("wgmma" if schedule.machine.has_wgmma else "mma")
         assert [bound[f"thread.{axis}"] for axis in "xyz"] == [({across}, 4), ({down}, 8), ({down}, 4)]
         assert bound["block.x"][0] == {Role.M, Role.N}
-        assert extent_of(stage, down, stage.loops) == knobs["rows"] * knobs.get("cluster", 1)
-        assert extent_of(stage, across, stage.loops) == knobs["columns"]
+        assert extent_of(stage, down, stage.loops) == knobs["tile_m"] * knobs.get("cluster", 1)
+        assert extent_of(stage, across, stage.loops) == knobs["tile_n"]
         assert extent_of(stage, Role.K, stage.tensorized[1]) * size == 128
     operands = [stage for stage in schedule.stages if stage.slots]
     assert len(operands) == {"one": 2, "gated": 3, "summed": 4, "three": 5}[case.group]  # a shared one is loaded once

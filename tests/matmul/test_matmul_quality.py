@@ -55,7 +55,7 @@ def test_an_epilogue_is_short_where_each_access_is_a_branch(steering, columns, m
     assert_right(torch.compile(gated, backend="ingot", options={"target": "sm_90a"}, dynamic=True)(*args), gated, args)
     (schedule,) = steering.schedules
     unrolled = [each for each in whole_forms(schedule.fusion, schedule.machine) if not each.deferred]
-    assert max(each.results for each in unrolled) == most_results
+    assert max(each.results_per_thread for each in unrolled) == most_results
 
 
 def ways(access, size):
@@ -148,7 +148,7 @@ def test_a_prefetch_asks_for_each_line_of_a_residual(steering, monkeypatch, dept
         return step(executor, statement, scope)
 
     monkeypatch.setattr(Executor, "_step", watched)
-    steering.knobs = FORMS["two_passes"] | {"early": "cache"}
+    steering.knobs = FORMS["two_passes"] | {"prefetch": "l2"}
     case = Case(epilogue="residual", sizes=(70, 256, depth))
     assert_right(run(case, "sm_90a"), case.function, case.arguments())
     assert set(asked) == set(range(70 * 256 // 64))

@@ -31,8 +31,8 @@ def drawn(dimensions, simulated, on_card):
 
 STREAMS = {
     "rule": {},
-    "one_tile": {"rows": 16, "warps": 4, "runs": 1, "run": 8},
-    "long_runs": {"rows": 32, "warps": 2, "runs": 2, "run": 16},
+    "one_tile": {"tile_m": 16, "warps": 4, "runs": 1, "run": 8},
+    "long_runs": {"tile_m": 32, "warps": 2, "runs": 2, "run": 16},
 }
 THIN_SIZES = [(3, 70, 300), (8, 48, 256), (21, 40, 77)]
 
@@ -45,8 +45,8 @@ def test_a_thin_group_streams_through_registers(
     steering, device, target, knobs, layout, dtype, group, prologue, epilogue, sizes
 ):
     case = Case(layout, dtype, group, prologue, epilogue, sizes)
-    steering.strategy, steering.knobs = streamed, STREAMS[knobs] | {"turned": epilogue != "turned"}
-    steering.knobs["columns"] = -(-sizes[0] // 8) * 8
+    steering.strategy, steering.knobs = streamed, STREAMS[knobs] | {"swap_ab": epilogue != "turned"}
+    steering.knobs["tile_n"] = -(-sizes[0] // 8) * 8
     args = case.arguments(device)
     assert_right(run(case.function, args, target), case.function, args)
     (schedule,) = steering.schedules
@@ -55,8 +55,8 @@ def test_a_thin_group_streams_through_registers(
 
 
 SPLITS = {
-    "one_group": form(64, 64, 1, slots=2, pieces=3),
-    "cooperative": form(128, 64, 2, pieces=2),
+    "one_group": form(64, 64, 1, stages=2, split_k=3),
+    "cooperative": form(128, 64, 2, split_k=2),
 }
 
 
@@ -101,7 +101,7 @@ def test_few_tiles_and_a_long_sum_are_split_by_rule(steering):
     steering.strategy = None
     a, b = (torch.zeros(1 << 13, 128, dtype=torch.bfloat16) for _ in range(2))
     ingot.explain(lambda a, b: a.T @ b, a, b, target="sm_90a")
-    assert dict(steering.recipes[0].knobs)["pieces"] >= 16
+    assert dict(steering.recipes[0].knobs)["split_k"] >= 16
 
 
 @pytest.mark.gpu
@@ -110,7 +110,7 @@ def test_a_split_sum_repeats_its_bits(steering):
     args = [torch.randn(1 << 15, 128, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
     compiled = torch.compile(lambda a, b: (a.T @ b).float(), backend="ingot")
     first = compiled(*args)
-    assert dict(steering.recipes[0].knobs)["pieces"] > 1
+    assert dict(steering.recipes[0].knobs)["split_k"] > 1
     assert all(torch.equal(first, compiled(*args)) for _ in range(20))
 
 

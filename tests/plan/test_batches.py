@@ -12,7 +12,9 @@ from ingot.ir.memory import Memory
 from ingot.ir.plan import Launch
 from ingot.machines import gpu_tables
 from ingot.plan import make_plan
-from ingot.plan.memory.suballocate import nest_tensors
+from ingot.plan.context import Context
+from ingot.plan.memory.suballocate import suballocate
+from ingot.plan.sizes import Sizes
 
 SIZES = [1, 5, 64, 2048, 2051, 9000, 70000]
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -138,7 +140,8 @@ def test_a_piece_that_a_gpu_kernel_takes_by_value_keeps_its_own_memory():
         return torch.stack(pieces), x * pieces[3]
 
     def build(traced):
-        plans.append(nest_tensors(make_plan(traced.graph, lambda _: gpu_tables()["sm_90a"])))
+        context = Context(lambda _: gpu_tables()["sm_90a"], Sizes({}))
+        plans.append(suballocate(make_plan(traced.graph, context.machine), context))
         return lambda _: [None, None]
 
     plans = []

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import ingot
-from ingot.plan.memory import donation
 from ingot.runtime import host
 
 
@@ -14,7 +13,7 @@ def loss(x, w, labels):
 
 
 @pytest.fixture
-def recycled(monkeypatch):
+def recycled(monkeypatch, small_donations):
     """For each saved tensor that a backward asks to overwrite, whether it got the memory itself."""
     found, recycle = [], host.recycle
 
@@ -24,7 +23,6 @@ def recycled(monkeypatch):
         found.append(tensor.data_ptr() == address)
         return tensor
 
-    monkeypatch.setattr(donation, "LEAST_BYTES", 0)
     monkeypatch.setattr(host, "recycle", watched)
     return found
 

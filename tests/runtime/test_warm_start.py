@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ingot
 from ingot.frontend import backend
 from ingot.frontend.private import caching
-from ingot.plan.memory import donation
 
 
 @pytest.fixture
@@ -58,11 +57,10 @@ def numbers(*shapes, **keywords):
     return lambda: [torch.randn(shape, **keywords) for shape in shapes]
 
 
-def test_a_backward_that_overwrites_what_was_saved_is_warm(is_warm, monkeypatch):
+def test_a_backward_that_overwrites_what_was_saved_is_warm(is_warm, small_donations):
     def loss(x, w):
         return F.cross_entropy(x @ w, torch.arange(24))
 
-    monkeypatch.setattr(donation, "LEAST_BYTES", 0)
     assert [is_warm(loss, numbers((24, 8), (8, 200), requires_grad=True)) for _ in range(2)] == [False, True]
 
 

@@ -28,7 +28,7 @@ from fuzz_steps import loops_around
 from fuzz_tilings import draw_tiling
 
 import ingot
-from ingot.ir.contractions import products
+from ingot.ir.contractions import contractions
 from ingot.schedule import BLOCK_AXES, Schedule
 
 FEATURES = "pipeline", "tensorize", "defer", "mma", "wgmma", "tma", "cluster"
@@ -54,7 +54,7 @@ def draw_subject(number, place):
         with suppress(ingot.ScheduleError), mock.patch.dict(os.environ, INGOT_MATMUL="ingot"):  # it has other kernels
             args = program.arguments(0, device)
             s = ingot.Schedule.automatic(program.function, *args, target=target, dynamic=program.dynamic)
-            if products(s.stages[0].schedule.fusion.funcs):
+            if contractions(s.stages[0].schedule.fusion.funcs):
                 return Subject(program, s, device, target)
 
 

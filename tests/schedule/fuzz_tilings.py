@@ -11,11 +11,11 @@ from ingot.ir.memory import ALIGNED
 from ingot.schedule import PRODUCER, Schedule
 from ingot.strategies.common import arrange, bind, merged, nest, split, user_of, without
 from ingot.strategies.gemm.chains import chain_sums
-from ingot.strategies.gemm.config import Form
-from ingot.strategies.gemm.copies import fetch_early, store_staged
+from ingot.strategies.gemm.config import GemmConfig
+from ingot.strategies.gemm.copies import prefetch_input, store_staged
 from ingot.strategies.gemm.persistent import _split_reductions, tensor_cores
-from ingot.strategies.gemm.problem import Matmuls
-from ingot.strategies.gemm.skinny import Stream, streamed
+from ingot.strategies.gemm.problem import GemmProblem
+from ingot.strategies.gemm.skinny import SkinnyConfig, streamed
 from ingot.strategies.gemm.tiling import Tiling, finish, spread_over_lanes
 from ingot.strategies.problem import Problem
 
@@ -27,35 +27,39 @@ def draw_tiling(rng, s):
 
 
 def pipelined(rng, s):
-    turned = rng.random() < 0.15
-    group = Matmuls(s.fusion, turned)
+    swap_ab = rng.random() < 0.15
+    group = GemmProblem(s.fusion, swap_ab)
     has_one_loop = len(chain_sums(Schedule(s.fusion, s.machine), group)) == 1
     rows, groups, ping_pong = rng.choice([(64, 1, False)] * 3 + [(128, 2, False), (128, 1, False), (64, 2, True)])
     along_k = all(operand.along_k for operand in group.operands if operand.role is Role.N)
     columns = rng.choice([16, 32, 32, 64, 64] if along_k else [64, 64, 64, 128])
-    form = Form(rows, columns, groups, ping_pong, slots=rng.choice(SLOTS), turned=turned, down=rng.random() < 0.5)
+    form = GemmConfig(
+        rows, columns, groups, ping_pong, stages=rng.choice(SLOTS), swap_ab=swap_ab, raster_m=rng.random() < 0.5
+    )
     if s.machine.has_wgmma and rng.random() < 0.25:
         form = replace(form, cluster=rng.choice([2, 2, 4]))
     kind = rng.random()
     can_split = not group.reductions and group.extent(group.products[0].func.reduced).constant
     if has_one_loop and can_split and kind < 0.2:
-        form = replace(form, pieces=rng.choice([2, 3]))
+        form = replace(form, split_k=rng.choice([2, 3]))
     elif has_one_loop and group.can_defer and kind < 0.7:
-        form = replace(form, deferred=rng.choice([8, 16]), ping_pong=False, groups=rows // 64)
-        form = replace(form, columns=max(columns, 64))  # the rounded sums are staged in whole swizzled lines
+        form = replace(form, deferred=rng.choice([8, 16]), ping_pong=False, warp_groups=rows // 64)
+        form = replace(form, tile_n=max(columns, 64))  # the rounded sums are staged in whole swizzled lines
     else:
-        form = replace(form, passes=rng.choice([1, 1, 2]), early=rng.choice(["", "shared", "cache"]))
+        form = replace(form, passes=rng.choice([1, 1, 2]), prefetch=rng.choice([None, "shared", "l2"]))
     # With few processors, each block has several tiles even of a small product.
     s.machine = replace(s.machine, sms=rng.choice([1, 2, 2, 3, 132]))
     tensor_cores(s, Problem(s.fusion), **asdict(form))
 
 
 def from_registers(rng, s):
-    group = Matmuls(s.fusion)
+    group = GemmProblem(s.fusion)
     if group.reductions:
         return free_form(rng, s)
     run = ALIGNED // group.dtype.size * rng.choice([1, 1, 2])
-    form = Stream(rng.choice([16, 32]), rng.choice([8, 16, 24]), rng.choice([1, 2, 3, 4]), rng.choice([1, 2]), run)
+    form = SkinnyConfig(
+        rng.choice([16, 32]), rng.choice([8, 16, 24]), rng.choice([1, 2, 3, 4]), rng.choice([1, 2]), run
+    )
     return streamed(s, Problem(s.fusion), **asdict(form))
 
 
@@ -68,10 +72,10 @@ class _FreeForm:
 
     def __init__(self, rng, s):
         self.rng, self.s = rng, s
-        self.group = group = Matmuls(s.fusion, turned=rng.random() < 0.2)
+        self.group = group = GemmProblem(s.fusion, swap_ab=rng.random() < 0.2)
         self.instruction = rng.choice(["wgmma", "wgmma", "mma"]) if s.machine.has_wgmma else "mma"
         self.slots = rng.choice(SLOTS)
-        self.depth = group.line * rng.choice([1, 1, 1, 2])
+        self.depth = group.tile_k * rng.choice([1, 1, 1, 2])
         self.warps = {"thread.w": (rng.choice([*"MMNNK", "turns"]), rng.choice([1, 1, 2, 2, 2, 3]))}
         self.warps["thread.z"] = ("M", 4)
         if self.instruction == "mma":
@@ -137,7 +141,7 @@ class _FreeForm:
             store_staged(copy, held, group, tiling, s.machine)
             nest(copy, last, rng.choice([tiling.passes, tiling.trip]))
         for fetch, load in fetches.items():
-            fetch_early(fetch, load, group, tiling)
+            prefetch_input(fetch, load, group, tiling)
             nest(fetch, last, tiling.trip)
         if len(batches) == 1 and tiling.outer[tiling.trip] == "serial" and rng.random() < 0.5:
             last.defer(rng.choice([-5, -5, -4, -3, -2]))
@@ -200,10 +204,10 @@ class _FreeForm:
     def multiply(self, batch, tiling):
         group = self.group
         products = [each for each in group.products if self.s.stage_of(each.func) in batch]
-        operands = list(dict.fromkeys(operand for each in products for operand in group.operands_of(each)))
+        operands = group.operands_of(products)
         held = [user_of(operand.value, batch).cache(operand.value) for operand in operands]
         for stage in batch:
-            step, k = split(stage, merged(stage, operands[0].summed), self.depth)
+            step, k = split(stage, merged(stage, operands[0].k), self.depth)
             threads = {}
             for axis, extent in self.dividing("K").items():
                 warp, k = split(stage, k, -(-int(k.extent) // extent))
@@ -221,12 +225,12 @@ class _FreeForm:
             nest(stage, batch[-1], step)
 
     def fetch(self, stage, operand):
-        rng, line = self.rng, self.group.line
+        rng, line = self.rng, self.group.tile_k
         role, other = ("M", "N") if operand.role is Role.M else ("N", "M")
         cuts = self.cut_tiles(stage)
         stage.drop(stage.loops.index(cuts[other][1]))
         _, own = self.cut_ranks(stage, role, cuts[role][1])
-        _, k = split(stage, merged(stage, operand.summed), self.depth)
+        _, k = split(stage, merged(stage, operand.k), self.depth)
         along_k = operand.along_k or int(own.extent) % line != 0 or rng.random() < 0.1
         if along_k:
             lines, k = split(stage, k, min(line, self.depth))
@@ -236,7 +240,7 @@ class _FreeForm:
             box, within = split(stage, own, line)
             inner = [box, *split(stage, k, rng.choice([self.depth, 8, 16])), within]
         arrange(stage, [*(loop for loop in stage.loops if loop not in inner), *inner])
-        suits_tma = operand.in_bulk and along_k == operand.along_k and int(inner[-1].extent) == line
+        suits_tma = operand.suits_tma and along_k == operand.along_k and int(inner[-1].extent) == line
         uses_tma = self.s.machine.features.tma and rng.random() < (0.85 if suits_tma else 0.03)
         unit = ALIGNED // self.group.dtype.size
         if uses_tma:

@@ -274,7 +274,7 @@ def test_a_loop_with_no_maximum_cannot_be_kept_on_the_chip():
 
 def test_operands_in_registers_must_lie_in_whole_words(matmul):
     inner = matmul.stages[0].schedule
-    thin = Recipe(streamed, rows=16, columns=8, warps=4, runs=1, run=8).schedule(inner.fusion, inner.machine)
+    thin = Recipe(streamed, tile_m=16, tile_n=8, warps=4, runs=1, run=8).schedule(inner.fusion, inner.machine)
     backwards = list(reversed(range(len(thin["cached"].loops))))
     steps = f"{thin}\ns['cached'].order_storage({backwards})"
     assert_refused(matmul, steps, "`sum0` cannot give tensor cores its loops", "not in whole words of fixed registers")

@@ -24,7 +24,7 @@ def in_form(f, args, **knobs):
     s = ingot.Schedule.automatic(f, *args, target="sm_90a")
     model = s.stages[0].schedule
     draft = Schedule(model.fusion, model.machine)
-    tensor_cores(draft, Problem(draft.fusion), slots=2, **knobs)
+    tensor_cores(draft, Problem(draft.fusion), stages=2, **knobs)
     s.restart(str(draft))
     return s
 
@@ -49,7 +49,7 @@ def test_tma_can_refill_a_slot_that_cp_async_filled_for_mma():
         return (a.roll(1, 0) @ b + c @ d.roll(1, 0)).float()
 
     args = whole(64, 192), whole(192, 64), whole(64, 128), whole(128, 64)
-    s = in_form(f, args, rows=64, columns=64, groups=1)
+    s = in_form(f, args, tile_m=64, tile_n=64, warp_groups=1)
     s.restart(str(s).replace("wgmma", "mma"))
     kernel = s.compile()
     assert "copy_async_16(" in kernel.source
@@ -57,7 +57,7 @@ def test_tma_can_refill_a_slot_that_cp_async_filled_for_mma():
 
 
 def test_the_producer_counts_among_the_threads_of_a_block():
-    s = in_form(widened, (whole(128, 64), whole(72, 64)), rows=64, columns=16, groups=8, ping_pong=True)
+    s = in_form(widened, (whole(128, 64), whole(72, 64)), tile_m=64, tile_n=16, warp_groups=8, ping_pong=True)
     with pytest.raises(ingot.ScheduleError, match="1024 threads, and must have 1 to 896 beside the producer's 128"):
         s.compile()
 
@@ -65,10 +65,10 @@ def test_the_producer_counts_among_the_threads_of_a_block():
 @pytest.mark.parametrize(("groups", "widest"), [(3, 200), (4, 136), (7, 72)])
 def test_a_wgmma_is_as_wide_as_the_registers_of_a_thread_allow(groups, widest):
     args = whole(128, 64), whole(72, 64)
-    form = {"rows": 64, "groups": groups, "ping_pong": True}
-    assert torch.equal(in_form(widened, args, columns=widest, **form).compile()(*args), widened(*args))
+    form = {"tile_m": 64, "warp_groups": groups, "ping_pong": True}
+    assert torch.equal(in_form(widened, args, tile_n=widest, **form).compile()(*args), widened(*args))
     with pytest.raises(ingot.ScheduleError, match=f"the registers for a wgmma of at most {widest} columns"):
-        in_form(widened, args, columns=widest + 8, **form).compile()
+        in_form(widened, args, tile_n=widest + 8, **form).compile()
 
 
 def test_siblings_share_no_wgmma_that_is_too_wide_for_the_registers():
@@ -76,5 +76,5 @@ def test_siblings_share_no_wgmma_that_is_too_wide_for_the_registers():
         return widened(a, gate) * widened(a, up)
 
     args = whole(128, 64), whole(72, 64), whole(72, 64)
-    s = in_form(f, args, rows=64, columns=64, groups=7, ping_pong=True)
+    s = in_form(f, args, tile_m=64, tile_n=64, warp_groups=7, ping_pong=True)
     assert torch.equal(s.compile()(*args), f(*args))

@@ -9,9 +9,8 @@ from torch import fx
 
 from ingot import compiler
 from ingot.frontend import private
-from ingot.ir.contractions import products
+from ingot.ir.contractions import contractions
 from ingot.plan.fusion import fuse
-from ingot.plan.fusion.contractions import product_roles
 from ingot.targets.cuda import nvrtc
 from ingot.tools import scripts
 from ingot.tools.minimize.search import fewest_nodes
@@ -29,17 +28,17 @@ ADAPTERS = """
 
 
 def plant_in_planner(monkeypatch):
-    def objections(first, second, aliases, sizes, machine, stock=fuse.objections):
-        if product_roles(first, machine) and product_roles(second, machine):
+    def objections(first, second, aliases, context, stock=fuse.objections):
+        if first.products and second.products:
             raise KeyError("planted")
-        return stock(first, second, aliases, sizes, machine)
+        return stock(first, second, aliases, context)
 
     monkeypatch.setattr(fuse, "objections", objections)
 
 
 def plant_in_strategy(monkeypatch):
     def automatic(fusion, machine, stock=compiler.automatic):
-        if len(products(fusion.funcs)) > 1:
+        if len(contractions(fusion.funcs)) > 1:
             raise KeyError("planted")
         return stock(fusion, machine)
 

@@ -2,8 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,7 +10,7 @@ from torch import SymInt, Tensor, fx
 
 from ingot.frontend import private
 from ingot.frontend.aliases import base_of, is_bare_storage, needing_real_memory
-from ingot.frontend.matmuls import MATMULS, allows_tf32, define_matmul
+from ingot.frontend.matmuls import MATMULS, as_matmul
 from ingot.frontend.nodes import outputs_of, value_of
 from ingot.frontend.range_checks import may_overflow
 from ingot.frontend.rules import rule_for
@@ -203,10 +201,7 @@ class _Translation:
         masks = any(getattr(value_of(each), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
         effects = private.may_alias(target), private.mutates(target), masks
         call = Call(target, args, kwargs, _origin(node), computes, *effects)
-        if _name(target) in MATMULS:
-            with suppress(NotLowered):
-                call.define = partial(define_matmul, _origin(node), self.layout(node.meta["val"]), allows_tf32())
-        return self.emit(call)
+        return self.emit(as_matmul(call) if _name(target) in MATMULS else call)
 
     def finish_reads(self) -> None:
         recent = list(islice(self.meanings, self.finished, None))

@@ -1,10 +1,13 @@
-"""Finds matrix products, however they were spelt, and the role of each axis.
+"""Finds matrix products, however they were spelt, and the role of each axis in each of them.
 
-A product is a sum of `left * right` in which each side has an axis that the other lacks. An axis of the left side alone
-is M, of the right side alone N, a summed one K, and any other Batch.
+A *contraction* is a sum of `lhs * rhs` in which each side has an axis that the other lacks. An axis of `lhs` alone is
+M, one of `rhs` alone is N, a summed one is K, and any other is Batch. Roles belong to a contraction, not to a fusion:
+
+    scores[h, q, k] = sum over d of Q[h, q, d] * K[h, k, d]           Batch h,  M q,  N k,  K d
+    result[h, q, e] = sum over k of P[h, q, k] * V[h, k, e]           Batch h,  M q,  N e,  K k
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -58,38 +61,72 @@ def factors(combiner: Combiner, elements: tuple[Value, ...]) -> tuple[Value, Val
     return None
 
 
-def sides(
-    left: Collection[object], right: Collection[object], kept: Iterable[Var]
-) -> tuple[frozenset[Var], frozenset[Var]]:
-    """The axes that only the left side depends on, and those that only the right does."""
-    own = frozenset(axis for axis in kept if (axis in left) != (axis in right))
-    return own.intersection(left), own.intersection(right)
+@dataclass(frozen=True)
+class Roles:
+    """The axes that have each role, in the order of the sum's own."""
+
+    batch: tuple[Var, ...]
+    m: tuple[Var, ...]
+    n: tuple[Var, ...]
+    k: tuple[Var, ...]
+
+    @staticmethod
+    def of(lhs: Collection[object], rhs: Collection[object], kept: Sequence[Var], summed: Sequence[Var]) -> "Roles":
+        """`lhs` and `rhs` hold the axes that each side depends on."""
+        return Roles(
+            batch=tuple(axis for axis in kept if (axis in lhs) == (axis in rhs)),
+            m=tuple(axis for axis in kept if axis in lhs and axis not in rhs),
+            n=tuple(axis for axis in kept if axis in rhs and axis not in lhs),
+            k=tuple(summed),
+        )
+
+    @property
+    def by_axis(self) -> dict[Var, Role]:
+        groups = {Role.BATCH: self.batch, Role.M: self.m, Role.N: self.n, Role.K: self.k}
+        return {axis: role for role, axes in groups.items() for axis in axes}
+
+    def swapped(self) -> "Roles":
+        return Roles(self.batch, self.n, self.m, self.k)
 
 
 @dataclass(frozen=True)
-class Product:
+class Contraction:
     func: Reduce
-    left: Value
-    right: Value
+    lhs: Value
+    rhs: Value
+    roles: Roles
 
-    @property
-    def roles(self) -> dict[Var, Role]:
-        m, n = sides(self.left.leaves, self.right.leaves, self.func.axes)
-        plain = {axis: Role.M if axis in m else Role.N if axis in n else Role.BATCH for axis in self.func.axes}
-        return plain | dict.fromkeys(self.func.reduced, Role.K)
-
-    def swapped(self) -> "Product":
-        return Product(self.func, self.right, self.left)
+    def swapped(self) -> "Contraction":
+        return Contraction(self.func, self.rhs, self.lhs, self.roles.swapped())
 
 
-def products(funcs: Iterable[Func]) -> list[Product]:
-    """The products among some Funcs, turned so that they agree on which axes are M."""
-    found: list[Product] = []
-    for func in funcs:
-        if not isinstance(func, Reduce) or (pair := factors(func.combiner, func.elements)) is None:
-            continue
-        product = Product(func, *pair)
-        if all(sides(product.left.leaves, product.right.leaves, func.axes)):
-            differs = found and any(product.roles.get(axis) is not found[0].roles[axis] for axis in found[0].func.axes)
-            found.append(product.swapped() if differs else product)
+def as_contraction(
+    func: Reduce, elements: tuple[Value, ...], kept: Sequence[Var], summed: Sequence[Var]
+) -> Contraction | None:
+    """The reduction as tensor cores could compute it. The planner asks with a future kernel's elements and axes."""
+    if (pair := factors(func.combiner, elements)) is None:
+        return None
+    lhs, rhs = pair
+    roles = Roles.of(lhs.leaves, rhs.leaves, kept, summed)
+    return Contraction(func, lhs, rhs, roles) if roles.m and roles.n else None
+
+
+def contractions(funcs: Iterable[Func]) -> list[Contraction]:
+    """Those among a fusion's Funcs. Their sides are swapped as needed, so that no axis is M in one and N in another."""
+    sums = (func for func in funcs if isinstance(func, Reduce))
+    found = [each for func in sums if (each := as_contraction(func, func.elements, func.axes, func.reduced))]
+    summed = {axis for each in found for axis in each.roles.k}
+    settled: dict[Var, Role] = {}
+    for at, each in enumerate(found):
+        if _is_backwards(each.roles, settled, summed):
+            found[at] = each.swapped()
+        settled = found[at].roles.by_axis | settled
     return found
+
+
+def _is_backwards(roles: Roles, settled: dict[Var, Role], summed: set[Var]) -> bool:
+    """Earlier contractions decide. Failing that, the side that outlasts a chain is M, as attention's queries are."""
+    if any(settled.get(axis) is Role.N for axis in roles.m) or any(settled.get(axis) is Role.M for axis in roles.n):
+        return True
+    is_free = all(settled.get(axis) not in (Role.M, Role.N) for axis in roles.m + roles.n)
+    return is_free and not summed.isdisjoint(roles.m) and summed.isdisjoint(roles.n)

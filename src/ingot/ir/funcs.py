@@ -107,7 +107,7 @@ class Reduce(Func):
     combiner: Combiner
     elements: tuple[Value, ...]
     is_tiled: bool = False  # a matmul: it computes an operand once for a whole tile of results
-    takes_norm: bool = False  # and its kernel may repeat the norm of a thin operand in every block
+    takes_norm: bool = False  # and its kernel may repeat the norm of a skinny operand in every block
 
     @property
     def bodies(self) -> tuple[Value, ...]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any, Literal, Self
 
-from ingot.index import Expr, Symbol
+from ingot.index import ZERO, Expr, Shape, Symbol
+from ingot.ir.contractions import Role
+from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Origin, View
 
 
@@ -40,8 +43,90 @@ class Call(Handle):
     may_alias: bool = False  # its result may share memory with an operand
     overwrites: bool = False  # it writes to an operand, so no later read may get ahead of it
     takes_mask: bool = False  # some operand holds bools or bytes, which as an index make the host wait for the device
-    # For a matmul: makes Funcs that compute the same from its arguments, the result last, or none if it cannot.
-    define: Callable[..., list[Func]] | None = None
+
+    def mapped(self, change: Callable[[Any], Any], kinds: Any) -> Self:
+        """A copy with `change` applied to each of its operands that is one of `kinds`."""
+        args, kwargs = map_operands((self.args, self.kwargs), change, kinds)
+        return replace(self, args=args, kwargs=kwargs)
+
+
+class MatmulArg(Enum):
+    """Names an operand of a matmul. The value holds the roles of its last two dimensions."""
+
+    ADDEND = Role.M, Role.N
+    LHS = Role.M, Role.K
+    RHS = Role.K, Role.N
+
+    @property
+    def other(self) -> MatmulArg:
+        """Of the two factors."""
+        return MatmulArg.RHS if self is MatmulArg.LHS else MatmulArg.LHS
+
+    @property
+    def free_role(self) -> Role:
+        """That of a factor's dimension which is not summed."""
+        return Role.M if self is MatmulArg.LHS else Role.N
+
+
+FACTORS = MatmulArg.LHS, MatmulArg.RHS
+
+
+@dataclass(eq=False, kw_only=True)
+class Matmul(Call):
+    """`alpha * lhs @ rhs + beta * addend`, of matrices or of batches of them. Its operands may have any strides.
+
+    The planner may expand it into Funcs. Otherwise the library runs it, as the Call that follows from these fields.
+    """
+
+    lhs: View
+    rhs: View
+    addend: View | None = None  # broadcast to the result's shape
+    alpha: Any = 1  # a number, or what stands for one
+    beta: Any = 1
+    allows_tf32: bool = False
+    is_library: bool = True
+    args: tuple[Any, ...] = field(init=False)
+    kwargs: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.args = tuple(self.operands.values())
+        self.kwargs = {name: scale for name, scale in (("beta", self.beta), ("alpha", self.alpha)) if scale != 1}
+
+    @property
+    def operands(self) -> dict[MatmulArg, View]:
+        """In the library's order."""
+        factors = {MatmulArg.LHS: self.lhs, MatmulArg.RHS: self.rhs}
+        return factors if self.addend is None else {MatmulArg.ADDEND: self.addend} | factors
+
+    def with_operands(self, changes: dict[MatmulArg, View]) -> Matmul:
+        views = self.operands | changes
+        return replace(self, lhs=views[MatmulArg.LHS], rhs=views[MatmulArg.RHS], addend=views.get(MatmulArg.ADDEND))
+
+    def mapped(self, change: Callable[[Any], Any], kinds: Any) -> Self:
+        operands = {name: getattr(self, name) for name in ("addend", "lhs", "rhs", "beta", "alpha")}
+        return replace(self, **map_operands(operands, change, kinds))
+
+    @property
+    def extents(self) -> dict[Role, Expr]:
+        *_, m, k = self.lhs.shape
+        return {Role.M: m, Role.K: k, Role.N: self.rhs.shape[-1]}
+
+    @property
+    def result_shape(self) -> Shape:
+        return (*self.lhs.shape[:-1], self.extents[Role.N])
+
+    @property
+    def dtype(self) -> DType:
+        return self.lhs.dtype
+
+    @property
+    def device(self) -> str:
+        return self.lhs.func.device
+
+    @property
+    def name(self) -> str:
+        """That of the traced node, which stays the same in every edit of the graph."""
+        return self.origin.node if self.origin else "matmul"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -104,12 +189,25 @@ class Graph:
     handover: BackwardInfo | None = None
     padded_arguments: frozenset[int] = frozenset()  # of a backward graph
     donated: frozenset[int] = frozenset()  # those of its arguments that the forward made only for it
+    pinned: frozenset[Func] = frozenset()  # what the planner has decided not to inline
 
     def on_host(self) -> set[Func]:
         """The Funcs that a Call takes, that are returned, or that overwrite an argument."""
         calls = [(node.args, node.kwargs) for node in self.nodes if isinstance(node, Call)]
         written = [mutation.value for mutation in self.mutations]
         return {view.func for view in operands_in((calls, self.outputs, written), View)}
+
+    def funcs(self) -> list[Func]:
+        return [node for node in self.nodes if isinstance(node, Func)]
+
+    def matmuls(self) -> dict[Matmul, Input]:
+        """Each matmul that has work to do, and its result."""
+        return {
+            matmul: node
+            for node in self.nodes
+            if isinstance(node, Input) and isinstance(matmul := node.handle, Matmul)
+            if all(ZERO not in view.shape for view in matmul.args)
+        }
 
 
 Operand = Handle | View | Expr

@@ -112,6 +112,7 @@ class Note:
     topic: Topic
     subjects: tuple[str, ...]
     text: str
+    stays_unaligned: bool = False  # it is about a library call that is left with unaligned operands
 
 
 @dataclass

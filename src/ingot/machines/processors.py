@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ingot.ir.dtypes import DType
 from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
-from ingot.machines.costs.gemm import GemmCosts
+from ingot.machines.costs.gemm import CpuGemmCosts, GemmCosts
 from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
 from ingot.machines.costs.planning import PlanningCosts
 
@@ -23,6 +23,7 @@ class Cpu:
     private_bytes: int  # what one kernel may keep on a worker's stack
     rates: CpuRates
     kernels: CpuKernelCosts
+    gemm: CpuGemmCosts
     planning: PlanningCosts
 
     @property

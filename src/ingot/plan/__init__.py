@@ -1,6 +1,19 @@
-"""From a graph to a plan: what is stored, what is fused, and in which order it all runs."""
+"""From a graph to a plan: what is stored, what is fused, and in which order it all runs.
 
-from ingot.plan.matmul.backend import MatmulBackend, MatmulBackends
-from ingot.plan.planner import make_plan
+A graph is Funcs, matmuls and calls on the host. A plan is allocations, library calls and launches, each launch with
+one `Fusion` for the strategies to schedule. `planner.py` lists the passes in order. They lie in folders by job:
 
-__all__ = ["MatmulBackend", "MatmulBackends", "make_plan"]
+    rewrites/   algebra that saves a pass over memory, such as online softmax
+    matmul/     whether a matmul is our kernel or the library's, and whether it is padded
+    layout/     the strides of the tensors that no user sees
+    fusion/     which Funcs are stored, and which share a kernel
+    memory/     fewer allocations and launches, once the kernels are settled
+
+Each folder's docstring says where a new rule goes. Every pass takes one `Context`, and no pass changes a graph: it
+makes another with a `GraphEdit`. Tuned numbers are in `machines/costs/{planning,gemm}.py`.
+"""
+
+from ingot.plan.context import MatmulBackend
+from ingot.plan.planner import economise, make_plan
+
+__all__ = ["MatmulBackend", "economise", "make_plan"]

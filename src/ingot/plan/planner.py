@@ -1,86 +1,108 @@
-"""Makes a graph's plan: settles its matmuls and layouts, picks the roots, fuses them, and lists the steps."""
+"""The planner's passes, in order.
 
-from collections.abc import Callable, Hashable
+    rewrite_graph         rewrites/      algebra on Funcs
+    paddable_outputs      layout/        which saved tensors a backward can take with padded strides
+    forced_padding        matmul/        the padding that the options ask for
+    candidates            matmul/        the matmuls that may be faster as kernels of ours
+  . MatmulLayouts         layout/        aligned strides around matmuls
+  . expand_matmuls        matmul/        ours become Funcs
+  . worthwhile_padding    matmul/        the library's get zeros along M, N or K
+  . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
+  . better_orders         layout/        the innermost dimension of each tensor between kernels
+  . Fuser                 fusion/        roots are joined into groups
+  . list_steps            steps.py       each group becomes a Fusion and its launch
+  . unprofitable          matmul/        which of our matmuls lose to the library
+    economise             memory/        batched launches, shared allocations, overwritten saved tensors
+
+Whether one of our matmuls beats the library's depends on what fuses with it. So the dotted passes run with all the
+candidates, and again without those that did not pay.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
-from ingot.ir.graph import Call, Graph
+from ingot.ir.graph import Graph, Matmul
 from ingot.ir.plan import Plan
 from ingot.machines import Machine
-from ingot.plan.copying import restrided
-from ingot.plan.fusion.boundary import Outline
-from ingot.plan.fusion.contractions import mark_row_work
+from ingot.options import Options
+from ingot.plan import notes
+from ingot.plan.context import Context, MatmulBackend
+from ingot.plan.editing import with_strides
+from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import dependencies
 from ingot.plan.fusion.fuse import Fuser
-from ingot.plan.fusion.memo import Precedents
+from ingot.plan.fusion.inline import mark_row_work
+from ingot.plan.fusion.memo import Answers, Memo
 from ingot.plan.layout.dimension_order import better_orders
-from ingot.plan.layout.matmul_layouts import Layouts
+from ingot.plan.layout.matmul_layouts import MatmulLayouts
 from ingot.plan.layout.saved_tensors import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
-from ingot.plan.matmul.backend import MatmulBackend, MatmulBackends
-from ingot.plan.matmul.expand import adopt
-from ingot.plan.matmul.pad_rule import PadRule
+from ingot.plan.matmul.expand import expand_matmuls
+from ingot.plan.matmul.pad_rule import forced_padding, padding_gains, worthwhile_padding
 from ingot.plan.matmul.padding import Padder
-from ingot.plan.matmul.selection import candidates, is_tiny, unprofitable
-from ingot.plan.notes import copy_notes, forced_padding_notes, layout_notes, library_notes, padding_notes
+from ingot.plan.matmul.selection import candidates, unprofitable
+from ingot.plan.memory.donation import overwrite_saved
+from ingot.plan.memory.multi_tensor import batch_launches
+from ingot.plan.memory.suballocate import suballocate
 from ingot.plan.rewrites import rewrite_graph
+from ingot.plan.sizes import Sizes
 from ingot.plan.steps import list_steps
 
 
-def make_plan(graph: Graph, machine_of: Callable[[str], Machine], ways: MatmulBackends | None = None) -> Plan:
-    """`machine_of` tells what runs the kernels of a device.
-
-    Whether one of our matmuls beats the library's depends on what fuses with it. So the plan is made with ours, and
-    made again without those that did not pay.
-    """
-    ways = ways or MatmulBackends()
-    rewrite_graph(graph, machine_of)
-    saved = paddable_outputs(graph, machine_of)
-    graph, _ = restrided(graph, set(), strides_of_padded_arguments(graph))
-    ours, padder = candidates(graph, machine_of, ways), Padder(graph, saved)
-    forced = PadRule(padder, machine_of).forced(ways, {call for call in ours if is_tiny(call, padder.sizes)})
-    notes = [*forced_padding_notes(forced)]
-    if forced:
-        graph, _ = padder.padded(set(), forced)
-        ours = candidates(graph, machine_of, ways)
-    tried = set(ours)
-    verdicts: dict[str, bool] = {}
-    answers: dict[Hashable, Any] = {}
-    while True:
-        plan = _plan_with(graph, ours, saved, machine_of, ways, Precedents(answers))
-        if not (
-            losers := unprofitable(plan, {c for c in ours if ways.of(c) is MatmulBackend.AUTO}, machine_of, verdicts)
-        ):
-            return replace(plan, notes=[*notes, *plan.notes, *library_notes(graph, tried, ours, machine_of, ways)])
-        ours -= losers
-
-
-def _plan_with(
+def make_plan(
     graph: Graph,
-    ours: set[Call],
-    saved: Saved,
     machine_of: Callable[[str], Machine],
-    ways: MatmulBackends,
-    precedents: Precedents,
+    options: Options | None = None,
+    backends: Mapping[str, MatmulBackend] | None = None,
 ) -> Plan:
-    layouts = Layouts(graph, ours, saved, machine_of)
-    notes = [*layout_notes(layouts.strides, "so that tensor cores get aligned rows")]
-    graph, pinned = adopt(graph, ours, layouts, ways)
+    """`machine_of` tells what runs the kernels of a device. `backends` overrides the options for single matmuls."""
+    context = Context(machine_of, Sizes(graph.hints), options or Options(), backends or {})
+    graph = rewrite_graph(graph, context)
+    saved = paddable_outputs(graph, context)
+    graph = with_strides(graph, strides_of_padded_arguments(graph, context))
+    forced = forced_padding(graph, context)
+    if forced:
+        graph = Padder(graph, saved, context).padded(forced)
 
-    padder = Padder(graph, saved)
-    rule = PadRule(padder, machine_of)
-    pads = rule.worthwhile(ways)
-    notes += [*padding_notes(rule, pads), *copy_notes(graph)]
-    graph, pinned = padder.padded(pinned, pads)
-    graph, padded = with_padded_outputs(graph, saved)
+    tried = candidates(graph, context)
+    ours = set(tried)
+    verdicts: dict[str, bool] = {}
+    answers: Answers = {}
+    while True:
+        plan = _plan_with(graph, ours, saved, context, Memo(answers))
+        if not (losers := unprofitable(plan, ours, context, verdicts)):
+            break
+        ours -= losers
+    decisions = [*notes.on_forced_padding(forced), *plan.notes, *notes.on_library(graph, tried, ours, context)]
+    return replace(plan, notes=decisions)
 
-    outline = Outline(graph, pinned)
-    if orders := better_orders(outline.roots, outline.required | pinned | set(outline.updates), outline.sizes):
-        outline = Outline(*restrided(graph, pinned, orders))
-    notes += layout_notes(orders, "so that its kernels need not transpose")
+
+def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, memo: Memo) -> Plan:
+    layouts = MatmulLayouts(graph, ours, saved, context)
+    decisions = [*notes.on_layouts(layouts.strides, "so that tensor cores get aligned rows")]
+    graph = expand_matmuls(graph, ours, layouts, context)
+
+    padder = Padder(graph, saved, context)
+    gains = padding_gains(padder, context)
+    pads = worthwhile_padding(gains, context)
+    decisions += [*notes.on_padding(gains, pads, context), *notes.on_copies(graph)]
+    graph, padded = with_padded_outputs(padder.padded(pads), saved)
+
+    boundary = Boundary(graph, context)
+    if orders := better_orders(boundary.roots, boundary.with_fixed_strides, context):
+        boundary = Boundary(with_strides(graph, orders), context)
+    decisions += notes.on_layouts(orders, "so that its kernels need not transpose")
 
     # Every layout is settled by now, before any kernel is made.
-    mark_row_work(outline.roots, outline.sizes)
-    order = dependencies(outline)
-    notes += Fuser(order, outline.aliases, outline.sizes, machine_of, precedents).run()
-    plan = list_steps(outline, order.sorted(), machine_of, precedents)
-    return replace(plan, padded=padded, notes=notes)
+    mark_row_work(boundary.roots, context.sizes)
+    order = dependencies(boundary)
+    decisions += Fuser(order, boundary.aliases, context, memo).run()
+    plan = list_steps(boundary, order.sorted(), context, memo)
+    return replace(plan, padded=padded, notes=decisions)
+
+
+def economise(plan: Plan, machine_of: Callable[[str], Machine], donated: Collection[int] = ()) -> Plan:
+    """The passes over a finished plan. `donated` are the positions of the arguments that it may overwrite."""
+    context = Context(machine_of, Sizes(plan.hints))
+    plan = batch_launches(plan, context)
+    plan = suballocate(plan, context)
+    return overwrite_saved(plan, donated, context) if donated else plan

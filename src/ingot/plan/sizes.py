@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ingot.index import Expr, Shape, Symbol, Var, evaluate
 
-UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
+UNKNOWN_SIZE = 1024  # stands in for a size that depends on data: a guess about programs, not about a machine
 
 
 class Sizes:

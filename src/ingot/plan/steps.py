@@ -1,7 +1,5 @@
-"""Turns fused groups and the host's calls into a plan's steps, with each tensor allocated just before its first use."""
+"""Lists fused groups and the host's calls as a plan's steps, with each tensor allocated just before its first use."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,21 +7,20 @@ from ingot.index import ZERO
 from ingot.ir.funcs import Func, Input, View
 from ingot.ir.graph import Argument, Bind, Call, Handle, Scatter, map_operands
 from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Strided, Tensor
-from ingot.machines import Machine
-from ingot.plan.fusion.boundary import Outline
+from ingot.plan.context import Context
+from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
 from ingot.plan.fusion.extract import Extracted, extract
 from ingot.plan.fusion.group import Group, Part
 from ingot.plan.fusion.inline import reads_in
-from ingot.plan.fusion.memo import Precedents
+from ingot.plan.fusion.memo import Memo
 from ingot.plan.fusion.scatters import extract_scatter
 
 
-def list_steps(
-    outline: Outline, tasks: list[Task], machine_of: Callable[[str], Machine], precedents: Precedents
-) -> Plan:
-    graph, stored = outline.graph, _stored(outline, tasks)
-    writer = _Writer(outline, machine_of, precedents)
+def list_steps(boundary: Boundary, tasks: list[Task], context: Context, memo: Memo) -> Plan:
+    graph = boundary.graph
+    stored = _stored(boundary, tasks)
+    writer = _Writer(boundary, context, memo)
     for task in tasks:
         if isinstance(task, Group):
             writer.launch(task, stored)
@@ -34,54 +31,57 @@ def list_steps(
         else:
             writer.steps.append(Bind(task.symbol, writer.for_host(task.source)))
     outputs = writer.for_host(graph.outputs, returned=True)
-    updated = [target.handle.position for target in outline.updates.values() if isinstance(target.handle, Argument)]
+    updated = [target.handle.position for target in boundary.updates.values() if isinstance(target.handle, Argument)]
     mutated = sorted({*updated, *graph.overwritten})
     return Plan(graph.argument_count, writer.steps, outputs, mutated, graph.hints, graph.phase)
 
 
-def _stored(outline: Outline, tasks: list[Task]) -> set[Part]:
+def _stored(boundary: Boundary, tasks: list[Task]) -> set[Part]:
     """What is needed outside the kernel that computes it."""
-    stored = {(func, 0) for func in (*outline.required, *outline.updates)}
+    stored = {(func, 0) for func in (*boundary.required, *boundary.updates)}
     for group in (task for task in tasks if isinstance(task, Group)):
         own = {member.func for member in group.members}
         reads = (access for member in group.members for access in reads_in(member.definition.bodies))
         stored.update((access.func, access.part) for access in reads if access.func not in own)
-    for updates in outline.scattered.values():
-        stored.update((access.func, access.part) for access in reads_in(outline.roots[updates].bodies))
+    for updates in boundary.scattered.values():
+        stored.update((access.func, access.part) for access in reads_in(boundary.roots[updates].bodies))
     return stored
 
 
 class _Writer:
-    def __init__(self, outline: Outline, machine_of: Callable[[str], Machine], precedents: Precedents) -> None:
-        self.outline, self.machine_of, self.precedents = outline, machine_of, precedents
+    def __init__(self, boundary: Boundary, context: Context, memo: Memo) -> None:
+        self.boundary = boundary
+        self.context = context
+        self.memo = memo
         self.steps: list[Step] = []
         self.handles: dict[Handle | Part, Handle] = {}  # what stands in the plan for the graph's calls and Funcs
 
     def call(self, call: Call) -> None:
-        args, kwargs = self.for_host((call.args, call.kwargs))
-        self.handles[call] = step = replace(call, args=args, kwargs=kwargs)
+        step = call.mapped(self.for_host, View | Handle)
+        self.handles[call] = step
         self.steps.append(step)
 
     def launch(self, group: Group, stored: set[Part]) -> None:
         results = [(member.func, part) for member, part in group.writes(stored)]
         if all(ZERO in func.shape for func, _ in results):
             for func, part in results:
-                self._tensor(self.outline.updates.get(func, func), part)
+                self._tensor(self.boundary.updates.get(func, func), part)
             return
-        cut = partial(extract, group, stored, self.outline.sizes, self.machine_of(group.device))
-        extracted = self.precedents.extracted(group, stored, cut)
+        cut = partial(extract, group, stored, self.context)
+        extracted = self.memo.extracted(group, stored, cut)
         roots = tuple(member.func.name for member in group.members)
         self.steps.append(Launch(extracted.fusion, self._operands(extracted), group.device, group.origins, roots=roots))
 
     def scatter(self, scatter: Scatter) -> None:
-        outline = self.outline
-        updates, exposed = outline.scattered[scatter], outline.exposed[scatter.args[0]]
+        boundary = self.boundary
+        updates = boundary.scattered[scatter]
+        exposed = boundary.exposed[scatter.args[0]]
         is_ours = exposed.is_whole and not scatter.overwrites
         destination = self._tensor(exposed.func, for_kernels=True) if is_ours else self.for_host(scatter.args[0])
-        definition = outline.roots[updates]
-        extracted = extract_scatter(scatter, updates, definition, outline.sizes, self.machine_of(updates.device))
+        definition = boundary.roots[updates]
+        extracted = extract_scatter(scatter, updates, definition, self.context)
         operands = (*self._operands(extracted), destination)
-        roots = tuple(node.name for node in outline.nodes if isinstance(node, Input) and node.handle is scatter)
+        roots = tuple(node.name for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
         self.steps.append(Launch(extracted.fusion, operands, updates.device, tuple(definition.origins), roots=roots))
         self.handles[scatter] = destination
 
@@ -89,7 +89,7 @@ class _Writer:
         def convert(operand: View | Handle) -> Handle:
             if isinstance(operand, Handle):
                 return self.handles.get(operand, operand)
-            exposed = self.outline.exposed[operand]
+            exposed = self.boundary.exposed[operand]
             func = exposed.func
             if exposed.is_whole and isinstance(func, Input) and (not returned or isinstance(func.handle, Argument)):
                 return self.handles.get(func.handle, func.handle)
@@ -108,7 +108,7 @@ class _Writer:
         """The memory of a stored Func. It is allocated, or checked, when it is first asked for."""
         if isinstance(func, Input) and isinstance(func.handle, Scatter):
             return self.handles[func.handle]
-        if isinstance(func, Input) and func in self.outline.aliases:
+        if isinstance(func, Input) and func in self.boundary.aliases:
             return func.handle
         if (func, part) not in self.handles:
             step: RequireStrides | Tensor

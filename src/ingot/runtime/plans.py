@@ -65,9 +65,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _description(thing: Any) -> str:
-    """All that the planner could learn of it: a name, or for a matmul's definition its settings."""
-    if _is_ours(getattr(thing, "func", None)):
-        return repr((thing.func.__name__, thing.args, thing.keywords))
+    """All that the planner could learn of it."""
     return f"{type(thing).__name__} {getattr(thing, '__name__', '')}"
 
 

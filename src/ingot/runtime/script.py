@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ingot.index import ONE, Expr, row_major, span
-from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, operands_in
+from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, Matmul, operands_in
 from ingot.ir.memory import ALIGNED, Memory
 from ingot.ir.plan import Batch, Launch, Plan, RequireStrides, Step, Strided, Tensor, owner, uses
 from ingot.runtime import host
@@ -48,7 +48,7 @@ def _pooled_products(plan: Plan) -> dict[Handle, RequireStrides]:
         step.source: step
         for step in plan.steps
         if isinstance(step, RequireStrides) and step.device == "cpu" and step.strides == row_major(step.shape)
-        if isinstance(step.source, Call) and step.source.define is not None
+        if isinstance(step.source, Matmul)
         if span(step.shape, step.strides).hi * step.dtype.size >= LEAST_POOLED
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ingot.errors import ScheduleError
 from ingot.index import Var
-from ingot.ir.contractions import Role, products
+from ingot.ir.contractions import Role, contractions
 from ingot.ir.funcs import Func, Map
 from ingot.ir.fusion import Fusion
 from ingot.ir.rewrite import rewrite, walk
@@ -128,7 +128,7 @@ class Schedule:
 
     @cached_property
     def roles(self) -> dict[Var, Role]:
-        return {axis: role for product in products(self.fusion.funcs) for axis, role in product.roles.items()}
+        return {axis: role for each in contractions(self.fusion.funcs) for axis, role in each.roles.by_axis.items()}
 
     def _original(self, value: Value | str) -> Value:
         if self._named_as_in and self.fusion.counterpart and isinstance(value, str):

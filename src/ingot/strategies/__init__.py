@@ -1,17 +1,25 @@
-"""Automatic schedules: short recipes over the public steps, chosen by rule."""
+"""Automatic schedules: short recipes over the public steps, chosen by rule.
+
+`recipes` schedules a fusion. `objections` tells the planner beforehand which fusions that can be done for, so a
+strategy that learns a new shape of kernel lifts an objection here, and the planner then fuses it.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from ingot.ir.fusion import Fusion
-from ingot.machines import Cpu, Machine
+from ingot.machines import Cpu, Gpu, Machine
 from ingot.schedule import Schedule
-from ingot.strategies import cpu, gemm, gpu
+from ingot.strategies import cpu, gemm, gpu, limits
+from ingot.strategies.limits import can_revisit
 from ingot.strategies.problem import Problem
+from ingot.strategies.proposal import Objection, Placed, Proposal
 from ingot.strategies.recipe import Recipe
 
-__all__ = ["Recipe", "automatic", "can_cross", "can_revisit", "recipes"]
+__all__ = ["Recipe", "automatic", "can_revisit", "is_gemm", "objections", "recipes"]
 
 
 def recipes(fusion: Fusion, machine: Machine) -> list[Recipe]:
-    """The ways to schedule a fusion that are worth timing. The first is the rule's choice."""
+    """The schedules of a fusion that are worth timing. The first is the rule's choice."""
     if not isinstance(machine, Cpu) and (tiled := gemm.recipes(fusion, machine)):
         return tiled
     problem = Problem(fusion)
@@ -22,13 +30,17 @@ def automatic(fusion: Fusion, machine: Machine) -> Schedule:
     return recipes(fusion, machine)[0].schedule(fusion, machine)
 
 
-def can_revisit(machine: Machine, rows: int, columns: int, along_rows: bool) -> bool:
-    """Whether one kernel can reduce each row and then go over it again, and still keep the machine busy."""
-    if isinstance(machine, Cpu):
-        return cpu.can_revisit(machine, rows, columns, along_rows)
-    return gpu.can_revisit(machine, rows, columns, along_rows)
+def is_gemm(members: Sequence[Placed], machine: Machine) -> bool:
+    """Whether the GEMM strategies would get their kernel. A CPU's products fuse as ordinary reductions."""
+    return isinstance(machine, Gpu) and any(member.contraction for member in members)
 
 
-def can_cross(machine: Machine, columns: int) -> bool:
-    """Whether one kernel can reduce along the rows and across them in the same pass."""
-    return cpu.can_cross(columns) if isinstance(machine, Cpu) else gpu.can_cross(columns)
+def objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]:
+    """Why no strategy could give a proposed kernel a good schedule. Only the first is sure to be meaningful."""
+    yield from limits.state_objections(proposal)
+    if any(member.scanned is not None for member in proposal.members):
+        yield from limits.scan_objections(proposal, machine)
+    elif isinstance(machine, Gpu) and is_gemm(proposal.members, machine):
+        yield from gemm.objections(proposal.members, machine)
+    else:
+        yield from limits.row_objections(proposal, machine)

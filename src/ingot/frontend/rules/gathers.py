@@ -12,7 +12,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, View
 from ingot.ir.rewrite import index_from
 from ingot.ir.values import Fault, Read, checked
-from ingot.plan.rewrites.editing import sources
+from ingot.plan.rewrites.matching import sources
 
 
 class Lookup:

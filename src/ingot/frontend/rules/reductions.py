@@ -15,7 +15,7 @@ from ingot.ir.combiners import folding, locating
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import View
 from ingot.ir.values import Read, bitcast
-from ingot.plan.rewrites.editing import is_widened
+from ingot.plan.rewrites.matching import is_widened
 
 Dims = int | Sequence[int] | None
 

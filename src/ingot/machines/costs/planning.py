@@ -4,5 +4,66 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class RewriteCosts:
+    """For `plan/rewrites`."""
+
+    least_two_step_elements: int  # a smaller reduction is in the cache, and not worth a second launch
+    most_two_step_run: int  # elements along memory. A longer run is read well as it is
+    least_two_step_lines: int  # so that the partial results are a small part of the traffic
+
+
+@dataclass(frozen=True)
+class LayoutCosts:
+    """For `plan/layout`."""
+
+    line_bytes: tuple[int, ...]  # what rows are padded to, the best first: a GPU's cache line, and its sectors
+    most_pad_share: float  # of a row
+    least_reordered_elements: int  # a smaller tensor is not worth transposing in tiles
+
+
+@dataclass(frozen=True)
+class InliningCosts:
+    """When a Func is recomputed rather than stored. A cost is a sum over `ir.ops`."""
+
+    most_shared_cost: int  # of what is recomputed for several readers
+    most_reread_ratio: float  # what that may read, as a multiple of its own bytes,
+    free_reread_bytes: int  # and a few scalars besides
+    most_broadcast_cost: int  # of what is recomputed along a broadcast: less than one call of a math function
+    most_broadcast_reads: int
+    free_broadcast_elements: int  # over so few points, recomputing anything beats a kernel of its own
+    most_unrolled_elements: int  # of a reduction that is written out as a Map
+
+
+@dataclass(frozen=True)
+class FusionCosts:
+    """For `plan/fusion`."""
+
+    least_shared_share: float  # of the smaller sibling's domain, that two siblings must both read
+    most_transposed_points: int  # of a kernel that goes through some of its tensors across memory
+    most_horizontal_tensors: int  # of unrelated small groups in one kernel: a thread holds an element of each
+    most_scans: int  # each holds a run of elements in registers
+    most_matmul_chunks: int  # equal parts of a result, each of which may become a product of its own
+
+
+@dataclass(frozen=True)
+class MemoryCosts:
+    """For `plan/memory`."""
+
+    least_batch_rows: int  # fewer launches keep the kernels that are made for their own sizes
+    length_class_bits: int  # reductions share a batch if their lengths' bit counts, divided by this, are equal
+    short_length_bits: int  # a shorter length counts as having so many
+    most_held_bytes: int  # of intermediates, which batching keeps alive all at once
+    small_tensor_bytes: int  # a smaller one is not worth an allocation, nor aligned vectors
+    least_donated_bytes: int
+    least_donated_share: float  # of the saved bytes. A smaller tensor hardly moves the peak
+
+
+@dataclass(frozen=True)
 class PlanningCosts:
     """For the passes in `plan`."""
+
+    rewrites: RewriteCosts
+    layout: LayoutCosts
+    inlining: InliningCosts
+    fusion: FusionCosts
+    memory: MemoryCosts

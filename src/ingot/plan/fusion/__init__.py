@@ -1,1 +1,15 @@
-"""Which Funcs are stored, and which share a kernel."""
+"""Which Funcs are stored, and which share a kernel.
+
+    boundary        what the host sees of a graph
+    inline          every other Func is inlined, or else is a *root*, which is computed once
+    dependencies    each root starts as a *group* of its own, in a `topological_order`
+    fuse            tries to join pairs of groups, those that share the most bytes first
+    group           puts both in one *frame* of axes, and `slices` evens out the widths of sibling products
+    legality        lists the objections to their union
+    extract         cuts each group loose as a `Fusion`, over `canonical_axes`. `scatters` does so for a scatter
+    memo            decides once for all the layers of a model
+
+To add a fusion rule: a pair that should be tried goes into `Fuser._candidates`. A reason why a union would be wrong or
+would waste memory traffic goes into `legality.py`. A shape of kernel that no strategy can schedule is refused by
+`strategies.objections`, so a new shape needs a strategy, and no change here.
+"""

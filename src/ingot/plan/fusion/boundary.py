@@ -5,16 +5,15 @@ from typing import Any
 from ingot.index import axes_of
 from ingot.ir.funcs import Bundle, Func, Input, Map, View
 from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.plan.context import Context
 from ingot.plan.fusion.inline import Inliner
 from ingot.plan.fusion.scatters import updates_of
 from ingot.plan.layout.host_views import Exposed, expose
-from ingot.plan.sizes import Sizes
 
 
-class Outline:
-    def __init__(self, graph: Graph, pinned: set[Func]) -> None:
-        """The Funcs in `pinned` become roots, whatever they would cost to recompute."""
-        self.graph, self.sizes = graph, Sizes(graph.hints)
+class Boundary:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph = graph
         self.nodes: list[Node] = []  # the graph's, and the copies that the host needs
         self.exposed: dict[View, Exposed] = {}
         self.scattered: dict[Call, Bundle] = {}  # the updates of each scatter, which only its own kernel computes
@@ -32,7 +31,12 @@ class Outline:
         self.aliases = self._aliases_of_mutated()
         funcs = [node for node in self.nodes if isinstance(node, Func)]
         sinks = [*self.updates, *self.scattered.values()]
-        self.roots = Inliner([*funcs, *sinks], self.required | pinned | set(sinks), self.sizes).roots
+        self.roots = Inliner([*funcs, *sinks], self.required | graph.pinned | set(sinks), context).roots
+
+    @property
+    def with_fixed_strides(self) -> set[Func]:
+        """The roots whose layout the host or a matmul has settled."""
+        return self.required | self.graph.pinned | set(self.updates)
 
     def host_operands(self, call: Call) -> list[Func | Handle]:
         operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)
@@ -61,7 +65,8 @@ class Outline:
 
 
 def _new_contents(mutation: Mutation) -> Map:
-    target, axes = mutation.destination, axes_of(mutation.destination.shape)
+    target = mutation.destination
+    axes = axes_of(target.shape)
     return Map(
         name=f"new_{target.name}",
         axes=axes,

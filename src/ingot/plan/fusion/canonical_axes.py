@@ -2,33 +2,36 @@
 
 from collections.abc import Iterable
 
+from ingot import strategies
 from ingot.index import ZERO, Expr, Predicate, Var, as_expr, stride_of
-from ingot.machines import Machine
-from ingot.plan.fusion.contractions import product_roles
-from ingot.plan.fusion.group import Access, Group, Member
-from ingot.plan.fusion.legality import Frame, frame_of
-from ingot.plan.sizes import Sizes
+from ingot.plan.context import Context
+from ingot.plan.fusion.group import Group, Member, frame_of
+from ingot.strategies.proposal import TensorAccess
 
 
 def canonical_axes(
-    group: Group, indexing: list[Expr | Predicate], writers: list[Member], sizes: Sizes, machine: Machine
+    group: Group, indexing: list[Expr | Predicate], writers: list[Member], context: Context
 ) -> tuple[dict[Var, Expr], list[Var]]:
-    """The final axes, rows first, and what to substitute for the frame's."""
-    frame, products = frame_of(group, sizes), product_roles(group, machine)
+    """What to substitute for the frame's axes, and the final ones, rows first."""
+    sizes = context.sizes
     reads = [access for member in group.members for access in member.reads]
     writes = [member.write for member in writers]
 
-    def largest_first(accesses: list[Access]) -> list[Access]:
+    def largest_first(accesses: list[TensorAccess]) -> list[TensorAccess]:
         return sorted(accesses, key=lambda access: -access.size * sizes.count(access.address.leaves))
 
-    guides = largest_first(reads + writes if frame.columns else writes)[:1]
-    if products:
-        rows = next(member.kept for member in group.members if member.func in products)
-        frame, guides = Frame(rows, frozenset(group.axes) - rows), largest_first(writes) + largest_first(reads)
+    if strategies.is_gemm(group.members, context.machine(group.device)):
+        rows = group.products[0].kept
+        guides = largest_first(writes) + largest_first(reads)
+    else:
+        frame = frame_of(group, sizes)
+        rows = frame.rows
+        guides = largest_first(reads + writes if frame.columns else writes)[:1]
+    columns = frozenset(group.axes) - rows
 
     def outermost_first(axis: Var) -> tuple[float, int]:
         """A summed axis that the largest tensor lacks, as the nibbles of a byte are, lies as the others have it."""
-        for rank, guide in enumerate(guides + largest_first(reads) if axis in frame.columns else guides):
+        for rank, guide in enumerate(guides + largest_first(reads) if axis in columns else guides):
             if axis in guide.address.leaves:
                 stride = stride_of(guide.address, axis)
                 return -abs(sizes.of(stride)) if stride is not None else -float("inf"), rank
@@ -36,12 +39,13 @@ def canonical_axes(
 
     renaming: dict[Var, Expr] = {}
     final: list[Var] = []
-    for prefix, axes in (("i", frame.rows), ("r", frame.columns)):
+    for prefix, axes in (("i", rows), ("r", columns)):
         ordered = sorted((axis for axis in group.axes if axis in axes), key=outermost_first)
         for at, run in enumerate(_mergeable_runs(ordered, indexing)):
             extent = as_expr(1)
             for axis in run:
-                renaming[axis], extent = ZERO, extent * axis.extent
+                renaming[axis] = ZERO
+                extent *= axis.extent
             final.append(Var(f"{prefix}{at}", extent))
             renaming[run[-1]] = final[-1]
     return renaming, final
@@ -63,7 +67,8 @@ def _mergeable_runs(axes: list[Var], indexing: Iterable[Expr | Predicate]) -> li
             back = {merged: outer * inner.extent + inner}
             if all(after.substitute(back) is before for after, before in zip(trial, current, strict=True)):
                 runs[0].insert(0, outer)
-                current, inner = trial, merged
+                current = trial
+                inner = merged
                 continue
         runs.insert(0, [outer])
         inner = outer

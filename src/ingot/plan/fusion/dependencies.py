@@ -6,7 +6,7 @@ from typing import Any
 from ingot.ir.funcs import Func, Input, Map
 from ingot.ir.graph import Bind, Call, Scatter
 from ingot.ir.values import read
-from ingot.plan.fusion.boundary import Outline
+from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.group import Group, single
 from ingot.plan.fusion.inline import Definition, reads_in
 from ingot.plan.fusion.topological_order import Order
@@ -14,39 +14,40 @@ from ingot.plan.fusion.topological_order import Order
 Task = Group | Call | Bind
 
 
-def dependencies(outline: Outline) -> Order[Task]:
-    builder = _Builder(outline)
-    for node in outline.nodes:
+def dependencies(boundary: Boundary) -> Order[Task]:
+    builder = _Builder(boundary)
+    for node in boundary.nodes:
         if isinstance(node, Call | Bind):
             builder.add_host_step(node)
         elif isinstance(node, Input) and node.handle in builder.maker:
             builder.maker[node] = builder.maker[node.handle]
-        elif node in outline.roots:
-            builder.add_root(node, outline.roots[node])
+        elif node in boundary.roots:
+            builder.add_root(node, boundary.roots[node])
     builder.add_updates()
     return builder.order
 
 
 class _Builder:
-    def __init__(self, outline: Outline) -> None:
-        self.outline, self.order = outline, Order[Task]()
+    def __init__(self, boundary: Boundary) -> None:
+        self.boundary = boundary
+        self.order = Order[Task]()
         self.maker: dict[Any, Task] = {}  # of each Func and handle
         self.readers: dict[Any, list[Task]] = {}
         self.last_on_host: Task | None = None
         self.barrier: Task | None = None  # the latest step that all later kernels wait for
 
     def add_host_step(self, step: Call | Bind) -> None:
-        outline = self.outline
-        operands = outline.host_operands(step) if isinstance(step, Call) else []
+        boundary = self.boundary
+        operands = boundary.host_operands(step) if isinstance(step, Call) else []
         if isinstance(step, Scatter):
-            operands += [access.func for access in reads_in(outline.roots[outline.scattered[step]].bodies)]
+            operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
         self._add(step, step, operands, [self.last_on_host])
         self.last_on_host = step
         if isinstance(step, Bind) or step.overwrites:
             self.barrier = step
 
     def add_root(self, func: Func, definition: Definition, after: Iterable[Task] = ()) -> None:
-        group = single(func, definition, self.outline.updates.get(func))
+        group = single(func, definition, self.boundary.updates.get(func))
         self._add(group, func, [access.func for access in group.members[0].reads], [self.barrier, *after])
 
     def add_updates(self) -> None:
@@ -55,9 +56,10 @@ class _Builder:
         An update that needs more of the mutated arguments than the one element that it replaces is computed aside
         first, so that no two updates wait for each other.
         """
-        updates, aliases = self.outline.updates, self.outline.aliases
+        updates = self.boundary.updates
+        aliases = self.boundary.aliases
         mutated = set(aliases).union(*aliases.values())
-        definitions = {update: self.outline.roots[update] for update in updates}
+        definitions = {update: self.boundary.roots[update] for update in updates}
         for update, target in updates.items():
             own = read(target, update.axes)
             old = (access for access in reads_in(definitions[update].bodies) if access.func in mutated)

@@ -7,19 +7,19 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from ingot import strategies
 from ingot.index import Expr, Predicate, Var, dot, span
 from ingot.ir.funcs import Bundle, Func, Map, Origin, Reduce, Scan
 from ingot.ir.fusion import Fusion, Output
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Read, Temp, Value, cast, load, read
-from ingot.machines import Machine
+from ingot.plan.context import Context
 from ingot.plan.fusion.canonical_axes import canonical_axes
-from ingot.plan.fusion.contractions import product_roles, with_equal_products
 from ingot.plan.fusion.group import Group, Member, Part
-from ingot.plan.sizes import Sizes
+from ingot.plan.fusion.slices import in_equal_slices
 
-MOST_NAMED_OPS = 4
+MOST_NAMED_OPS = 4  # in a kernel's name
 _COPIES = {"to_copy", "convert_element_type", "clone", "copy", "copy_"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "where", "full", "scalar_tensor", "arange"}
 
@@ -30,20 +30,21 @@ class Extracted:
     tensors: tuple[Part, ...]  # what each parameter stands for
 
 
-def extract(group: Group, stored: set[Part], sizes: Sizes, machine: Machine) -> Extracted:
-    pieces = with_equal_products(group, machine)
-    writes, products = pieces.writes(stored), product_roles(pieces, machine)
-    builder = _Builder(pieces.device)
-    for member in pieces.members:
+def extract(group: Group, stored: set[Part], context: Context) -> Extracted:
+    machine = context.machine(group.device)
+    sliced = in_equal_slices(group, machine)
+    writes = sliced.writes(stored)
+    builder = _Builder(sliced.device)
+    for member in sliced.members:
         builder.inline(member)
     writers = [member for member, _ in writes]
-    builder.renaming, builder.axes = canonical_axes(pieces, builder.indexing(writes), writers, sizes, machine)
-    for member in pieces.members:
+    builder.renaming, builder.axes = canonical_axes(sliced, builder.indexing(writes), writers, context)
+    for member in sliced.members:
         if member.func in builder.folds:
             builder.add_fold(member)
-    whole = next((member.kept for member in pieces.members if member.func in products), frozenset(pieces.axes))
-    for batch in _batches(writes, whole):
-        builder.add_outputs(batch)
+    whole = sliced.products[0].kept if strategies.is_gemm(sliced.members, machine) else frozenset(sliced.axes)
+    for bundle in _bundles(writes, whole):
+        builder.add_outputs(bundle)
     fusion = Fusion(_name(group.origins), tuple(builder.buffers.values()), tuple(builder.funcs), tuple(builder.outputs))
     return Extracted(fusion, tuple(builder.buffers))
 
@@ -72,8 +73,9 @@ class _Builder:
         self._reads: dict[Value, Value] = {}  # what each placeholder has become
 
     def inline(self, member: Member) -> None:
-        func, bodies = member.func, rewrite(member.definition.bodies, self._resolve, member.placement)
-        if isinstance(func, Scan) or (isinstance(func, Reduce) and member.definition.reduces):
+        func = member.func
+        bodies = rewrite(member.definition.bodies, self._resolve, member.placement)
+        if isinstance(func, Scan) or (isinstance(func, Reduce) and member.reduces):
             key = func.combiner, bodies, member.kept
             if key not in self._distinct:
                 placeholders = tuple(Temp(f"{len(self.folds)}.{at}", body.dtype) for at, body in enumerate(bodies))
@@ -90,7 +92,9 @@ class _Builder:
 
     def add_fold(self, member: Member) -> None:
         assert isinstance(member.func, Reduce | Scan)
-        fold, combiner, kept = self.folds[member.func], member.func.combiner, self._final_axes(member.kept)
+        fold = self.folds[member.func]
+        combiner = member.func.combiner
+        kept = self._final_axes(member.kept)
         name = f"{'sum' if combiner.name == 'add' else combiner.name}{len(self.funcs)}"
         elements = self._final_values(fold.elements)
         func: Func
@@ -102,13 +106,14 @@ class _Builder:
         self.funcs.append(func)
         self._reads |= {placeholder: read(func, kept, at) for at, placeholder in enumerate(fold.placeholders)}
 
-    def add_outputs(self, batch: list[tuple[Member, int]]) -> None:
-        name, axes = f"result{len(self.funcs)}", self._final_axes(batch[0][0].kept)
-        bodies = self._final_values([self.results[member.func][part] for member, part in batch])
-        func = Bundle(name=name, axes=axes, parts=bodies) if batch[1:] else Map(name=name, axes=axes, body=bodies[0])
+    def add_outputs(self, bundle: list[tuple[Member, int]]) -> None:
+        name = f"result{len(self.funcs)}"
+        axes = self._final_axes(bundle[0][0].kept)
+        bodies = self._final_values([self.results[member.func][part] for member, part in bundle])
+        func = Bundle(name=name, axes=axes, parts=bodies) if bundle[1:] else Map(name=name, axes=axes, body=bodies[0])
         self.funcs.append(func)
-        for at, (member, part) in enumerate(batch):
-            buffer = self._buffer(member.destination or member.whole or member.func, part, "out")
+        for at, (member, part) in enumerate(bundle):
+            buffer = self._buffer(member.destination or member.root, part, "out")
             self.outputs.append(Output(func, at, buffer, member.write.address.substitute(self.renaming)))
 
     def _resolve(self, _: Value, value: Value) -> Value:
@@ -118,11 +123,11 @@ class _Builder:
             return self.results[value.func][value.part]
         return load(self._buffer(value.func, value.part, "in"), dot(value.indices, value.func.layout), value.mask)
 
-    def _buffer(self, func: Func, part: int, role: str) -> Buffer:
+    def _buffer(self, func: Func, part: int, prefix: str) -> Buffer:
         if (func, part) not in self.buffers:
             memory = Memory.GLOBAL if func.device == self.device else Memory.ARGUMENT
             size = span(func.shape, func.layout)
-            self.buffers[func, part] = Buffer(f"{role}{len(self.buffers)}", func.dtypes[part], size, memory, ALIGNED)
+            self.buffers[func, part] = Buffer(f"{prefix}{len(self.buffers)}", func.dtypes[part], size, memory, ALIGNED)
         return self.buffers[func, part]
 
     def _final_axes(self, old: frozenset[Var]) -> tuple[Var, ...]:
@@ -132,7 +137,7 @@ class _Builder:
         return rewrite(old, indices=self.renaming, replace=self._reads)
 
 
-def _batches(writes: list[tuple[Member, int]], whole: frozenset[Var]) -> list[list[tuple[Member, int]]]:
+def _bundles(writes: list[tuple[Member, int]], whole: frozenset[Var]) -> list[list[tuple[Member, int]]]:
     """Each new tensor of full size alone, and then the rest together, by their axes.
 
     An update in place may need what another overwrites, and a value for each row belongs to the launch that ends its

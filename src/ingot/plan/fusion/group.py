@@ -16,31 +16,66 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ingot.index import ONE, ZERO, Binary, Expr, FloorDiv, Mod, Symbol, Var, as_expr, dot, exact_quotient, stride_of
+from ingot.index import (
+    ONE,
+    ZERO,
+    Binary,
+    Expr,
+    FloorDiv,
+    Mod,
+    Symbol,
+    Var,
+    as_expr,
+    dot,
+    exact_quotient,
+    node,
+    span,
+    stride_of,
+)
+from ingot.ir.contractions import Contraction, as_contraction, factors
 from ingot.ir.funcs import Func, Origin, Reduce, Scan
 from ingot.ir.fusion import domain
+from ingot.ir.memory import ALIGNED, Buffer, Memory
+from ingot.ir.rewrite import rewrite
+from ingot.ir.values import Read, Value, load
 from ingot.plan.fusion.inline import Definition, reads_in
+from ingot.plan.sizes import Sizes
+from ingot.strategies.proposal import Frame, TensorAccess
 
 Placement = dict[Var, Expr]
 Part = tuple[Func, int]  # one result of a Func
 
 
-@dataclass(frozen=True)
-class Access:
-    func: Func
-    address: Expr
-    size: int  # of an element, in bytes
+@node
+class FrameAxis(Var):
+    """`path` orders the axes of a frame as they were made, with the halves of a split in their parent's place."""
+
+    path: tuple[int, ...]  # the group that brought it, its position there, and then 0 or 1 for each split
 
 
 @dataclass(frozen=True)
 class Member:
+    """A root in a frame. The strategies see it as a `Placed`."""
+
     func: Func
     definition: Definition
     placement: Placement
-    reads: tuple[Access, ...]
-    write: Access
+    reads: tuple[TensorAccess, ...]
+    write: TensorAccess
     destination: Func | None  # the input that it overwrites
-    whole: Func | None = None  # the root that it is a piece of
+    whole: Func | None = None  # the root that it is a slice of
+
+    @property
+    def root(self) -> Func:
+        return self.whole or self.func
+
+    @property
+    def reduces(self) -> bool:
+        return self.definition.reduces
+
+    @property
+    def wants_rows(self) -> bool:
+        return self.definition.wants_rows
 
     @cached_property
     def axes(self) -> frozenset[Var]:
@@ -56,11 +91,23 @@ class Member:
         """Where in the frame a scan's axis lies. Its kernel needs that to be one whole axis."""
         return self.placement[self.func.along[0]] if isinstance(self.func, Scan) else None
 
+    @cached_property
+    def bodies(self) -> tuple[Value, ...]:
+        """Over the frame's axes, and with reads as loads. An axis can vanish on the way, under a stride of zero."""
+        return rewrite(self.definition.bodies, _as_load, self.placement)
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        func = self.func
+        if not (isinstance(func, Reduce) and self.reduces and factors(func.combiner, self.definition.bodies)):
+            return None  # which most members show before their bodies are rewritten
+        return as_contraction(func, self.bodies, _in_order(self.kept), _in_order(self.axes - self.kept))
+
     def moved(self, axes: Placement) -> Member:
         if self.axes.isdisjoint(axes):
             return self
         placement = {axis: at.substitute(axes) for axis, at in self.placement.items()}
-        *reads, write = (Access(a.func, a.address.substitute(axes), a.size) for a in (*self.reads, self.write))
+        *reads, write = (TensorAccess(a.func, a.address.substitute(axes), a.size) for a in (*self.reads, self.write))
         return replace(self, placement=placement, reads=tuple(reads), write=write)
 
 
@@ -74,12 +121,12 @@ class Group:
 
     @cached_property
     def axes(self) -> list[Var]:
-        return sorted(frozenset().union(*(member.axes for member in self.members)), key=_age)
+        return _in_order(frozenset().union(*(member.axes for member in self.members)))
 
     @cached_property
-    def accesses(self) -> dict[Func, list[Access]]:
+    def accesses(self) -> dict[Func, list[TensorAccess]]:
         """For each tensor that the group touches: its write if there is one, then its reads."""
-        found: dict[Func, list[Access]] = {member.func: [member.write] for member in self.members}
+        found: dict[Func, list[TensorAccess]] = {member.func: [member.write] for member in self.members}
         for member in self.members:
             for access in member.reads:
                 found.setdefault(access.func, []).append(access)
@@ -87,7 +134,11 @@ class Group:
 
     @property
     def reduces(self) -> bool:
-        return any(member.definition.reduces for member in self.members)
+        return any(member.reduces for member in self.members)
+
+    @property
+    def products(self) -> list[Member]:
+        return [member for member in self.members if member.contraction]
 
     @property
     def updates_in_place(self) -> bool:
@@ -100,7 +151,7 @@ class Group:
     def writes(self, stored: set[Part]) -> list[tuple[Member, int]]:
         """The results of its members that go to memory."""
         results = ((member, part) for member in self.members for part in range(len(member.func.dtypes)))
-        return [(member, part) for member, part in results if (member.whole or member.func, part) in stored]
+        return [(member, part) for member, part in results if (member.root, part) in stored]
 
     def moved(self, axes: Placement) -> Group:
         return Group([member.moved(axes) for member in self.members])
@@ -110,34 +161,81 @@ class Group:
         return "+".join(names if len(names) < 4 else [names[0], "...", names[-1]])
 
 
+def frame_of(group: Group, sizes: Sizes) -> Frame:
+    """Where reductions go both along and across memory, the columns are those that lie along it."""
+    folded = [member.axes - member.kept for member in group.members if member.reduces]
+    folded += [frozenset([axis]) for axis in group.axes if any(member.scanned is axis for member in group.members)]
+    leading = leading_axis(group, sizes)
+    columns = next((candidate for candidate in folded if leading in candidate), folded[0] if folded else frozenset())
+    rows = frozenset(group.axes) - columns
+    return Frame(rows, columns, leading, sizes.count(rows), sizes.count(columns))
+
+
+def leading_axis(group: Group, sizes: Sizes) -> Var | None:
+    """The axis along which most of the group's traffic is contiguous."""
+    own = {member.func for member in group.members}
+    traffic: dict[Var, int] = {}
+    for func, (access, *_) in group.accesses.items():
+        for axis in group.axes:
+            if axis in access.address.leaves and stride_of(access.address, axis) is ONE:
+                weight = sizes.count(access.address.leaves) * (1 if func in own else access.size)
+                traffic[axis] = traffic.get(axis, 0) + weight
+    return max(traffic, key=traffic.__getitem__, default=None)
+
+
+def _as_load(_: Value, value: Value) -> Value:
+    if not isinstance(value, Read):
+        return value
+    source = value.func
+    size = span(source.shape, source.layout)
+    buffer = Buffer(f"{id(source)}.{value.part}", value.dtype, size, Memory.GLOBAL, ALIGNED)
+    return load(buffer, dot(value.indices, source.layout), value.mask)
+
+
 def _variables(*expressions: Expr) -> frozenset[Var]:
     return frozenset(leaf for e in expressions for leaf in e.leaves if isinstance(leaf, Var))
 
 
-def _age(axis: Var) -> tuple[int, ...]:
-    """Orders the axes of a frame as they were made, with the halves of a split in their parent's place."""
-    return tuple(map(int, axis.name[1:].split("_")))
+def _axis(path: tuple[int, ...], extent: Expr) -> FrameAxis:
+    return FrameAxis("a" + "_".join(map(str, path)), extent, path)
 
 
-def _renamed(axes: list[Var], after: list[Var]) -> Placement:
-    """Every group names its axes from the start, so that groups that are alike have equal expressions."""
-    shift = _age(after[-1])[0] + 1 if after else 0
-    return {axis: Var(f"a{_age(axis)[0] + shift}_{axis.name.partition('_')[2]}", axis.extent) for axis in axes}
+def _path(axis: Var) -> tuple[int, ...]:
+    assert isinstance(axis, FrameAxis)
+    return axis.path
+
+
+def _in_order(axes: frozenset[Var]) -> list[Var]:
+    return sorted(axes, key=_path)
+
+
+def _renumbered(axes: list[Var], after: list[Var]) -> Placement:
+    """Every group numbers its axes from the start, so that groups that are alike have equal expressions."""
+    shift = _path(after[-1])[0] + 1 if after else 0
+    return {axis: _axis((_path(axis)[0] + shift, *_path(axis)[1:]), axis.extent) for axis in axes}
+
+
+def _outer_half(axis: Var, extent: Expr) -> Var:
+    return _axis((*_path(axis), 0), extent)
+
+
+def _inner_half(axis: Var, extent: Expr) -> Var:
+    return _axis((*_path(axis), 1), extent)
 
 
 def _halves(axis: Var, outer: Expr, inner: Expr) -> Placement:
-    return {axis: Var(f"{axis.name}_0", outer) * inner + Var(f"{axis.name}_1", inner)}
+    return {axis: _outer_half(axis, outer) * inner + _inner_half(axis, inner)}
 
 
 def single(func: Func, definition: Definition, destination: Func | None) -> Group:
     """The group of one root. An axis is split by a divisor wherever that makes a division fold away."""
     own = domain(func) if isinstance(func, Reduce) and definition.reduces else func.axes
-    placement: Placement = {axis: Var(f"a0_{at}", axis.extent) * 1 for at, axis in enumerate(own)}
+    placement: Placement = {axis: _axis((0, at), axis.extent) * 1 for at, axis in enumerate(own)}
     reads = tuple(
-        Access(access.func, dot(access.indices, access.func.layout).substitute(placement), access.dtype.size)
+        TensorAccess(access.func, dot(access.indices, access.func.layout).substitute(placement), access.dtype.size)
         for access in reads_in(definition.bodies)
     )
-    write = Access(func, dot(func.axes, func.layout).substitute(placement), sum(d.size for d in func.dtypes))
+    write = TensorAccess(func, dot(func.axes, func.layout).substitute(placement), sum(d.size for d in func.dtypes))
     member = Member(func, definition, placement, reads, write, destination)
     while split := _next_split(member):
         member = member.moved(split)
@@ -153,7 +251,7 @@ def _folding_splits(e: Expr) -> Iterator[Placement]:
     for monomial, _ in e.terms:
         for atom in monomial:
             if isinstance(atom, FloorDiv | Mod) and all(isinstance(leaf, Symbol) for leaf in atom.right.leaves):
-                for axis in sorted(_variables(atom.left), key=_age):
+                for axis in _in_order(_variables(atom.left)):
                     # In (a*s + ...) // d, splitting `a` by d/s leaves its outer half a multiple of d.
                     stride = stride_of(atom.left, axis)
                     inner = None if stride is None else exact_quotient(atom.right, stride)
@@ -166,10 +264,11 @@ def _folding_splits(e: Expr) -> Iterator[Placement]:
 
 def align(first: Group, second: Group, shared: list[Func]) -> tuple[Group, Group]:
     """Both groups in one frame, in which they agree on the addresses of the `shared` tensors, most important first."""
-    second = second.moved(_renamed(second.axes, after=first.axes))
+    second = second.moved(_renumbered(second.axes, after=first.axes))
     for func in shared:
         while step := _next_match(first, second, first.accesses[func][0].address, second.accesses[func][0].address):
-            first, second = first.moved(step), second.moved(step)
+            first = first.moved(step)
+            second = second.moved(step)
     # What no address ties together may as well run together.
     spare = [axis for axis in first.axes if axis not in second.axes]
     pairs: Placement = {}
@@ -184,7 +283,7 @@ def align(first: Group, second: Group, shared: list[Func]) -> tuple[Group, Group
 
 
 def _common_width(first: Group, second: Group) -> Placement:
-    """Cuts the one axis that each group's results have to themselves into pieces of one width."""
+    """Cuts the one axis that each group's results have to themselves into slices of one width."""
     own = [
         [axis for axis in a.axes if axis not in b.axes and all(axis in member.kept for member in a.members)]
         for a, b in ((first, second), (second, first))
@@ -192,8 +291,8 @@ def _common_width(first: Group, second: Group) -> Placement:
     if [len(axes) for axes in own] != [1, 1] or None in (extents := [axes[0].extent.constant for axes in own]):
         return {}
     width = as_expr(math.gcd(*(extent or 1 for extent in extents)))
-    inner = Var(f"{own[0][0].name}_1", width)
-    return {axis: Var(f"{axis.name}_0", axis.extent // width) * width + inner for (axis,) in own}
+    inner = _inner_half(own[0][0], width)
+    return {axis: _outer_half(axis, axis.extent // width) * width + inner for (axis,) in own}
 
 
 def _next_match(first: Group, second: Group, here: Expr, there: Expr) -> Placement:

@@ -13,20 +13,18 @@ from functools import cached_property
 from ingot.index import ALWAYS, as_expr
 from ingot.ir.funcs import Func, Input, Map, Origin, Reduce, Scan
 from ingot.ir.fusion import domain
-from ingot.ir.ops import LIBRARY, OPS
+from ingot.ir.ops import OPS
 from ingot.ir.rewrite import masked, rewrite, walk
 from ingot.ir.values import Apply, Cast, Read, Value
+from ingot.plan.context import Context
 from ingot.plan.sizes import Sizes
 
+# Inlining copies a body into each reader, so these three bound the size of the code and the time to compile it.
 MOST_NODES = 160  # in one inlined body
+MOST_UNROLLED_NODES = 2 * MOST_NODES  # in a reduction that is written out as a Map
 MOST_INDEXING = 48  # operations in the indices and the mask of one value that is inlined
+
 MOST_SOURCES = 160  # tensors that one root reads, which leaves a launch room for their sizes and strides
-MOST_RECOMPUTED = 32  # the cost of what is recomputed for several readers
-MOST_REREAD, FREE_BYTES = 1.25, 64  # what that may read: a multiple of its own bytes, and a few scalars besides
-MOST_BROADCAST = LIBRARY - 1  # the cost of what is recomputed along a broadcast
-MOST_BROADCAST_READS = 4  # and its reads
-MOST_UNROLLED = 9  # elements of a reduction that is written out as a Map
-LAUNCH_ELEMENTS = 1 << 14  # recomputing this many elements costs less than a launch
 
 
 @dataclass
@@ -58,9 +56,10 @@ def _widens(func: Func) -> bool:
 
 
 class Inliner:
-    def __init__(self, funcs: list[Func], required: set[Func], sizes: Sizes) -> None:
+    def __init__(self, funcs: list[Func], required: set[Func], context: Context) -> None:
         """`funcs` come producers first. The host needs those in `required`, and what they do not need is dropped."""
-        self.sizes = sizes
+        self.context = context
+        self.sizes = context.sizes
         self.roots: dict[Func, Definition] = {}
         self._inlined: dict[Func, Definition] = {}
         self._uses: dict[Func, set[Hashable]] = {func: set() for func in required}
@@ -130,8 +129,8 @@ class Inliner:
             return Definition(func.combiner.identity, origins, reduces=False)
         count = math.inf if None in extents else math.prod(extent or 0 for extent in extents)
         # A result that is broadcast would need a kernel of its own as a Map, and as a reduction joins its readers'.
-        is_dear = func in self._broadcast or count * len(walk(bodies)) > 2 * MOST_NODES
-        if count > MOST_UNROLLED or (count > 1 and is_dear):
+        is_dear = func in self._broadcast or count * len(walk(bodies)) > MOST_UNROLLED_NODES
+        if count > self.context.costs(func.device).inlining.most_unrolled_elements or (count > 1 and is_dear):
             return Definition(bodies, origins, reduces=True)
         state = func.combiner.identity
         for point in itertools.product(*(range(int(axis.extent)) for axis in func.reduced)):
@@ -146,6 +145,7 @@ class Inliner:
         values = walk(definition.bodies)
         if len(values) > MOST_NODES or any(map(is_intricate, values)):
             return True
+        costs = self.context.costs(func.device).inlining
         points = self.sizes.count(func.axes)
         reads = [value for value in values if isinstance(value, Read)]
         cost = definition.cost
@@ -153,20 +153,43 @@ class Inliner:
         if widest > points:
             follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)
             is_prologue = all(isinstance(reader, Reduce) and reader.is_tiled for reader in self._readers[func])
-            is_dear = cost > MOST_BROADCAST or len(reads) > MOST_BROADCAST_READS
-            if (cost and follows_reduction) or (is_dear and widest > LAUNCH_ELEMENTS and not is_prologue):
+            is_dear = cost > costs.most_broadcast_cost or len(reads) > costs.most_broadcast_reads
+            is_large = widest > costs.free_broadcast_elements
+            if (cost and follows_reduction) or (is_dear and is_large and not is_prologue):
                 return True
         if len(self._uses[func]) < 2 or _widens(func):
             return False
         extra = [access for access in reads if not self._is_read_anyway(access.func, func)]
         traffic = sum(access.dtype.size * self.sizes.count(access.leaves) for access in extra)
         stored = points * sum(dtype.size for dtype in func.dtypes)
-        return cost > MOST_RECOMPUTED or traffic > MOST_REREAD * stored + FREE_BYTES
+        return cost > costs.most_shared_cost or traffic > costs.most_reread_ratio * stored + costs.free_reread_bytes
 
     def _is_read_anyway(self, source: Func, func: Func) -> bool:
-        """Whether several of the kernels that use `func` also read `source` by another way."""
+        """Whether several of the kernels that use `func` also read `source` through another Func."""
         later = (reader for reader in self._readers[source] if reader is not func and self._is_pending(reader))
         return any((self._sinks[reader] & self._sinks[func]).bit_count() > 1 for reader in later)
 
     def _is_pending(self, func: Func) -> bool:
         return func not in self.roots and func not in self._inlined
+
+
+def mark_row_work(roots: dict[Func, Definition], sizes: Sizes) -> None:
+    """Notes the roots whose results are broadcast again, as a norm's statistics are.
+
+    A reduction of the same tensor goes with them, since it rides along in their kernel at no cost.
+    """
+    reads = {func: {access.func for access in reads_in(definition.bodies)} for func, definition in roots.items()}
+    points = {func: sizes.count(domain(func) if each.reduces else func.axes) for func, each in roots.items()}
+    for func, definition in reversed(roots.items()):
+        for source in reads[func] & roots.keys():
+            is_broadcast = points[func] > sizes.count(source.axes)
+            roots[source].wants_rows |= is_broadcast or (definition.wants_rows and not definition.reduces)
+    reductions = [func for func, definition in roots.items() if definition.reduces]
+    held = {
+        source
+        for func in reductions
+        for source in reads[func]
+        if roots[func].wants_rows and sizes.count(source.axes) == points[func]
+    }
+    for func in reductions:
+        roots[func].wants_rows |= not held.isdisjoint(reads[func])

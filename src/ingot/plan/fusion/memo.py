@@ -1,10 +1,9 @@
 """Decides once for groups that differ only in which tensors they touch, as those of a model's layers do.
 
-A *form* says all that can be known of some members, with each Func replaced by its number in order of appearance.
-Whatever depends on nothing else is looked up by form, and the answer is carried over from those Funcs to these.
+A *signature* says all that can be known of some members, with each Func replaced by its number in order of appearance.
+Whatever depends on nothing else is looked up by signature, and the answer is carried over from those Funcs to these.
 """
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -14,49 +13,51 @@ from ingot.ir.funcs import Func, Reduce, Scan
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
 from ingot.plan.fusion.extract import Extracted
-from ingot.plan.fusion.group import Access, Group, Member, Part
+from ingot.plan.fusion.group import Group, Member, Part
+from ingot.strategies.proposal import Objection, TensorAccess
+
+Answers = dict[Hashable, tuple[Any, list[Func]]]  # each with the Funcs that it was first given for
 
 
 @node
-class _Form(Interned):
+class _Signature(Interned):
     parts: tuple[Hashable, ...]
 
 
-class Precedents:
+class Memo:
     """Serves one plan. The next plan of the same graph may share its `answers`."""
 
-    def __init__(self, answers: dict[Hashable, Any]) -> None:
+    def __init__(self, answers: Answers) -> None:
         self.answers = answers
-        self._kinds: dict[Func, _Form] = {}
-        self._definitions: dict[Func, tuple[_Form, list[Func]]] = {}
+        self._kinds: dict[Func, _Signature] = {}
+        self._definitions: dict[Func, tuple[_Signature, list[Func]]] = {}
 
     def joined(
-        self, first: Group, second: Group, aliases: Mapping[Func, set[Func]], decide: Callable[[], Group | str]
-    ) -> Group | str:
+        self, first: Group, second: Group, aliases: Mapping[Func, set[Func]], decide: Callable[[], Group | Objection]
+    ) -> Group | Objection:
         """`decide` gives the members of both in one frame, or the reason against it."""
         members = first.members + second.members
-        form, funcs = self._form(members)
+        signature, funcs = self._signature(members)
         overlaps = (aliases.get(member.destination, ()) for member in members if member.destination is not None)
-        key = "join", form, len(first.members), *(tuple(func in names for func in funcs) for names in overlaps)
+        key = "join", signature, len(first.members), *(tuple(func in names for func in funcs) for names in overlaps)
         if key not in self.answers:
             self.answers[key] = decide(), funcs
         answer, theirs = self.answers[key]
-        if isinstance(answer, str):
-            names = {f"`{old}`": f"`{new}`" for old, new in zip(theirs, funcs, strict=True)}
-            return re.sub(r"`[^`]*`", lambda name: names.get(name[0], name[0]), answer)
+        if isinstance(answer, Objection):
+            return answer.about(dict(zip(theirs, funcs, strict=True)))
         return Group([_placed_like(*pair) for pair in zip(members, answer.members, strict=True)])
 
     def extracted(self, group: Group, stored: set[Part], extract: Callable[[], Extracted]) -> Extracted:
-        form, funcs = self._form(group.members)
+        signature, funcs = self._signature(group.members)
         kept = tuple((funcs.index(member.func), part) for member, part in group.writes(stored))
-        key = "extract", form, kept, *((origin.op, origin.whole) for origin in group.origins)
+        key = "extract", signature, kept, *((origin.op, origin.whole) for origin in group.origins)
         if key not in self.answers:
             self.answers[key] = extract(), funcs
         answer, theirs = self.answers[key]
         ours = dict(zip(theirs, funcs, strict=True))
         return Extracted(answer.fusion, tuple((ours[func], part) for func, part in answer.tensors))
 
-    def _form(self, members: Sequence[Member]) -> tuple[Hashable, list[Func]]:
+    def _signature(self, members: Sequence[Member]) -> tuple[Hashable, list[Func]]:
         numbers: dict[Func | None, int] = {None: -1}
         parts: list[Hashable] = []
         for member in members:
@@ -65,8 +66,8 @@ class Precedents:
             parts += [numbers.setdefault(func, len(numbers)) for func in (*funcs, member.destination)]
         return tuple(parts), [func for func in numbers if func is not None]
 
-    def _definition(self, member: Member) -> tuple[_Form, list[Func]]:
-        """The form of what a member computes, wherever it is placed, and the Funcs in it."""
+    def _definition(self, member: Member) -> tuple[_Signature, list[Func]]:
+        """The signature of what a member computes, wherever it is placed, and the Funcs in it."""
         if member.func not in self._definitions:
             funcs: dict[Func, int] = {member.func: 0}
             values: dict[Value, int] = {}
@@ -85,18 +86,20 @@ class Precedents:
             facts = (field.name for field in fields(member.definition) if field.name != "origins")
             parts += [numbered(getattr(member.definition, fact)) for fact in facts]
             parts += map(self._kind, (*funcs, member.destination or member.func))
-            self._definitions[member.func] = _Form(tuple(parts)), list(funcs)
+            self._definitions[member.func] = _Signature(tuple(parts)), list(funcs)
         return self._definitions[member.func]
 
-    def _kind(self, func: Func) -> _Form:
+    def _kind(self, func: Func) -> _Signature:
         if func not in self._kinds:
             folds = (func.reduced, func.combiner, func.takes_norm) if isinstance(func, Reduce) else ()
             scans = (func.along, func.combiner) if isinstance(func, Scan) else ()
-            self._kinds[func] = _Form((type(func), func.axes, func.layout, func.dtypes, func.device, *folds, *scans))
+            self._kinds[func] = _Signature(
+                (type(func), func.axes, func.layout, func.dtypes, func.device, *folds, *scans)
+            )
         return self._kinds[func]
 
 
 def _placed_like(member: Member, model: Member) -> Member:
     pairs = zip((*member.reads, member.write), (*model.reads, model.write), strict=True)
-    *reads, write = (Access(own.func, theirs.address, own.size) for own, theirs in pairs)
+    *reads, write = (TensorAccess(own.func, theirs.address, own.size) for own, theirs in pairs)
     return replace(member, placement=model.placement, reads=tuple(reads), write=write)

@@ -7,27 +7,25 @@ from ingot.ir.funcs import Bundle, View
 from ingot.ir.fusion import Output, scattered_address
 from ingot.ir.graph import Scatter
 from ingot.ir.memory import ALIGNED, Buffer, Memory
-from ingot.machines import Machine
+from ingot.plan.context import Context
 from ingot.plan.fusion.extract import Extracted, extract
 from ingot.plan.fusion.group import Part, single
 from ingot.plan.fusion.inline import Definition
-from ingot.plan.sizes import Sizes
 
 
 def updates_of(scatter: Scatter) -> Bundle:
     """Each update's value, its address, and whether it counts."""
     views: list[View] = list(scatter.args[1:])
-    model, axes = views[0].func, views[0].axes
+    model = views[0].func
+    axes = views[0].axes
     parts = tuple(view.at(axes) for view in views)
     return Bundle(name=f"{model.name}_updates", axes=axes, parts=parts, device=model.device, origin=scatter.origin)
 
 
-def extract_scatter(
-    scatter: Scatter, updates: Bundle, definition: Definition, sizes: Sizes, machine: Machine
-) -> Extracted:
+def extract_scatter(scatter: Scatter, updates: Bundle, definition: Definition, context: Context) -> Extracted:
     """The fusion's last parameter is the destination, which `tensors` leaves out."""
     parts: set[Part] = {(updates, part) for part in range(len(updates.parts))}
-    plain = extract(single(updates, definition, None), parts, sizes, machine)
+    plain = extract(single(updates, definition, None), parts, context)
     bodies = tuple(output.func.bodies[output.part] for output in plain.fusion.outputs)
     func = Bundle(name="scatter0", axes=plain.fusion.funcs[0].axes, parts=bodies)
     destination: View = scatter.args[0]

@@ -20,7 +20,9 @@ class Order(Generic[Node]):
         self._add(node, (self._rank[node],), set(needs), set())
 
     def _add(self, node: Node, position: tuple[int, ...], before: set[Node], after: set[Node]) -> None:
-        self.position[node], self._before[node], self._after[node] = position, before, after
+        self.position[node] = position
+        self._before[node] = before
+        self._after[node] = after
         for other in before:
             self._after[other].add(node)
         for other in after:
@@ -57,7 +59,8 @@ class Order(Generic[Node]):
 
     def merge(self, first: Node, second: Node, merged: Node) -> None:
         """Puts `merged` where `second` was. There must be no obstacle."""
-        position, serial = self.position[second], next(self._serials)
+        position = self.position[second]
+        serial = next(self._serials)
         for at, node in enumerate(self.sorted(self._between(first, second))):
             self.position[node] = (*position, -serial, at)
         pair = {first, second}

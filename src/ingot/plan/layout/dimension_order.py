@@ -1,7 +1,7 @@
 """Picks the innermost dimension of each tensor that passes between our own kernels.
 
-A kernel whose tensors lie different ways must transpose through shared memory. So the kernel that writes a tensor and
-each that reads it vote for the way that their other tensors lie. Eager's order stays unless another gets more votes.
+A kernel whose tensors lie in different orders must transpose through shared memory. So the kernel that writes a tensor
+and each that reads it vote for the order of their other tensors. Eager's order stays unless another gets more votes.
 """
 
 from collections import Counter
@@ -10,14 +10,14 @@ from ingot.index import ONE, Shape, Var, dot, stride_of
 from ingot.ir.funcs import Func, Map
 from ingot.ir.fusion import domain
 from ingot.ir.values import Read
+from ingot.plan.context import Context
 from ingot.plan.fusion.inline import Definition, reads_in
-from ingot.plan.layout.strides import memory_order, strides_for
-from ingot.plan.sizes import Sizes
-
-LEAST_ELEMENTS = 1 << 12  # a smaller tensor is not worth transposing in tiles
+from ingot.plan.layout.strides import dense_strides, memory_order, with_innermost
 
 
-def better_orders(roots: dict[Func, Definition], fixed: set[Func], sizes: Sizes) -> dict[Func, Shape]:
+def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Context) -> dict[Func, Shape]:
+    """New strides for the roots that are not `fixed`, where they save a transpose."""
+    sizes = context.sizes
     reads = {func: reads_in(definition.bodies) for func, definition in roots.items()}
     readers: dict[Func, list[tuple[Func, Read]]] = {}
     for func, accesses in reads.items():
@@ -36,21 +36,19 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], sizes: Sizes)
     for func in roots:
         if func in fixed or not isinstance(func, Map) or len(_long(func.axes)) < 2:
             continue
-        if sizes.count(func.axes) < LEAST_ELEMENTS:
+        if sizes.count(func.axes) < context.costs(func.device).layout.least_reordered_elements:
             continue
         order = memory_order(func.shape, func.layout, sizes)
         # A kernel with no clear wish is content with eager's order.
-        votes = Counter([func.axes.index(axis) if (axis := leading(func, func)) is not None else order[0]])
+        own = leading(func, func)
+        votes = Counter([order[0] if own is None else func.axes.index(own)])
         for reader, access in readers.get(func, ()):
             axis = leading(reader, func)
-            along = (
-                dim for dim, index in enumerate(access.indices) if axis is not None and stride_of(index, axis) is ONE
-            )
-            votes[next(along, order[0])] += 1
+            along = [] if axis is None else [dim for dim, i in enumerate(access.indices) if stride_of(i, axis) is ONE]
+            votes[along[0] if along else order[0]] += 1
         inner, most = votes.most_common(1)[0]
         if most > votes[order[0]]:
-            turned = [inner, *(dim for dim in order if dim != inner)]
-            chosen[func] = strides_for(func.shape, turned, func.dtypes[0], line=0)
+            chosen[func] = dense_strides(func.shape, with_innermost(inner, order))
     return chosen
 
 

@@ -63,5 +63,5 @@ def _as_strided(view: View) -> Exposed | None:
 
 
 def _differ(a: Expr, b: Expr) -> bool:
-    """Symbolic strides can be spelt in several ways, such as `n` and `max(1, n)`, so only constants are compared."""
+    """Symbolic strides have several spellings, such as `n` and `max(1, n)`, so only constants are compared."""
     return a is not b and (a.constant is not None or b.constant is not None)

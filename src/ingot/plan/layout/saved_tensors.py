@@ -1,26 +1,27 @@
 """Tensors that a forward graph saves for its backward. No user sees them, so the two can agree on padded strides.
 
-There is one padded form of a saved tensor, which each side works out from the shape and eager's strides. So all that
+There is one padded layout of a saved tensor, which each side works out from the shape and eager's strides. So all that
 the forward tells the backward is which tensors have it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ingot.index import ONE, Shape, row_major
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, View
-from ingot.ir.graph import Argument, Call, Graph, operands_in
+from ingot.ir.graph import Argument, Call, Graph, Matmul, operands_in
 from ingot.ir.memory import ALIGNED
-from ingot.machines import Gpu, Machine
-from ingot.plan.layout.strides import is_aligned, memory_order, strides_for, strides_of
-from ingot.plan.matmul.backend import fits_tensor_cores, matmuls_in
+from ingot.machines import Gpu
+from ingot.plan.context import Context
+from ingot.plan.layout.strides import is_aligned, memory_order, padded_strides, strides_of
+from ingot.plan.matmul.definition import fits_tensor_cores
 from ingot.plan.sizes import Sizes
 
 
 @dataclass(frozen=True)
 class Paddable:
-    """A forward's output that the backward can take in padded form."""
+    """A forward's output that the backward can take with padded strides."""
 
     position: int  # among the backward's arguments
     strides: Shape
@@ -40,16 +41,20 @@ def can_save(graph: Graph, saved: Saved, func: Func, layout: Shape | None) -> bo
     return layout == func.layout or all(layout is not None and each.fits(view, layout) for each, view in handed)
 
 
-def _padded_form(view: View, sizes: Sizes) -> Shape:
-    order = memory_order(view.shape, view.strides or row_major(view.shape), sizes)
-    return strides_for(view.shape, order, view.dtype)
+def _order(view: View, sizes: Sizes) -> list[int]:
+    return memory_order(view.shape, view.strides or row_major(view.shape), sizes)
+
+
+def _padded_layout(view: View, context: Context) -> Shape:
+    return padded_strides(view.shape, _order(view, context.sizes), view.dtype, context.costs(view.func.device).layout)
 
 
 def seen_by_host(graph: Graph, saved: Collection[int]) -> set[Func]:
     """The Funcs that must keep eager's strides, for the user or for a call that is no matmul."""
-    calls = [(node.args, node.kwargs) for node in graph.nodes if isinstance(node, Call) and node.define is None]
+    calls = [node for node in graph.nodes if isinstance(node, Call) and not isinstance(node, Matmul)]
+    operands = [(call.args, call.kwargs) for call in calls]
     outputs = [output for at, output in enumerate(graph.outputs) if at not in saved]
-    return {view.func for view in operands_in((calls, outputs), View)} | {m.destination for m in graph.mutations}
+    return {view.func for view in operands_in((operands, outputs), View)} | {m.destination for m in graph.mutations}
 
 
 def _arguments(graph: Graph) -> dict[int, Input]:
@@ -62,36 +67,41 @@ def _asks_for_stride(call: Call) -> bool:
     return getattr(call.target, "__name__", "") == "stride"
 
 
-def paddable_outputs(graph: Graph, machine_of: Callable[[str], Machine]) -> Saved:
+def paddable_outputs(graph: Graph, context: Context) -> Saved:
     if graph.handover is None:
         return {}
-    sizes, seen = Sizes(graph.hints), seen_by_host(graph, graph.handover.positions)
-
-    def is_odd(view: object) -> bool:
-        if not isinstance(view, View) or view.func in seen or not (view.dtype.is_half or view.dtype is DType.F32):
-            return False
-        order = memory_order(view.shape, view.strides or row_major(view.shape), sizes)
-        lengths = [sizes.of(view.shape[dim]) for dim in order if view.shape[dim] is not ONE]
-        is_made = not isinstance(view.func, Input) or getattr(view.func.handle, "define", None) is not None
-        on_gpu = isinstance(machine_of(view.func.device), Gpu)
-        return is_made and on_gpu and len(lengths) > 1 and lengths[0] * view.dtype.size % ALIGNED != 0
-
-    odd = {at: position for at, position in graph.handover.positions.items() if is_odd(graph.outputs[at])}
-    if not odd:
+    seen = seen_by_host(graph, graph.handover.positions)
+    unaligned = {
+        at: position
+        for at, position in graph.handover.positions.items()
+        if isinstance(view := graph.outputs[at], View) and view.func not in seen and _is_worth_padding(view, context)
+    }
+    if not unaligned:
         return {}
     backward = graph.handover.backward()
-    arguments, fixed, found = _arguments(backward), seen_by_host(backward, {}), {}
+    backward_context = replace(context, sizes=Sizes(backward.hints))
+    arguments = _arguments(backward)
+    fixed = seen_by_host(backward, {})
     asked = [node.args[0] for node in backward.nodes if isinstance(node, Call) and _asks_for_stride(node)]
-    for at, position in odd.items():
+    factors = [view for each in backward.matmuls() if fits_tensor_cores(each) for view in (each.lhs, each.rhs)]
+    found = {}
+    for at, position in unaligned.items():
         if (func := arguments[position]) not in fixed and func.handle not in asked:
-            layout = _padded_form(View.of(func), Sizes(backward.hints))
-            wanted = any(
-                view.func is func and is_aligned(view, layout) and fits_tensor_cores(call)
-                for call, _ in matmuls_in(backward)
-                for view in call.args[-2:]
-            )
-            found[at] = Paddable(position, _padded_form(graph.outputs[at], sizes), wanted)
+            layout = _padded_layout(View.of(func), backward_context)
+            is_wanted = any(view.func is func and is_aligned(view, layout) for view in factors)
+            found[at] = Paddable(position, _padded_layout(graph.outputs[at], context), is_wanted)
     return found
+
+
+def _is_worth_padding(view: View, context: Context) -> bool:
+    """Whether it is a matrix that we lay out, that tensor cores could read, and whose rows are unaligned."""
+    if not (view.dtype.is_half or view.dtype is DType.F32):
+        return False
+    if isinstance(view.func, Input) and not isinstance(view.func.handle, Matmul):
+        return False
+    lengths = [context.sizes.of(view.shape[dim]) for dim in _order(view, context.sizes) if view.shape[dim] is not ONE]
+    on_gpu = isinstance(context.machine(view.func.device), Gpu)
+    return on_gpu and len(lengths) > 1 and lengths[0] * view.dtype.size % ALIGNED != 0
 
 
 def with_padded_outputs(graph: Graph, saved: Saved) -> tuple[Graph, frozenset[int]]:
@@ -103,6 +113,6 @@ def with_padded_outputs(graph: Graph, saved: Saved) -> tuple[Graph, frozenset[in
     return replace(graph, outputs=outputs), frozenset(each.position for each in padded.values())
 
 
-def strides_of_padded_arguments(graph: Graph) -> dict[Func, Shape]:
+def strides_of_padded_arguments(graph: Graph, context: Context) -> dict[Func, Shape]:
     padded = [func for at, func in _arguments(graph).items() if at in graph.padded_arguments]
-    return {func: _padded_form(View.of(func), Sizes(graph.hints)) for func in padded}
+    return {func: _padded_layout(View.of(func), context) for func in padded}

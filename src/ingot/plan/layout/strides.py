@@ -3,22 +3,22 @@
 import math
 
 from ingot.index import ONE, ZERO, Expr, Shape, ceildiv, dot, stride_of
+from ingot.ir.contractions import Role
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import View
-from ingot.ir.graph import Call
+from ingot.ir.graph import FACTORS, Matmul, MatmulArg
 from ingot.ir.memory import ALIGNED
+from ingot.machines.costs.planning import LayoutCosts
 from ingot.plan.sizes import Sizes
 
-LINES = (128, 64, 32)  # bytes: a cache line, which is also what a bulk copy moves, and its sectors
-MOST_WASTE = 1 / 8
 
-
-def padded_extent(extent: Expr, dtype: DType) -> Expr:
+def padded_extent(extent: Expr, dtype: DType, costs: LayoutCosts) -> Expr:
     """The next multiple of the longest line that wastes little."""
-    sizes = [ceildiv(extent, line // dtype.size) * (line // dtype.size) for line in (*LINES, ALIGNED)]
+    lines = [line // dtype.size for line in (*costs.line_bytes, ALIGNED)]
+    padded = [ceildiv(extent, line) * line for line in lines]
     if extent.constant is None:
-        return sizes[0]
-    return next((size for size in sizes if int(size) <= extent.constant * (1 + MOST_WASTE)), sizes[-1])
+        return padded[0]
+    return next((each for each in padded if int(each) <= extent.constant * (1 + costs.most_pad_share)), padded[-1])
 
 
 def memory_order(shape: Shape, strides: Shape, sizes: Sizes) -> list[int]:
@@ -26,13 +26,34 @@ def memory_order(shape: Shape, strides: Shape, sizes: Sizes) -> list[int]:
     return sorted(range(len(shape)), key=lambda dim: (shape[dim] is ONE, sizes.of(strides[dim]), -dim))
 
 
-def strides_for(shape: Shape, order: list[int], dtype: DType, line: int = 1) -> Shape:
-    """The first `line` dimensions of `order` make a line, which is padded unless it is aligned. 0 pads nothing."""
-    strides, step = {}, ONE
+def matrix_order(rank: int, column_major: bool) -> list[int]:
+    """The memory order of a batch of matrices."""
+    order = list(reversed(range(rank)))
+    return [order[1], order[0], *order[2:]] if column_major else order
+
+
+def with_innermost(dim: int, order: list[int]) -> list[int]:
+    return [dim, *(other for other in order if other != dim)]
+
+
+def dense_strides(shape: Shape, order: list[int]) -> Shape:
+    strides = {}
+    step = ONE
+    for dim in order:
+        strides[dim] = step
+        step *= shape[dim]
+    return tuple(strides[dim] for dim in range(len(shape)))
+
+
+def padded_strides(shape: Shape, order: list[int], dtype: DType, costs: LayoutCosts, line_dims: int = 1) -> Shape:
+    """The first `line_dims` dimensions of `order` make a line, which is padded unless it is whole vectors."""
+    strides = {}
+    step = ONE
     for count, dim in enumerate(order, 1):
-        strides[dim], step = step, step * shape[dim]
-        if count == line and not _is_whole_vectors(step, dtype):
-            step = padded_extent(step, dtype)
+        strides[dim] = step
+        step *= shape[dim]
+        if count == line_dims and not _is_whole_vectors(step, dtype):
+            step = padded_extent(step, dtype, costs)
     return tuple(strides[dim] for dim in range(len(shape)))
 
 
@@ -42,19 +63,31 @@ def strides_of(view: View, layout: Shape | None = None) -> list[Expr | None]:
     return [stride_of(address, axis) for axis in view.axes]
 
 
-def contiguous_side(view: View, layout: Shape | None = None) -> int | None:
-    """Which of a matrix's two dimensions, counted from the end, is contiguous."""
-    strides = strides_of(view, layout)
-    return next((side for side in (-1, -2) if strides[side] is ONE), None)
+def _contiguous_dim(strides: list[Expr | None]) -> int | None:
+    """Which of a matrix's two dimensions is contiguous, counted from the end."""
+    return next((dim for dim in (-1, -2) if strides[dim] is ONE), None)
+
+
+def contiguous_role(matmul: Matmul, factor: MatmulArg, layout: Shape | None = None) -> Role | None:
+    """Along which of M, N and K a factor is contiguous, if its Func lay as `layout` says."""
+    dim = _contiguous_dim(strides_of(matmul.operands[factor], layout))
+    return None if dim is None else factor.value[dim]
+
+
+def is_vector(view: View) -> bool:
+    """Whether a matrix is a single row or column, and so lies both ways."""
+    return ONE in view.shape[-2:]
 
 
 def _steps(view: View, layout: Shape | None) -> list[Expr | None]:
     """Where a matrix starts, and its strides but for the contiguous one. None stands for what rules vectors out."""
     start = dot(view.indices, layout or view.func.layout).substitute(dict.fromkeys(view.axes, ZERO))
     strides = strides_of(view, layout)
-    if (side := contiguous_side(view, layout)) is not None:
-        del strides[side]
-    return [start, *strides, *([None] if side is None and view.shape[-2:] != (ONE, ONE) else [])]
+    if (dim := _contiguous_dim(strides)) is not None:
+        del strides[dim]
+    elif view.shape[-2:] != (ONE, ONE):
+        strides.append(None)
+    return [start, *strides]
 
 
 def _is_whole_vectors(count: Expr | None, dtype: DType) -> bool:
@@ -72,20 +105,14 @@ def traced_alignment(view: View, sizes: Sizes) -> int:
     return math.gcd(ALIGNED, *(step * view.dtype.size for step in steps))
 
 
-def contiguous_extents(call: Call) -> dict[str, Expr]:
-    """Those of M, N and K along which an operand or the result is contiguous. The library wants them aligned too."""
-    a, b = call.args[-2:]
-    names = {"mk"[contiguous_side(a) or -1], "kn"[contiguous_side(b) or -1], "n"}
-    return {name: extent for name, extent in extents_of(call).items() if name in names}
+def contiguous_extents(matmul: Matmul) -> dict[Role, Expr]:
+    """Those of M, N and K along which a factor or the result is contiguous. The library wants them aligned too."""
+    lhs = contiguous_role(matmul, MatmulArg.LHS) or Role.K
+    rhs = contiguous_role(matmul, MatmulArg.RHS) or Role.N
+    return {role: n for role, n in matmul.extents.items() if role in (lhs, rhs, Role.N) and n is not ONE}
 
 
-def extents_of(call: Call) -> dict[str, Expr]:
-    """M, N and K, but for any that is 1."""
-    a, b = call.args[-2:]
-    return {name: n for name, n in zip("mkn", (*a.shape[-2:], b.shape[-1]), strict=True) if n is not ONE}
-
-
-def library_alignment(call: Call, sizes: Sizes) -> int:
+def library_alignment(matmul: Matmul, sizes: Sizes) -> int:
     """The widest access, in bytes, that the library's kernel can make at the traced sizes."""
-    lengths = (sizes.of(extent) * call.args[-1].dtype.size for extent in contiguous_extents(call).values())
-    return math.gcd(*lengths, *(traced_alignment(view, sizes) for view in call.args[-2:]))
+    lengths = (sizes.of(extent) * matmul.dtype.size for extent in contiguous_extents(matmul).values())
+    return math.gcd(*lengths, *(traced_alignment(matmul.operands[arg], sizes) for arg in FACTORS))

@@ -6,116 +6,122 @@ from functools import partial
 
 from ingot.index import ALWAYS, axes_of
 from ingot.ir.funcs import Func, Input, Map, Reduce, View
-from ingot.ir.graph import Call, Graph
+from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Read, Value, read
-from ingot.machines import Cpu
-from ingot.plan.copying import GraphCopy
+from ingot.machines import Cpu, Gpu
+from ingot.plan.context import Context, MatmulBackend
+from ingot.plan.editing import GraphEdit
 from ingot.plan.fusion.inline import reads_in
-from ingot.plan.layout.matmul_layouts import Layouts
+from ingot.plan.layout.matmul_layouts import MatmulLayouts, Use
 from ingot.plan.layout.strides import is_aligned
-from ingot.plan.matmul.backend import MatmulBackend, MatmulBackends
-from ingot.plan.matmul.operands import aligned_copy, matrix_strides, name_of
+from ingot.plan.matmul.cpu import is_read_once, transposed_operand
+from ingot.plan.matmul.definition import define
+from ingot.plan.matmul.operands import aligned_copy, matrix_strides
 from ingot.plan.matmul.selection import is_prologue, is_reused, takes_norm
-from ingot.plan.matmul.skinny import is_read_once, turned_operand
-from ingot.plan.sizes import Sizes
-
-MOST_CHUNKS = 4
 
 
-def adopt(graph: Graph, ours: set[Call], layouts: Layouts, ways: MatmulBackends) -> tuple[Graph, set[Func]]:
-    """A copy of the graph in which `ours` are Funcs and `layouts` hold, and its Funcs that must not be inlined."""
-    stubborn = layouts.stubborn_operands()
-    if not ours and not layouts.strides and not stubborn:
-        return graph, set()
-    adopter, realigned = _Adopter(graph, ours, layouts, ways, stubborn), {call for call, _ in stubborn}
+def expand_matmuls(graph: Graph, ours: set[Matmul], layouts: MatmulLayouts, context: Context) -> Graph:
+    """The graph in which `ours` are Funcs and `layouts` hold. Their results and stored operands are pinned."""
+    unalignable = layouts.unalignable_operands()
+    if not ours and not layouts.strides and not unalignable:
+        return graph
+    expander = _Expander(graph, ours, layouts, unalignable, context)
     for node in graph.nodes:
-        if isinstance(node, Input) and isinstance(node.handle, Call) and node.handle in ours:
-            adopter.add_product(node.handle, node)
-        elif isinstance(node, Func):
-            adopter.copy.add(node, partial(adopter.read_chunk, node))
-        elif node in ours:
-            continue  # it is defined where its result is
-        elif isinstance(node, Call) and node in realigned:
-            adopter.add_library_call(node)
+        if isinstance(node, Input) and isinstance(node.handle, Matmul) and node.handle in ours:
+            expander.expand(node.handle, node)
+        elif isinstance(node, Matmul):
+            if node not in ours:  # one of ours is defined where its result is
+                expander.keep_for_library(node)
+        elif isinstance(node, Func) and expander.chunked:
+            expander.edit.keep(node, partial(expander.read_chunk, node))
         else:
-            adopter.copy.add(node)
-    return adopter.copy.finish(), adopter.pinned
+            expander.edit.keep(node)
+    return expander.edit.finish()
 
 
-class _Adopter:
+class _Expander:
     def __init__(
-        self, graph: Graph, ours: set[Call], layouts: Layouts, ways: MatmulBackends, stubborn: set[tuple[Call, int]]
+        self, graph: Graph, ours: set[Matmul], layouts: MatmulLayouts, unalignable: set[Use], context: Context
     ) -> None:
-        self.layouts, self.ways, self.stubborn, self.sizes = layouts, ways, stubborn, Sizes(graph.hints)
-        self.copy = GraphCopy(graph, layouts.strides)
-        self.pinned: set[Func] = set()
-        self._chunked = _chunked(graph, ours, self.sizes)
-        self._definitions: dict[Func, list[Func]] = {}  # of the chunked results
+        self.edit = GraphEdit(graph, layouts.strides)
+        self.chunked = _chunked(graph, ours, context)
+        self._strides = layouts.strides
+        self._unalignable = unalignable
+        self._context = context
+        self._definitions: dict[Func, tuple[Reduce, Map]] = {}  # of the chunked results
         self._copies: dict[Hashable, View] = {}
 
-    def add_product(self, call: Call, result: Input) -> None:
-        assert call.define is not None
-        on_cpu = isinstance(self.layouts.machine_of(call.args[-1].func.device), Cpu)
-        operands = self._cpu_operands(call) if on_cpu else self._gpu_operands(call)
-        funcs = call.define(*operands, on_cpu=on_cpu, **call.kwargs)
-        assert isinstance(funcs[0], Reduce)
-        funcs[0].takes_norm = takes_norm(call, self.ways.of(call), self.sizes)
-        if result in self._chunked:
-            self._definitions[result] = funcs
+    def expand(self, matmul: Matmul, result: Input) -> None:
+        context = self._context
+        machine = context.machine(matmul.device)
+        if isinstance(machine, Cpu):
+            total, rounded = define(self._with_cpu_operands(matmul, machine), on_tensor_cores=False, takes_norm=False)
+        else:
+            prepared = self._with_gpu_operands(matmul, machine)
+            total, rounded = define(prepared, on_tensor_cores=True, takes_norm=takes_norm(matmul, machine, context))
+        if result in self.chunked:
+            self._definitions[result] = total, rounded
             return
-        funcs[-1].strides = self.layouts.strides.get(result, result.strides)
-        self.copy.nodes += funcs[:-1]
-        self.copy.put(result, funcs[-1])
-        self.pinned.add(funcs[-1])
+        rounded = replace(rounded, strides=self._strides.get(result, result.strides))
+        self.edit.insert(total)
+        self.edit.substitute(result, self.edit.insert(rounded))
+        self.edit.pin(rounded)
 
-    def add_library_call(self, call: Call) -> None:
-        args = list(map(self.copy.operand, call.args))
-        for at in (-2, -1):
-            if (call, at) in self.stubborn:
-                args[at] = self._aligned(args[at], call, at)
-        self.copy.put(call, replace(call, args=tuple(args), kwargs=self.copy.for_host(call.kwargs)))
+    def keep_for_library(self, matmul: Matmul) -> None:
+        new = self.edit.rebuilt(matmul)
+        for arg in FACTORS:
+            if (matmul, arg) in self._unalignable:
+                new = self._with_aligned(new, arg)
+        if self.edit.insert(new) is not matmul:
+            self.edit.substitute(matmul, new)
 
     def read_chunk(self, reader: Func, access: Read) -> Value | None:
         if access.func not in self._definitions:
             return None
-        chunk = _chunk(self._definitions[access.func], access, reader)
-        self.copy.nodes += chunk
-        self.pinned.add(chunk[-1])
-        return read(chunk[-1], reader.axes)
+        total, rounded = _chunk(*self._definitions[access.func], access, reader)
+        self.edit.insert(total)
+        self.edit.pin(self.edit.insert(rounded))
+        return read(rounded, reader.axes)
 
-    def _cpu_operands(self, call: Call) -> list[View]:
-        """Each is stored, unless it is read once. A small one is turned to lie as the other does."""
-        args = list(map(self.copy.operand, call.args))
-        for at in (-2, -1):
-            if (turned := turned_operand(call, args, at, self.sizes)) is not None:
-                self.copy.nodes.append(turned)
-                args[at] = View.of(turned)
-            if turned or self.ways.of(call) is MatmulBackend.STORED or not is_read_once(call, at, self.sizes):
-                self.pinned.add(args[at].func)
-        return args
+    def _with_cpu_operands(self, matmul: Matmul, cpu: Cpu) -> Matmul:
+        """Each is stored, unless it is read once. A small one is transposed to lie as the other does."""
+        context = self._context
+        stores_all = context.backend(matmul) is MatmulBackend.STORED
+        new = self.edit.rebuilt(matmul)
+        for arg in FACTORS:
+            if (transposed := transposed_operand(new, arg, cpu, context)) is not None:
+                new = new.with_operands({arg: View.of(self.edit.insert(transposed))})
+            if transposed or stores_all or not is_read_once(matmul, arg, cpu, context):
+                self.edit.pin(new.operands[arg].func)
+        return new
 
-    def _gpu_operands(self, call: Call) -> list[View]:
+    def _with_gpu_operands(self, matmul: Matmul, gpu: Gpu) -> Matmul:
         """Each is stored, unless it is a prologue. An unaligned one is copied if that pays, or is free."""
-        args, way = list(map(self.copy.operand, call.args)), self.ways.of(call)
-        for at in (-2, -1):
-            if is_prologue(call, at, way, self.sizes):
+        context = self._context
+        backend = context.backend(matmul)
+        new = self.edit.rebuilt(matmul)
+        for arg in FACTORS:
+            if is_prologue(matmul, arg, backend, gpu, context):
                 continue
-            if (way is not MatmulBackend.INGOT and is_reused(call, at, self.sizes)) or (call, at) in self.stubborn:
-                args[at] = self._aligned(args[at], call, at)
-            self.pinned.add(args[at].func)
-        return args
+            copy_pays = backend is not MatmulBackend.INGOT and is_reused(matmul, arg, gpu, context)
+            if copy_pays or (matmul, arg) in self._unalignable:
+                new = self._with_aligned(new, arg)
+            self.edit.pin(new.operands[arg].func)
+        return new
 
-    def _aligned(self, view: View, call: Call, at: int) -> View:
+    def _with_aligned(self, matmul: Matmul, arg: MatmulArg) -> Matmul:
         """One copy serves a matrix and its transpose, as both products of a backward need a gradient."""
+        view = matmul.operands[arg]
         if is_aligned(view):
-            return view
-        if (known := self._copies.get(_elements(view))) is None:
-            strides = matrix_strides(view, view.shape, self.sizes)
-            self.copy.nodes.append(made := aligned_copy(view, call, f"{name_of(call)}_operand{at + 2}", strides))
-            known = self._copies[_elements(view)] = View.of(made)
-            self._copies.setdefault(_elements(_transposed(view)), _transposed(known))
-        return known
+            return matmul
+        if _elements(view) not in self._copies:
+            name = f"{matmul.name}_operand{FACTORS.index(arg)}"
+            strides = matrix_strides(view, view.shape, self._context)
+            copy = View.of(self.edit.insert(aligned_copy(view, matmul, name, strides)))
+            self._copies[_elements(view)] = copy
+            self._copies.setdefault(_elements(_transposed(view)), _transposed(copy))
+        return matmul.with_operands({arg: self._copies[_elements(view)]})
 
 
 def _elements(view: View) -> Hashable:
@@ -123,35 +129,35 @@ def _elements(view: View) -> Hashable:
 
 
 def _transposed(view: View) -> View:
-    shape = (*view.shape[:-2], view.shape[-1], view.shape[-2])
+    *outer, height, width = view.shape
+    shape = (*outer, width, height)
     *batch, rows, columns = axes_of(shape)
     return View(view.func, shape, view.indices_at((*batch, columns, rows)))
 
 
-def _chunked(graph: Graph, ours: set[Call], sizes: Sizes) -> set[Func]:
-    """The results that are only ever read in a few equal pieces, as a gate and its value from one wide weight are."""
-    on_host = graph.on_host()
-    pieces: dict[Func, dict[Read, Func]] = {}
-    for node in (node for node in graph.nodes if isinstance(node, Func)):
-        for access in reads_in(node.bodies):
-            if isinstance(access.func, Input) and access.func.handle in ours and access.func not in on_host:
-                pieces.setdefault(access.func, {})[access] = node
-                if not isinstance(node, Map) or access.mask is not ALWAYS or access.loaded:
-                    on_host.add(access.func)
+def _chunked(graph: Graph, ours: set[Matmul], context: Context) -> set[Func]:
+    """The results that are only ever read in a few equal chunks, as a gate and its value from one wide weight are."""
+    needed_whole = graph.on_host()
+    chunks: dict[Func, dict[Read, Func]] = {}
+    for reader in graph.funcs():
+        for access in reads_in(reader.bodies):
+            if isinstance(access.func, Input) and access.func.handle in ours:
+                chunks.setdefault(access.func, {})[access] = reader
+                if not isinstance(reader, Map) or access.mask is not ALWAYS or access.loaded:
+                    needed_whole.add(access.func)
+    count = context.sizes.count
     return {
         func
-        for func, readers in pieces.items()
-        if func not in on_host
-        and 1 < len(readers) <= MOST_CHUNKS
-        and {sizes.count(reader.axes) * len(readers) for reader in readers.values()} == {sizes.count(func.axes)}
+        for func, readers in chunks.items()
+        if func not in needed_whole and 1 < len(readers) <= context.costs(func.device).fusion.most_matmul_chunks
+        if all(count(reader.axes) * len(readers) == count(func.axes) for reader in readers.values())
     }
 
 
-def _chunk(definition: list[Func], access: Read, reader: Func) -> list[Func]:
-    """A matmul of its own for one piece of a wider one, over the axes of the Func that reads it."""
-    total, result = definition
-    assert isinstance(total, Reduce) and isinstance(result, Map)
-    at, name = dict(zip(result.axes, access.indices, strict=True)), f"{result.name}_for_{reader.name}"
-    piece = replace(total, name=f"{name}_sum", axes=reader.axes, elements=rewrite(total.elements, indices=at))
-    (body,) = rewrite(result.bodies, indices=at, replace={read(total, total.axes): read(piece, reader.axes)})
-    return [piece, replace(result, name=name, axes=reader.axes, body=body, strides=None)]
+def _chunk(total: Reduce, result: Map, access: Read, reader: Func) -> tuple[Reduce, Map]:
+    """A matmul of its own for one chunk of a wider one, over the axes of the Func that reads it."""
+    name = f"{result.name}_for_{reader.name}"
+    at = dict(zip(result.axes, access.indices, strict=True))
+    part = replace(total, name=f"{name}_sum", axes=reader.axes, elements=rewrite(total.elements, indices=at))
+    (body,) = rewrite(result.bodies, indices=at, replace={read(total, total.axes): read(part, reader.axes)})
+    return part, replace(result, name=name, axes=reader.axes, body=body, strides=None)

@@ -1,15 +1,12 @@
-"""A matmul's operands, and the copies of them that have aligned lines or a padded shape.
-
-A bias comes first among a call's arguments, so an operand's *position* counts from the end: -2 is left, and -1 right.
-"""
+"""Copies of a matmul's operands that have aligned rows or a padded shape."""
 
 from ingot.index import ALWAYS, ONE, Expr, Shape, axes_of, less
 from ingot.ir.funcs import Map, Origin, View
-from ingot.ir.graph import Call
+from ingot.ir.graph import Matmul, MatmulArg
 from ingot.ir.rewrite import masked
 from ingot.ir.values import const, select, truth
-from ingot.plan.layout.strides import strides_for, strides_of
-from ingot.plan.sizes import Sizes
+from ingot.plan.context import Context
+from ingot.plan.layout.strides import matrix_order, padded_strides, strides_of
 
 
 class AlignedCopy(Map):
@@ -20,45 +17,42 @@ class Pad(Map):
     """An operand with zeros after its elements."""
 
 
-def aligned_copy(view: View, call: Call, name: str, strides: Shape) -> AlignedCopy:
-    body, origin = view.at(view.axes), helper_origin("aten.clone.default", call)
+def aligned_copy(view: View, matmul: Matmul, name: str, strides: Shape) -> AlignedCopy:
     return AlignedCopy(
-        name=f"{name}_aligned", axes=view.axes, body=body, device=view.func.device, strides=strides, origin=origin
+        name=f"{name}_aligned",
+        axes=view.axes,
+        body=view.at(view.axes),
+        device=view.func.device,
+        strides=strides,
+        origin=helper_origin("aten.clone.default", matmul),
     )
 
 
-def padded_copy(view: View, call: Call, name: str, shape: Shape, strides: Shape) -> Pad:
-    axes, inside = axes_of(shape), ALWAYS
+def padded_copy(view: View, matmul: Matmul, name: str, shape: Shape, strides: Shape) -> Pad:
+    axes = axes_of(shape)
+    inside = ALWAYS
     for axis, extent in zip(axes, view.shape, strict=True):
         inside &= less(axis, extent)
     body = select(truth(inside), masked(view.at(axes), inside), const(0, view.dtype))
-    origin = helper_origin("aten.constant_pad_nd.default", call)
+    origin = helper_origin("aten.constant_pad_nd.default", matmul)
     return Pad(name=f"{name}_padded", axes=axes, body=body, device=view.func.device, strides=strides, origin=origin)
 
 
-def name_of(call: Call) -> str:
-    return call.origin.node if call.origin else "matmul"
+def reuse(matmul: Matmul, factor: MatmulArg) -> Expr:
+    """How many results each element of a factor goes into: N for `lhs`, and M for `rhs`."""
+    return matmul.extents[factor.other.free_role]
 
 
-def opposite(position: int) -> int:
-    return -1 if position == -2 else -2
-
-
-def rows_met(call: Call, position: int) -> Expr:
-    """How many rows or columns of the other operand each element of this one meets."""
-    other: View = call.args[opposite(position)]
-    return other.shape[opposite(position)]
-
-
-def helper_origin(op: str, call: Call) -> Origin:
+def helper_origin(op: str, matmul: Matmul) -> Origin:
     """The origin of a Func that only serves a matmul."""
-    return Origin(op, call.origin.node, call.origin.source) if call.origin else Origin(op)
+    return Origin(op, matmul.origin.node, matmul.origin.source) if matmul.origin else Origin(op)
 
 
-def matrix_strides(view: View, shape: Shape, sizes: Sizes) -> Shape:
+def matrix_strides(view: View, shape: Shape, context: Context) -> Shape:
     """For a copy of a matrix, of this shape: padded lines that run the way its own elements lie closest."""
-    order = list(reversed(range(len(shape))))
-    steps = [abs(sizes.of(step)) if step is not None else 0 for step in strides_of(view)[-2:]]
-    if len(steps) == 2 and ((0 < steps[0] < steps[1]) or shape[-1] is ONE):
-        order[:2] = order[1::-1]
-    return strides_for(shape, order, view.dtype)
+    column_major = False
+    if len(shape) > 1:
+        *_, down, across = (0 if step is None else abs(context.sizes.of(step)) for step in strides_of(view))
+        column_major = 0 < down < across or shape[-1] is ONE
+    order = matrix_order(len(shape), column_major)
+    return padded_strides(shape, order, view.dtype, context.costs(view.func.device).layout)

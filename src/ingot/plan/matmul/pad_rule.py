@@ -1,92 +1,103 @@
 """Chooses which of the library's matmuls are padded, and to what sizes."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
+from ingot.index import ONE
+from ingot.ir.contractions import Role
 from ingot.ir.dtypes import DType
-from ingot.ir.graph import Call
+from ingot.ir.graph import FACTORS, Graph, Matmul
 from ingot.ir.memory import ALIGNED
-from ingot.machines import Gpu, Machine
-from ingot.plan.layout.strides import contiguous_extents, extents_of, library_alignment, padded_extent
-from ingot.plan.matmul.backend import MatmulBackend, MatmulBackends, fits_tensor_cores
-from ingot.plan.matmul.padding import Extents, Padder, padded_shapes
-
-LEAST_GAIN = 1.1
-# How many times slower the library is, by the bytes that one of its accesses can move.
-# Hopper falls further, since unaligned products also lose its own instructions.
-HOPPER_SLOWDOWN = {2: 7.0, 4: 3.0, 8: 2.0}
-SLOWDOWN = {2: 3.0, 4: 1.7, 8: 1.3}
-MEMORY_SLOWDOWN = {2: 2.0, 4: 1.3, 8: 1.1}
-OLDER_BALANCE = 0.7  # FLOPs for each byte of memory traffic before Hopper, as a share of Hopper's
+from ingot.machines import Gpu
+from ingot.plan.context import Context, MatmulBackend
+from ingot.plan.layout.strides import contiguous_extents, library_alignment, padded_extent
+from ingot.plan.matmul.definition import fits_tensor_cores
+from ingot.plan.matmul.padding import Extents, Padder, padded_result_shape, padded_shapes
+from ingot.plan.matmul.selection import candidates, is_tiny
 
 
-class PadRule:
-    def __init__(self, padder: Padder, machine_of: Callable[[str], Machine]) -> None:
-        self.padder, self.machine_of = padder, machine_of
-        self.results, self.sizes = padder.results, padder.sizes
+def forced_padding(graph: Graph, context: Context) -> dict[Matmul, Extents]:
+    """What the options pad without an estimate."""
+    if context.options.force_shape_pad:
+        found = {matmul: _aligned_at_every_size(matmul, context) for matmul in graph.matmuls()}
+    else:
+        slow = [matmul for matmul in graph.matmuls() if _is_known_slow(matmul, context)]
+        ours = candidates(graph, context) if slow else set()
+        # A tiny one of ours is an ordinary reduction, which no padding helps.
+        found = {each: _needed(each, context) for each in slow if not (each in ours and is_tiny(each, context))}
+    return {matmul: extents for matmul, extents in found.items() if extents}
 
-    def forced(self, ways: MatmulBackends, reduced: set[Call]) -> dict[Call, Extents]:
-        """What the options pad without asking. `reduced` are the calls that will not reach tensor cores."""
-        found = {}
-        for call in self.results:
-            if ways.options.force_shape_pad:
-                found[call] = self._rounded(call, extents_of(call), is_sure=True)
-            elif self._is_known_slow(call, ways.options.k_threshold_to_pad) and call not in reduced:
-                found[call] = self._needed(call)
-        return {call: extents for call, extents in found.items() if extents}
 
-    def _is_known_slow(self, call: Call, k_threshold: int) -> bool:
-        a, b = call.args[-2:]
-        m, k, n = map(self.sizes.of, (*a.shape[-2:], b.shape[-1]))
-        machine = self.machine_of(a.func.device)
-        is_old = isinstance(machine, Gpu) and not machine.gemm.library_has_wgmma
-        return is_old and a.dtype is DType.BF16 and n % 2 == 1 and k > max(m, n) and k >= k_threshold
+def padding_gains(padder: Padder, context: Context) -> dict[Matmul, float]:
+    """How many times as fast each unaligned library call would be with its pads."""
+    return {
+        matmul: _gain(matmul, alignment, padder, gpu, context)
+        for matmul in padder.results
+        if isinstance(gpu := context.machine(matmul.device), Gpu) and fits_tensor_cores(matmul)
+        if (alignment := library_alignment(matmul, context.sizes)) < ALIGNED
+    }
 
-    def worthwhile(self, ways: MatmulBackends) -> dict[Call, Extents]:
-        """What the cost rule pads among the library's calls. Nothing may need to grow, if an aligned copy is enough."""
-        return {
-            call: self._needed(call)
-            for call in self.results
-            if ways.of(call) is not MatmulBackend.UNPADDED and (gain := self.gain(call)) is not None
-            if ways.of(call) is MatmulBackend.PADDED or gain >= LEAST_GAIN
-        }
 
-    def _needed(self, call: Call) -> Extents:
-        return self._rounded(call, contiguous_extents(call), is_sure=False)
+def worthwhile_padding(gains: Mapping[Matmul, float], context: Context) -> dict[Matmul, Extents]:
+    """No extent needs to grow where an aligned copy is enough."""
+    return {
+        matmul: _needed(matmul, context)
+        for matmul, gain in gains.items()
+        if (backend := context.backend(matmul)) is not MatmulBackend.UNPADDED
+        if backend is MatmulBackend.PADDED or gain >= least_gain(matmul, context)
+    }
 
-    def _rounded(self, call: Call, extents: Extents, is_sure: bool) -> Extents:
-        """A symbolic extent is judged by its traced value, unless the result must be aligned at every size."""
-        dtype = call.args[-1].dtype
-        known = {name: n.divisor if is_sure else self.sizes.of(n) for name, n in extents.items()}
-        return {name: padded_extent(n, dtype) for name, n in extents.items() if known[name] * dtype.size % ALIGNED}
 
-    def gain(self, call: Call) -> float | None:
-        """How many times as fast a library call would be with its pads. None if there is nothing to align."""
-        machine, result = self.machine_of(call.args[-1].func.device), self.results[call]
-        if not isinstance(machine, Gpu) or (alignment := library_alignment(call, self.sizes)) == ALIGNED:
-            return None
-        if not fits_tensor_cores(call):
-            return None
-        extents, size = self._needed(call), result.dtype.size
-        rate = (
-            machine.rates.tensor_flops_per_us
-            * machine.sms
-            * 2
-            / size
-            * (1 if machine.gemm.library_has_wgmma else OLDER_BALANCE)
-        )
+def least_gain(matmul: Matmul, context: Context) -> float:
+    gpu = context.machine(matmul.device)
+    assert isinstance(gpu, Gpu)
+    return gpu.gemm.library.least_padding_gain
 
-        def work(grown: Extents) -> tuple[float, float]:
-            """The times of its products and of its traffic, at full speed."""
-            a, b, c = map(self.sizes.elements, padded_shapes(call, grown)[-3:])
-            depth = self.sizes.of(grown.get("k", call.args[-2].shape[-1]))
-            return 2 * c * depth / rate, (a + b + c) * size / machine.rates.memory_bytes_per_us
 
-        products, traffic = work({})
-        slowdown = (HOPPER_SLOWDOWN if machine.gemm.library_has_wgmma else SLOWDOWN)[alignment]
-        unpadded = machine.rates.launch_us + max(products * slowdown, traffic * MEMORY_SLOWDOWN[alignment])
-        copying = sum(
-            (machine.rates.launch_us + 2 * self.sizes.elements(shape) * size / machine.rates.memory_bytes_per_us)
-            / sharers
-            for shape, sharers in self.padder.copies(call, extents)
-        )
-        return unpadded / (machine.rates.launch_us + max(work(extents)) + copying)
+def _is_known_slow(matmul: Matmul, context: Context) -> bool:
+    machine = context.machine(matmul.device)
+    if not (isinstance(machine, Gpu) and machine.gemm.library.slow_on_odd_n and matmul.dtype is DType.BF16):
+        return False
+    m, n, k = (context.sizes.of(matmul.extents[role]) for role in (Role.M, Role.N, Role.K))
+    return n % 2 == 1 and k > max(m, n) and k >= context.options.k_threshold_to_pad
+
+
+def _needed(matmul: Matmul, context: Context) -> Extents:
+    """The contiguous extents in whole vectors. A symbolic one is judged by its traced value."""
+    return {
+        role: padded_extent(extent, matmul.dtype, context.costs(matmul.device).layout)
+        for role, extent in contiguous_extents(matmul).items()
+        if context.sizes.of(extent) * matmul.dtype.size % ALIGNED
+    }
+
+
+def _aligned_at_every_size(matmul: Matmul, context: Context) -> Extents:
+    return {
+        role: padded_extent(extent, matmul.dtype, context.costs(matmul.device).layout)
+        for role, extent in matmul.extents.items()
+        if extent is not ONE and extent.divisor * matmul.dtype.size % ALIGNED
+    }
+
+
+def _gain(matmul: Matmul, alignment: int, padder: Padder, gpu: Gpu, context: Context) -> float:
+    sizes = context.sizes
+    rates = gpu.rates
+    library = gpu.gemm.library
+    size = matmul.dtype.size
+    flops_per_us = rates.tensor_flops_per_us * gpu.sms * 2 / size * library.tensor_rate_share
+
+    def full_speed_us(grown: Extents) -> tuple[float, float]:
+        """Of its arithmetic, and of its traffic."""
+        shapes = padded_shapes(matmul, grown)
+        results = sizes.elements(padded_result_shape(matmul, grown))
+        moved = results + sum(sizes.elements(shapes[arg]) for arg in FACTORS)
+        k = sizes.of((matmul.extents | grown)[Role.K])
+        return 2 * results * k / flops_per_us, moved * size / rates.memory_bytes_per_us
+
+    math, traffic = full_speed_us({})
+    unpadded = max(math * library.unaligned_math.at(alignment), traffic * library.unaligned_traffic.at(alignment))
+    extents = _needed(matmul, context)
+    copying = sum(
+        (rates.launch_us + 2 * sizes.elements(shape) * size / rates.memory_bytes_per_us) / sharers
+        for shape, sharers in padder.copies(matmul, extents)
+    )
+    return (rates.launch_us + unpadded) / (rates.launch_us + max(full_speed_us(extents)) + copying)

@@ -12,18 +12,14 @@ from ingot.ir.graph import Argument, Handle
 from ingot.ir.memory import Buffer
 from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Tensor, owner, uses
 from ingot.ir.specialise import rebuilt
-from ingot.plan.sizes import Sizes
-
-LEAST_BYTES = 1 << 24
-# Of the saved bytes. A smaller tensor hardly moves the peak, and its kernel is often a repeated one.
-LEAST_SHARE = 1 / 8
+from ingot.plan.context import Context
 
 
-def overwrite_saved(plan: Plan, donated: Collection[int]) -> Plan:
+def overwrite_saved(plan: Plan, donated: Collection[int], context: Context) -> Plan:
     """`donated` are the positions of the arguments that only this plan is expected to hold."""
-    sizes, escaping = Sizes(plan.hints), plan.escaping()
+    escaping = plan.escaping()
     saved: dict[Handle, int] = {
-        step: sizes.of(span(step.shape, step.strides))
+        step: context.sizes.of(span(step.shape, step.strides))
         for step in plan.steps
         if isinstance(step, RequireStrides) and isinstance(step.source, Argument) and step.source.position in donated
     }
@@ -31,14 +27,17 @@ def overwrite_saved(plan: Plan, donated: Collection[int]) -> Plan:
     launches = [step for step in plan.steps if type(step) is Launch and not step.offsets]
     held = {handle: buffer for launch in launches for buffer, handle, _ in launch.bound if handle in saved}
     room = {handle: saved[handle] * buffer.dtype.size for handle, buffer in held.items()}
-    least = max(LEAST_BYTES, LEAST_SHARE * sum(room.values()))
+    saved_bytes = sum(room.values())
     steps: list[Step] = []
     for step in plan.steps:
         if type(step) is Launch and not step.offsets and steps and isinstance(result := steps[-1], Tensor):
+            costs = context.costs(step.device).memory
+            least = max(costs.least_donated_bytes, costs.least_donated_share * saved_bytes)
             for buffer, handle, _ in step.bound:
-                is_last = room.get(handle, 0) >= least and last_use[owner(handle)] is step
+                is_last = handle in room and room[handle] >= least and last_use[owner(handle)] is step
                 if is_last and owner(handle) not in escaping and (merged := _in_place(step, buffer, result)):
-                    result.recycled, step = handle, merged
+                    result.recycled = handle
+                    step = merged
                     break
         steps.append(step)
     return replace(plan, steps=steps)
@@ -46,8 +45,10 @@ def overwrite_saved(plan: Plan, donated: Collection[int]) -> Plan:
 
 def _in_place(launch: Launch, source: Buffer, result: Tensor) -> Launch | None:
     """The launch with its one result updating `source`, if each element of that is read only where it is replaced."""
-    fusion, operands = launch.fusion, {buffer: handle for buffer, handle, _ in launch.bound}
-    (func, *others), (output, *more) = fusion.funcs, fusion.outputs
+    fusion = launch.fusion
+    operands = {buffer: handle for buffer, handle, _ in launch.bound}
+    func, *others = fusion.funcs
+    output, *more = fusion.outputs
     if others or more or isinstance(func, Reduce) or operands[output.buffer] is not result or fusion.updated:
         return None
     is_alike = (source.dtype, source.size) == (output.buffer.dtype, output.buffer.size)

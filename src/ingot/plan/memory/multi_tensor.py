@@ -4,7 +4,7 @@ Between two steps of the host, launches are put in *levels*, each of which needs
 that differ in no more than the length of their one axis become the rows of a `Batch`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -15,53 +15,59 @@ from ingot.ir.graph import Bind, Call, Handle, operands_in
 from ingot.ir.memory import Buffer
 from ingot.ir.plan import Batch, Launch, Plan, RequireStrides, Step, Strided, Tensor, owner
 from ingot.ir.specialise import rebuilt
-from ingot.machines import Gpu, Machine
-from ingot.plan.sizes import Sizes
+from ingot.machines import Gpu
+from ingot.machines.costs.planning import MemoryCosts
+from ingot.plan.context import Context
 
-LEAST_ROWS = 4  # fewer keep the kernels that are made for their own sizes
-MOST_ROWS = 256
-MOST_HELD = 8 << 20  # bytes of intermediates, which reordering keeps alive all at once
+MOST_ROWS = 256  # of one launch, whose arguments hold a pointer for each tensor of each row
 
 
-def batch_launches(plan: Plan, machine_of: Callable[[str], Machine]) -> Plan:
-    steps = [step for stretch in _stretches(plan) for step in _batched(stretch, machine_of)]
+def batch_launches(plan: Plan, context: Context) -> Plan:
+    steps = [step for stretch in _stretches(plan, context) for step in _batched(stretch, context)]
     return replace(plan, steps=steps)
 
 
-def _stretches(plan: Plan) -> Iterator[list[Step]]:
+def _stretches(plan: Plan, context: Context) -> Iterator[list[Step]]:
     """Runs of steps that may be reordered among themselves."""
-    sizes, returned = Sizes(plan.hints), set(map(owner, operands_in(plan.outputs, Handle)))
+    returned = set(map(owner, operands_in(plan.outputs, Handle)))
     stretch: list[Step] = []
     held = 0
     for step in plan.steps:
+        ends = isinstance(step, Call | Bind)
         if isinstance(step, Tensor) and step not in returned:
-            held += sizes.of(span(step.shape, step.strides)) * step.dtype.size
-        if isinstance(step, Call | Bind) or held > MOST_HELD:
+            held += context.sizes.of(span(step.shape, step.strides)) * step.dtype.size
+            ends = held > context.costs(step.device).memory.most_held_bytes
+        if ends:
             yield from (stretch, [step])
-            stretch, held = [], 0
+            stretch = []
+            held = 0
         else:
             stretch.append(step)
     yield stretch
 
 
-def _batched(stretch: list[Step], machine_of: Callable[[str], Machine]) -> list[Step]:
+def _batched(stretch: list[Step], context: Context) -> list[Step]:
+    def are_enough(rows: list[Launch]) -> bool:
+        return bool(rows) and len(rows) >= context.costs(rows[0].device).memory.least_batch_rows
+
     launches = [step for step in stretch if isinstance(step, Launch)]
-    if len(launches) < LEAST_ROWS:
+    if not are_enough(launches):
         return stretch
     kinds: dict[str, object] = {}
     alike: dict[tuple[int, object, str], list[Launch]] = {}
     for launch, level in _levels(launches):
         fusion = launch.fusion
-        if fusion.text not in kinds:
-            kinds[fusion.text] = _kind(fusion)
-        can_share = isinstance(machine_of(launch.device), Gpu) and not fusion.symbols
+        machine = context.machine(launch.device)
+        can_share = isinstance(machine, Gpu) and not fusion.symbols
+        if can_share and fusion.text not in kinds:
+            kinds[fusion.text] = _kind(fusion, machine.planning.memory)
         alike.setdefault((level, kinds[fusion.text] if can_share else launch, launch.device), []).append(launch)
-    if max(map(len, alike.values())) < LEAST_ROWS:
+    if not any(map(are_enough, alike.values())):
         return stretch
     unplaced: dict[Handle, Step] = {step: step for step in stretch if isinstance(step, Tensor | Strided)}
     steps: list[Step] = [step for step in stretch if isinstance(step, RequireStrides)]
     for _, rows in sorted(alike.items(), key=lambda entry: entry[0][0]):
-        for launch in [_batch(rows)] if len(rows) >= LEAST_ROWS else rows:
+        for launch in [_batch(rows)] if are_enough(rows) else rows:
             # A scatter may write to a view, whose base comes first.
             needed = [part for handle in launch.operands for part in (getattr(handle, "base", handle), handle)]
             steps += [unplaced.pop(handle) for handle in needed if handle in unplaced]
@@ -99,12 +105,13 @@ def _only_axis(fusion: Fusion) -> Var | None:
     return axes.pop() if len(axes) == 1 else None
 
 
-def _kind(fusion: Fusion) -> object:
-    """What launches must have in common. A reduction's schedule suits lengths within a factor of 16."""
-    if fusion.symbols or (axis := _only_axis(fusion)) is None:
+def _kind(fusion: Fusion, costs: MemoryCosts) -> object:
+    """What launches must have in common. A reduction's schedule suits only lengths of one class."""
+    if (axis := _only_axis(fusion)) is None:
         return fusion.text
     reduces = any(isinstance(func, Reduce | Scan) for func in fusion.funcs)
-    return _of_length(fusion, Symbol("length", 0, 2**62)).text, reduces and max(3, int(axis.extent).bit_length() // 4)
+    length_class = max(costs.short_length_bits, int(axis.extent).bit_length()) // costs.length_class_bits
+    return _of_length(fusion, Symbol("length", 0, 2**62)).text, length_class if reduces else None
 
 
 def _of_length(fusion: Fusion, length: Symbol) -> Fusion:

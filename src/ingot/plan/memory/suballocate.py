@@ -1,6 +1,6 @@
 """Puts tensors that only kernels see inside a larger one, which kernels then reach at an offset.
 
-The pieces of a concatenation that ATen would make are written straight into it. The small tensors that a batch fills,
+The parts of a concatenation that ATen would make are written straight into it. The small tensors that a batch fills,
 such as a factor for each parameter of an optimiser, take one allocation between them.
 """
 
@@ -15,8 +15,7 @@ from ingot.ir.graph import Bind, Call, Handle, map_operands, operands_in
 from ingot.ir.memory import ALIGNED, Memory
 from ingot.ir.plan import Batch, Launch, Plan, RequireStrides, Step, Strided, Tensor, uses
 from ingot.ir.specialise import specialise
-
-SMALL = 1 << 12  # bytes
+from ingot.plan.context import Context
 
 
 @dataclass(frozen=True)
@@ -25,23 +24,23 @@ class _Place:
     offset: int  # in bytes
 
 
-def nest_tensors(plan: Plan) -> Plan:
+def suballocate(plan: Plan, context: Context) -> Plan:
     shown = _shown_to_host(plan)
     last_use = {handle: step for step in plan.steps for handle in uses(step)}
     checks = {step.source: step for step in plan.steps if isinstance(step, RequireStrides)}
     places: dict[Handle, _Place] = {}
     joined: dict[Handle, Handle] = {}
     for call in (step for step in plan.steps if isinstance(step, Call)):
-        if (whole := _concatenation(call)) is None:
+        if (whole := _concatenation(call, context)) is None:
             continue
-        # Whoever gets the whole may write to it, which must not show in a piece that is still needed.
-        if any(shown[piece] > 1 or last_use[piece] is not call for piece in call.args[0]):
+        # Whoever gets the whole may write to it, which must not show in a part that is still needed.
+        if any(shown[part] > 1 or last_use[part] is not call for part in call.args[0]):
             continue
         # The whole stands for the checked result too, so that the runtime can see where its memory goes.
         if (check := checks.get(call)) is None or check.strides == whole.strides:
             joined |= dict.fromkeys((call, check or call), whole)
-            places |= _side_by_side(whole, {piece: _bytes(piece) for piece in call.args[0]})
-    places |= _pools(plan, shown)
+            places |= _side_by_side(whole, {part: _bytes(part) for part in call.args[0]})
+    places |= _pools(plan, shown, context)
     return _moved(plan, places, joined) if places else plan
 
 
@@ -55,14 +54,15 @@ def _shown_to_host(plan: Plan) -> Counter[Handle]:
     return shown
 
 
-def _pools(plan: Plan, shown: Counter[Handle]) -> dict[Handle, _Place]:
+def _pools(plan: Plan, shown: Counter[Handle], context: Context) -> dict[Handle, _Place]:
     """Places the small tensors that are allocated just before each batch."""
     places: dict[Handle, _Place] = {}
     fresh: list[Tensor] = []
     for step in plan.steps:
         if isinstance(step, Batch):
             own = [tensor for tensor in fresh if tensor not in shown and tensor in step.operands]
-            rooms = {tensor: -(-_bytes(tensor) // ALIGNED) * ALIGNED for tensor in own if 0 < _bytes(tensor) < SMALL}
+            small = context.costs(step.device).memory.small_tensor_bytes
+            rooms = {tensor: -(-_bytes(tensor) // ALIGNED) * ALIGNED for tensor in own if 0 < _bytes(tensor) < small}
             pool = Tensor("pool", (as_expr(sum(rooms.values())),), (ONE,), DType.U8, step.device)
             places |= _side_by_side(pool, rooms)
         fresh = [*fresh, step] if isinstance(step, Tensor) else []
@@ -79,26 +79,29 @@ def _side_by_side(whole: Tensor, rooms: dict[Tensor, int]) -> dict[Handle, _Plac
     return {tensor: _Place(whole, start) for tensor, start in zip(rooms, starts, strict=False)}
 
 
-def _concatenation(call: Call) -> Tensor | None:
+def _concatenation(call: Call, context: Context) -> Tensor | None:
     """Memory for the result of a `cat` or a `stack`, if that would hold its operands end to end just as they lie."""
     op = call.origin.op if call.origin else ""
     if op not in ("aten.cat.default", "aten.stack.default") or call.kwargs:
         return None
-    pieces, dim = call.args[0], call.args[1] if call.args[1:] else 0
-    if not all(isinstance(piece, Tensor) and piece.strides == row_major(piece.shape) for piece in pieces):
+    parts = call.args[0]
+    dim = call.args[1] if call.args[1:] else 0
+    if not all(isinstance(part, Tensor) and part.strides == row_major(part.shape) for part in parts):
         return None
-    first, sizes = pieces[0], [_bytes(piece) for piece in pieces]
-    if len({(piece.dtype, piece.device) for piece in pieces}) > 1 or 0 in sizes:
+    first = parts[0]
+    sizes = [_bytes(part) for part in parts]
+    if len({(part.dtype, part.device) for part in parts}) > 1 or 0 in sizes:
         return None
-    if any(size % ALIGNED for size in sizes) and max(sizes) >= SMALL:  # their kernels would lose their vectors
+    are_small = max(sizes) < context.costs(first.device).memory.small_tensor_bytes
+    if any(size % ALIGNED for size in sizes) and not are_small:  # their kernels would lose their vectors
         return None
     shape: Shape = first.shape
     if op == "aten.stack.default":
         dim %= len(shape) + 1
-        shape = (*shape[:dim], as_expr(len(pieces)), *shape[dim:])
+        shape = (*shape[:dim], as_expr(len(parts)), *shape[dim:])
     else:
         dim %= len(shape)
-        shape = (*shape[:dim], total(piece.shape[dim] for piece in pieces), *shape[dim + 1 :])
+        shape = (*shape[:dim], total(part.shape[dim] for part in parts), *shape[dim + 1 :])
     if any(extent is not ONE for extent in shape[:dim]):
         return None
     return Tensor(call.origin.node if call.origin else op, shape, row_major(shape), first.dtype, first.device)
@@ -123,7 +126,7 @@ def _moved(plan: Plan, places: dict[Handle, _Place], joined: dict[Handle, Handle
             case Strided():
                 new = replace(old, base=current(old.base))
             case Call():
-                new = replace(old, args=current(old.args), kwargs=current(old.kwargs))
+                new = old.mapped(current, Handle)
         if isinstance(old, RequireStrides | Strided | Call):
             renamed[old] = new  # type: ignore[assignment]
         steps.setdefault(new)
@@ -134,8 +137,7 @@ def _placed(launch: Launch, places: dict[Handle, _Place]) -> Launch:
     if places.keys().isdisjoint(launch.operands):
         return launch
     offsets = tuple(places[handle].offset if handle in places else 0 for handle in launch.operands)
-    launch = replace(
-        launch, operands=tuple(places[h].whole if h in places else h for h in launch.operands), offsets=offsets
-    )
+    operands = tuple(places[handle].whole if handle in places else handle for handle in launch.operands)
+    launch = replace(launch, operands=operands, offsets=offsets)
     misaligned = {buffer for buffer, _, offset in launch.bound if offset % ALIGNED}
     return replace(launch, fusion=specialise(launch.fusion, {}, misaligned))

@@ -1,35 +1,37 @@
 """The bias of a library's matmul on the CPU. ATen copies it over the whole result first, and then reads that again."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from ingot.index import ONE, ZERO
-from ingot.ir.funcs import Input, Map
-from ingot.ir.graph import Call, Graph
+from ingot.ir.contractions import Role
+from ingot.ir.funcs import Map
+from ingot.ir.graph import Call, Graph, Matmul
 from ingot.ir.values import apply, read
-from ingot.machines import Cpu, Machine
-from ingot.plan.matmul.backend import matmuls_in
-from ingot.plan.rewrites.editing import Replacements, like, replace_funcs
-from ingot.plan.sizes import Sizes
-from ingot.strategies.cpu.products import THIN
+from ingot.machines import Cpu
+from ingot.plan.context import Context
+from ingot.plan.editing import Replacements
+from ingot.plan.matmul.definition import broadcast_element
+from ingot.plan.rewrites.matching import like
 
 
-def move_biases(graph: Graph, sizes: Sizes, machine_of: Callable[[str], Machine]) -> None:
-    """Where only kernels read the product, they add the bias. A 16-bit product would be rounded once more."""
-    calls = [node for node in graph.nodes if isinstance(node, Call)]
+def move_biases(graph: Graph, context: Context) -> Replacements:
+    """Where only kernels read the product, they add the bias."""
+    if any(isinstance(node, Call) and node.overwrites for node in graph.nodes):
+        return {}  # the bias would be read later, when it may have changed
     on_host = graph.on_host()
-    if any(call.overwrites for call in calls):  # the bias would be read later, when it may have changed
-        return
     replacements: Replacements = {}
-    for call, result in matmuls_in(graph):
-        is_plain = len(call.args) == 3 and not call.kwargs and result.dtype.is_float and not result.dtype.is_half
-        is_wide = min(map(sizes.of, result.shape[-2:])) > THIN
-        if is_plain and is_wide and result not in on_host and isinstance(machine_of(result.device), Cpu):
-            bias, call.kwargs = call.args[0], {"beta": 0}
-            axes = zip(result.axes[len(result.axes) - len(bias.shape) :], bias.shape, strict=True)
-            position = tuple(ZERO if extent is ONE else axis * 1 for axis, extent in axes)
-            product: Input = replace(result, name=f"{result.name}_product")
-            body = apply("add", read(product, result.axes), bias.at(position))
+    for matmul, result in graph.matmuls().items():
+        if matmul.addend is not None and result not in on_host and _can_move(matmul, context):
+            product = replace(result, name=f"{result.name}_product")
+            body = apply("add", read(product, result.axes), broadcast_element(matmul.addend, result.axes))
+            replacements[matmul] = [replace(matmul, beta=0)]
             replacements[result] = [product, Map(**like(result), body=body)]
-    if replacements:
-        replace_funcs(graph, replacements)
+    return replacements
+
+
+def _can_move(matmul: Matmul, context: Context) -> bool:
+    """A 16-bit product would be rounded once more, and a skinny one may become a kernel of ours."""
+    machine = context.machine(matmul.device)
+    if not isinstance(machine, Cpu) or not matmul.dtype.is_float or matmul.dtype.is_half:
+        return False
+    shortest = min(context.sizes.of(matmul.extents[role]) for role in (Role.M, Role.N))
+    return matmul.alpha == matmul.beta == 1 and shortest > machine.gemm.most_skinny_rows

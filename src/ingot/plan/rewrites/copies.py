@@ -2,13 +2,15 @@
 
 from ingot.index import ZERO
 from ingot.ir.funcs import Input, Map, View
-from ingot.ir.graph import Call, Graph, map_operands, operands_in
+from ingot.ir.graph import Call, Graph, operands_in
 from ingot.ir.values import Read
+from ingot.plan.context import Context
+from ingot.plan.editing import Replacements
 from ingot.plan.layout.host_views import expose
-from ingot.plan.rewrites.editing import opened
+from ingot.plan.rewrites.matching import opened
 
 
-def skip_copies(graph: Graph) -> None:
+def skip_copies(graph: Graph, _: Context) -> Replacements:
     """A call that only reads a copy gets the original instead, if that has the same strides and nothing changes it."""
     calls = [node for node in graph.nodes if isinstance(node, Call)]
     lent = {view.func for call in calls if call.may_alias for view in operands_in((call.args, call.kwargs), View)}
@@ -25,9 +27,12 @@ def skip_copies(graph: Graph) -> None:
         exposed = expose(direct)
         return direct if exposed.func is source and exposed.offset is ZERO else view
 
-    for call in calls:
-        if call.is_library and not call.may_alias:
-            call.args, call.kwargs = map_operands((call.args, call.kwargs), original, View)
+    return {
+        call: [call.mapped(original, View)]
+        for call in calls
+        if call.is_library and not call.may_alias
+        if any(original(view) is not view for view in operands_in((call.args, call.kwargs), View))
+    }
 
 
 def _is_fresh(handle: object) -> bool:

@@ -50,7 +50,8 @@ class Moments:
             merged = count, apply("add", a[1], b[1]), self._squares(a, b, count)
             return Combiner(self.name, (zero, zero, zero), merged, self._squares(b, a, b[0]))
         pivot = select(apply("lt", apply("abs", b[1]), apply("abs", a[1])), b[1], a[1])
-        left, right = _measured_from(pivot, a), _measured_from(pivot, b)
+        left = _measured_from(pivot, a)
+        right = _measured_from(pivot, b)
         result = count, pivot, apply("add", left[1], right[1]), self._squares(left, right, count)
         # An empty state's pivot gives way to any element, but its distance from one must be finite.
         far = const(2.0 ** (1022 if self.dtype is DType.F64 else 126), self.dtype)

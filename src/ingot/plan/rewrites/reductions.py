@@ -6,13 +6,13 @@ from ingot.index import ONE, Var, stride_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.fusion import domain
-from ingot.ir.graph import Graph
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import FALSE, TRUE, Apply, IndexValue, Read, Value, apply, cast, const, index_value, read, select
-from ingot.machines import Cpu, Machine
-from ingot.plan.rewrites.editing import (
+from ingot.machines import Cpu
+from ingot.plan.context import Context
+from ingot.plan.editing import Replacements
+from ingot.plan.rewrites.matching import (
     MOST_OPENED,
-    Replacements,
     is_openable,
     like,
     main_address,
@@ -21,14 +21,10 @@ from ingot.plan.rewrites.editing import (
     sources,
     whole_sources,
 )
-from ingot.plan.sizes import Sizes
 from ingot.strategies.gpu import interleaved
 
-LEAST_ELEMENTS = 1 << 18  # fewer are in the cache, and not worth further launches
-LEAST_LINES = 32  # so that the partial results are a small part of the traffic
 
-
-def fold_one_hot_sum(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+def fold_one_hot_sum(func: Reduce, context: Context) -> Replacements:
     """sum(f(r == t) for r < n) is f(True) + (n - 1) * f(False) if 0 <= t < n, and n * f(False) otherwise.
 
     The gradient of a cross-entropy is such a sum, with or without label smoothing.
@@ -36,7 +32,8 @@ def fold_one_hot_sum(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine)
     varying = [axis for axis in func.reduced if axis.extent is not ONE]
     if func.combiner.name != "add" or len(varying) != 1 or varying[0].extent.lo < 2:
         return {}
-    (axis,), element, dtype = varying, func.elements[0], func.dtypes[0]
+    (axis,) = varying
+    (element,) = func.elements
     if not _tests_equality(func) or any(axis in access.leaves for access in sources(element)):
         return {}
     budget = MOST_OPENED
@@ -49,9 +46,10 @@ def fold_one_hot_sum(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine)
     hit, miss = (rewrite([element], replace={test: known})[0] for known in (TRUE, FALSE))
     if target is None or not (hit.leaves | miss.leaves).isdisjoint(func.reduced):
         return {}
-    target, length = cast(target, DType.I64), index_value(axis.extent)
+    target = cast(target, DType.I64)
+    length = index_value(axis.extent)
     inside = apply("and", apply("le", const(0, DType.I64), target), apply("lt", target, length))
-    rest = apply("mul", cast(index_value(axis.extent - 1), dtype), miss)
+    rest = apply("mul", cast(index_value(axis.extent - 1), func.dtypes[0]), miss)
     return {func: [Map(**like(func), body=apply("add", select(inside, hit, miss), rest))]}
 
 
@@ -76,12 +74,12 @@ def _compared_with(axis: Var, test: Value) -> Value | None:
     return None
 
 
-def reduce_across_memory_first(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+def reduce_across_memory_first(func: Reduce, context: Context) -> Replacements:
     """Where a row is many short runs, with other rows' runs between them, the lines are added up before the runs.
 
     A group norm in channels-last then sums each channel over the pixels, in whole vectors, and afterwards each group.
     """
-    if (run := short_run(func, sizes, machine)) is None or _is_tiled(func, run, sizes, machine):
+    if (run := short_run(func, context)) is None or _is_tiled(func, run, context):
         return {}
     lines = tuple(axis for axis in func.reduced if axis is not run)
     axes = (*func.axes, run)
@@ -91,25 +89,31 @@ def reduce_across_memory_first(func: Reduce, graph: Graph, sizes: Sizes, machine
     return {func: [partial, Reduce(**like(func), reduced=(run,), combiner=func.combiner, elements=parts)]}
 
 
-def _is_tiled(func: Reduce, run: Var, sizes: Sizes, machine: Machine) -> bool:
+def _is_tiled(func: Reduce, run: Var, context: Context) -> bool:
     """Whether the rows can stay on the chip instead, which saves a norm its second read."""
+    machine = context.machine(func.device)
+    sizes = context.sizes
     if isinstance(machine, Cpu):
         return False
-    address, tensors = main_address(func), list(dict.fromkeys(whole_sources(func)))
+    address = main_address(func)
+    tensors = list(dict.fromkeys(whole_sources(func)))
     assert address is not None
     row = next(axis for axis in func.axes if stride_of(address, axis) is run.extent)
     if any(axis.extent.constant is None for axis in (row, *func.reduced)):
         return False
-    length, size = int(run.extent), max(access.dtype.size for access in tensors)
+    length = int(run.extent)
+    size = max(access.dtype.size for access in tensors)
     lines = sizes.count(func.reduced) // length
     return bool(
         interleaved.tilings(machine, int(row.extent), sizes.count(func.axes), lines, length * size, len(tensors))
     )
 
 
-def short_run(func: Reduce, sizes: Sizes, machine: Machine) -> Var | None:
+def short_run(func: Reduce, context: Context) -> Var | None:
     """The reduced axis that lies along memory, if it is worth leaving to a second reduction."""
-    if len(func.reduced) < 2 or sizes.count(domain(func)) < LEAST_ELEMENTS:
+    sizes = context.sizes
+    costs = context.costs(func.device).rewrites
+    if len(func.reduced) < 2 or sizes.count(domain(func)) < costs.least_two_step_elements:
         return None
     if (address := main_address(func)) is None:
         return None
@@ -117,4 +121,5 @@ def short_run(func: Reduce, sizes: Sizes, machine: Machine) -> Var | None:
     if run is None or not any(stride_of(address, axis) is run.extent for axis in func.axes):
         return None
     length = sizes.of(run.extent)
-    return run if length <= interleaved.LONGEST_RUN and sizes.count(func.reduced) >= LEAST_LINES * length else None
+    has_many_lines = sizes.count(func.reduced) >= costs.least_two_step_lines * length
+    return run if length <= costs.most_two_step_run and has_many_lines else None

@@ -11,14 +11,14 @@ from ingot.index import ONE, Expr, product, stride_of
 from ingot.ir.combiners import Combiner, states
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Reduce
-from ingot.ir.graph import Graph
 from ingot.ir.rewrite import substitute
 from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value, read, select
-from ingot.machines import Cpu, Machine
-from ingot.plan.rewrites.editing import Replacements, is_widened, like, main_address, opened, operands, same, sources
+from ingot.machines import Cpu
+from ingot.plan.context import Context
+from ingot.plan.editing import Replacements
+from ingot.plan.rewrites.matching import is_widened, like, main_address, opened, operands, same, sources
 from ingot.plan.rewrites.moments import Moments
 from ingot.plan.rewrites.reductions import short_run
-from ingot.plan.sizes import Sizes
 from ingot.strategies import can_revisit
 from ingot.strategies.gpu import fits_a_block
 
@@ -26,18 +26,21 @@ LOG2_E = math.log2(math.e)
 LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 
-def online_softmax(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+def online_softmax(func: Reduce, context: Context) -> Replacements:
     """sum(exp(x - c)) is sum(exp(x - m)) * exp(m - c), and the first factor can follow the maximum `m` as it grows."""
-    if isinstance(machine, Cpu) or func.combiner.name != "add":  # a CPU's cache holds the row, and its exp is dear
+    if isinstance(context.machine(func.device), Cpu):  # its cache holds the row, and its exp is dear
+        return {}
+    if func.combiner.name != "add":
         return {}
     power, rate = _exponent(func.elements[0])
     if not (difference := operands(power, "sub")) or not 0 < rate < math.inf:
         return {}
     x, shift = difference
     top = _reduction_under(shift, "max", x, func)
-    if top is None or not _has_dear_passes(func, sizes, machine):
+    if top is None or not _has_dear_passes(func, context):
         return {}
-    maximum, dtype = top.func, x.dtype
+    maximum = top.func
+    dtype = x.dtype
     assert isinstance(maximum, Reduce)
     fields = like(maximum, name=f"{func.name}_online", strides=None, origin=func.origin)
     elements = (*maximum.elements, const(1, dtype))
@@ -79,16 +82,17 @@ def _exponent(value: Value) -> tuple[Value, float]:
     return power[0], 1
 
 
-def running_variance(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+def running_variance(func: Reduce, context: Context) -> Replacements:
     """sum((x - c)**2) is sum((x - m)**2) + n * (m - c)**2, and the first term can follow the mean `m` as it moves."""
     if func.combiner.name != "add" or not func.dtypes[0].is_float:
         return {}
-    factors, length = operands(func.elements[0], "mul"), product(axis.extent for axis in func.reduced)
+    factors = operands(func.elements[0], "mul")
+    length = product(axis.extent for axis in func.reduced)
     if not (factors and length.lo > 0 and same(factors[0], factors[1]) and (difference := operands(factors[0], "sub"))):
         return {}
     x, center = difference if difference[1].leaves.isdisjoint(func.reduced) else difference[::-1]
     summed = _reduction_under(center, "add", x, func)
-    if summed is None or not _has_dear_passes(func, sizes, machine):
+    if summed is None or not _has_dear_passes(func, context):
         return {}
     total = summed.func
     assert isinstance(total, Reduce)
@@ -104,7 +108,7 @@ def running_variance(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine)
     }
 
 
-def sum_of_distances(func: Reduce, graph: Graph, sizes: Sizes, machine: Machine) -> Replacements:
+def sum_of_distances(func: Reduce, context: Context) -> Replacements:
     """sum(x - c) is n * (m - c), so it needs no pass of its own beside a running variance, which has the mean `m`."""
     if func.combiner.name != "add" or not (difference := operands(func.elements[0], "sub")):
         return {}
@@ -133,10 +137,13 @@ def _reduction_under(value: Value, op: str, x: Value, func: Reduce, part: int = 
     return None
 
 
-def _has_dear_passes(func: Reduce, sizes: Sizes, machine: Machine) -> bool:
+def _has_dear_passes(func: Reduce, context: Context) -> bool:
     """Whether each pass over a row would read memory, or wait for other blocks."""
-    rows, columns, address = sizes.count(func.axes), sizes.count(func.reduced), main_address(func)
+    machine = context.machine(func.device)
+    rows = context.sizes.count(func.axes)
+    columns = context.sizes.count(func.reduced)
+    address = main_address(func)
     along_rows = address is None or not any(stride_of(address, axis) is ONE for axis in func.axes)
-    if not can_revisit(machine, rows, columns, along_rows) or short_run(func, sizes, machine) is not None:
+    if not can_revisit(machine, rows, columns, along_rows) or short_run(func, context) is not None:
         return True
     return not isinstance(machine, Cpu) and not fits_a_block(columns, along_rows)

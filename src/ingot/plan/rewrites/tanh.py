@@ -1,41 +1,45 @@
 """A shorter tanh on a GPU, where the program cannot show the difference, as in a GELU that is written out.
 
-From 0.6 on, the library's tanh is `1 - 2 / (1 + exp(2|x|))`. Nearer to zero that form is off by up to 2.3e-7. That is
-much of a small result, so the library spends most of its instructions on a second form. But `1 + tanh(x)` and
+From 0.6 on, the library's tanh is `1 - 2 / (1 + exp(2|x|))`. Nearer to zero that is off by up to 2.3e-7. That is
+much of a small result, so the library spends most of its instructions on a second one. But `1 + tanh(x)` and
 `1 - tanh(x)**2` are at least 0.46 there. In them the error is a few float32 ulps, which seldom shows in 16 bits.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import replace
 
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map
 from ingot.ir.graph import Graph
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Const, Read, Value, apply, const
-from ingot.machines import Gpu, Machine
+from ingot.machines import Gpu
+from ingot.plan.context import Context
+from ingot.plan.editing import Replacements
 from ingot.plan.fusion.inline import reads_in
 
 
-def shorten_tanh(graph: Graph, machine_of: Callable[[str], Machine]) -> None:
-    funcs = [node for node in graph.nodes if isinstance(node, Func)]
-    found = [func for func in funcs if _is_tanh(func) and isinstance(machine_of(func.device), Gpu)]
+def shorten_tanh(graph: Graph, context: Context) -> Replacements:
+    funcs = graph.funcs()
+    maps = (func for func in funcs if isinstance(func, Map))
+    found = [func for func in maps if _is_tanh(func) and isinstance(context.machine(func.device), Gpu)]
     if not found:
-        return
+        return {}
     readers: dict[Func, list[Func]] = defaultdict(list)
     for func in funcs:
         for source in dict.fromkeys(access.func for access in reads_in(func.bodies)):
             readers[source].append(func)
     shown = _shown_in_full(graph, funcs, readers)
-    for func in found:
-        assert isinstance(func, Map)
-        if func not in shown and all(_only_adds_to_one(reader, func) for reader in readers[func]):
-            func.body = _short_tanh(*func.body.operands)
+    return {
+        func: [replace(func, body=_short_tanh(*func.body.operands))]
+        for func in found
+        if func not in shown and all(_only_adds_to_one(reader, func) for reader in readers[func])
+    }
 
 
-def _is_tanh(func: Func) -> bool:
-    return isinstance(func, Map) and _applies(func.body, "tanh") and func.body.dtype is DType.F32
+def _is_tanh(func: Map) -> bool:
+    return _applies(func.body, "tanh") and func.body.dtype is DType.F32
 
 
 def _applies(value: Value, *ops: str) -> bool:
@@ -44,7 +48,8 @@ def _applies(value: Value, *ops: str) -> bool:
 
 def _shown_in_full(graph: Graph, funcs: list[Func], readers: dict[Func, list[Func]]) -> set[Func]:
     """The Funcs that can reach the host without being rounded to 16 bits on the way."""
-    on_host, shown = graph.on_host(), set[Func]()
+    on_host = graph.on_host()
+    shown: set[Func] = set()
     for func in reversed(funcs):
         if not all(dtype.is_half for dtype in func.dtypes) and (func in on_host or not shown.isdisjoint(readers[func])):
             shown.add(func)

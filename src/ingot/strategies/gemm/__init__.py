@@ -1,5 +1,27 @@
-"""Tensor-core kernels for one matmul or several, with their prologues and epilogues."""
+"""Tensor-core kernels for one matmul or several, with their prologues and epilogues.
 
-from ingot.strategies.gemm.rule import beats_library, recipes, shows_gap
+A fusion becomes a `GemmProblem`. Each config that fits it gets an estimate of its time, and the fastest is scheduled.
 
-__all__ = ["beats_library", "recipes", "shows_gap"]
+    limits        what the planner may fuse with a product
+    problem       the operands, the epilogue and the outputs, by M, N, K and Batch
+    rule          ranks the configs of all three kernels; `library` weighs the best against the library's
+
+    persistent    the general kernel: warp-specialised, with a pipeline of TMA loads, and optionally split-K
+      config        its knobs; `candidates` lists those that fit, and `cost` estimates their times
+      cuts          its loops over tiles, warps and K
+      chains        which products share an accumulator or a K loop
+      copies        operands, inputs and results on their way through shared memory
+      tiling        the accumulators' layout, and an epilogue that works in it
+      subtiles      an epilogue that overlaps the next tile's K loop
+    skinny        for a short M or N: weights go straight into registers; `skinny_cost` ranks its configs
+    tiny          for a handful of results and a very long K, without tensor cores
+
+Every tuned number is a field of `machines/costs/gemm.py`.
+"""
+
+from ingot.strategies.gemm.library import beats_library, shows_gap
+from ingot.strategies.gemm.limits import objections
+from ingot.strategies.gemm.rule import recipes
+from ingot.strategies.gemm.tiny import is_tiny
+
+__all__ = ["beats_library", "is_tiny", "objections", "recipes", "shows_gap"]

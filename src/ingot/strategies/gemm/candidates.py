@@ -1,4 +1,4 @@
-"""The forms that the pipelined scheduler can give a group, and how long each would take."""
+"""The configs of the persistent kernel that fit a problem and a card."""
 
 import math
 from collections.abc import Iterator
@@ -6,116 +6,137 @@ from dataclasses import replace
 from itertools import product
 
 from ingot.index import ZERO
-from ingot.ir.contractions import Product, Role
+from ingot.ir.contractions import Contraction, Role
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.machines import Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.gemm.chains import chain_sums
-from ingot.strategies.gemm.config import BAND, Form
-from ingot.strategies.gemm.cost import pipelined_time
-from ingot.strategies.gemm.problem import Matmuls
+from ingot.strategies.gemm.config import GemmConfig, Prefetch
+from ingot.strategies.gemm.cost import persistent_us
+from ingot.strategies.gemm.problem import HALF_BYTES, HALF_LINE, MOST_LANES, GemmProblem
+from ingot.strategies.gemm.tiling import ATOM_N, WARP_GROUP_M
 from ingot.strategies.problem import count
 
-WIDE_ENOUGH = 0.6  # of a full band
-SIGNAL_BYTES = 256
-MOST_SLOTS = 8
-PIECES = 8, 16, 32  # of a deferred epilogue: results for each thread
-BY_COLUMNS = 16  # the only piece of one that reduces: a vector in each of a thread's two rows
-MOST_FETCHED = 64  # bytes of a piece's inputs, which a thread holds beside its sums
-FEWEST_RESULTS, MOST_BRANCHES = 32, 256  # in a thread's epilogue. Some layouts have no form with fewer results
-LEAST_STEPS = 4  # along K, in one piece of a split sum
+CONSUMER_GROUPS = 2  # with the producer's, they take all of an SM's registers
+MBARRIER_BYTES = 256  # of shared memory, for the pipeline's
+REDUCING_SUBTILE = 2 * MOST_LANES  # the only one of an epilogue that reduces: a vector in each of a thread's two rows
+# Where a symbolic N cuts a tile, each access of the unrolled epilogue is a branch. Hundreds compile for minutes.
+MOST_BRANCHES = 256
+FEWEST_RESULTS = 32  # for each thread. Some layouts have no config with fewer, so this many always pass
 
 
-def timed_forms(group: Matmuls, gpu: Gpu) -> Iterator[tuple[float, Form]]:
-    if group.prelude:
+def timed_configs(gemm: GemmProblem, gpu: Gpu) -> Iterator[tuple[float, GemmConfig]]:
+    """Each with its estimated time."""
+    if gemm.prelude:
         return
-    batches = chain_sums(Schedule(group.fusion, gpu), group)
-    started = {access.func for batch in batches for access in batch[0].reads}
-    layout = [[each for each in group.products if any(s.func is each.func for s in batch)] for batch in batches]
-    can_stage = bool(group.prefetchable) and len(batches) == 1
-    for whole in _forms(group, gpu, live=len(group.products) - len(started)):
-        for form in dict.fromkeys((whole, _split(whole, group, gpu) if len(batches) == 1 else whole)):
-            if form.pieces == 1 and not _assembles_quickly(form, group):
-                continue
-            # Asking the cache pays only where an epilogue would otherwise hold up the block's next tile.
-            can_ask = bool(group.whole_inputs) and not form.ping_pong and form.tiles(group) > gpu.sms
-            places = [""] + ["cache"] * can_ask + ["shared"] * can_stage
-            for early in places if form.pieces == 1 else places[:1]:
-                if (fitted := _fitted(replace(form, early=early), group, gpu, layout)) is not None:
-                    yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
-        for form in _deferring(whole, group, gpu) if len(batches) == 1 else ():
-            if (fitted := _fitted(form, group, gpu, layout)) is not None:
-                yield from ((pipelined_time(way, group, gpu), way) for way in _orders(fitted, group))
+    loops = chain_sums(Schedule(gemm.fusion, gpu), gemm)
+    absorbed = {access.func for siblings in loops for access in siblings[0].reads}
+    products = [[each for each in gemm.products if any(s.func is each.func for s in siblings)] for siblings in loops]
+    for shape in _tile_shapes(gemm, gpu, accumulators=len(gemm.products) - len(absorbed)):
+        for variant in _variants(shape, gemm, gpu, has_one_k_loop=len(loops) == 1):
+            if (fitted := _with_deepest_pipeline(variant, gemm, gpu, products)) is not None:
+                yield from ((persistent_us(config, gemm, gpu), config) for config in _rasters(fitted, gemm, gpu))
 
 
-def _forms(group: Matmuls, gpu: Gpu, live: int) -> Iterator[Form]:
-    """`live` products keep their accumulators to the end."""
-    in_bulk = gpu.features.tma and all(operand.in_bulk for operand in group.operands)
-    along_k = all(operand.along_k for operand in group.operands if operand.role is Role.N)
-    # For accumulators, in each thread. Only a producer of bulk copies can spare its own, but three products need them.
-    registers = 128 if in_bulk or live >= 3 else 64
-    shapes = [(64, 1, False), (128, 2, False), (256, 2, False), (64, 2, True), (128, 2, True)]
-    for (rows, groups, ping_pong), columns, cluster in product(shapes, (256, 192, 128, 64, 32, 16), (1, 2, 4)):
-        whole_lines = columns % 64 == 0 or along_k
-        form = Form(rows, columns, groups, ping_pong, cluster, turned=group.turned)
-        shares = cluster == 1 or (in_bulk and columns >= 8 * cluster)
+def _tile_shapes(gemm: GemmProblem, gpu: Gpu, accumulators: int) -> Iterator[GemmConfig]:
+    """So many `accumulators` are live at the end of a tile."""
+    tiles = gpu.gemm.tiles
+    uses_tma = gpu.features.tma and all(operand.suits_tma for operand in gemm.operands)
+    along_k = all(operand.along_k for operand in gemm.operands if operand.role is Role.N)
+    # Only a producer that uses TMA can spare its registers, but many products need them anyway.
+    is_crowded = accumulators > tiles.most_copying_accumulators
+    registers = tiles.accumulator_registers if uses_tma or is_crowded else tiles.copying_accumulator_registers
+    heights = [(m, min(CONSUMER_GROUPS, m // WARP_GROUP_M), False) for m in tiles.cooperative_m]
+    heights += [(m, CONSUMER_GROUPS, True) for m in tiles.ping_pong_m]
+    for (tile_m, warp_groups, ping_pong), tile_n, cluster in product(heights, tiles.n, tiles.clusters):
+        config = GemmConfig(tile_m, tile_n, warp_groups, ping_pong, cluster, swap_ab=gemm.swap_ab)
+        has_whole_lines = tile_n % HALF_LINE == 0 or along_k
+        can_multicast = cluster == 1 or (uses_tma and tile_n >= ATOM_N * cluster)
         # Ping-pong needs a second tile to overlap with, and an update in place has a barrier for all warp groups.
-        takes_turns = form.tiles(group) > gpu.sms and not group.fusion.updated
-        if form.results * live <= registers and whole_lines and shares and (takes_turns or not ping_pong):
-            yield form
+        can_alternate = not ping_pong or (config.tiles(gemm) > gpu.sms and not gemm.fusion.updated)
+        if (
+            config.results_per_thread * accumulators <= registers
+            and has_whole_lines
+            and can_multicast
+            and can_alternate
+        ):
+            yield config
 
 
-def _assembles_quickly(form: Form, group: Matmuls) -> bool:
-    """Where a symbolic N cuts a tile, each access of the unrolled epilogue is a branch. Hundreds take minutes."""
-    length = group.extent(group.n)
-    if length.constant is not None or length % form.columns is ZERO:
+def _variants(shape: GemmConfig, gemm: GemmProblem, gpu: Gpu, has_one_k_loop: bool) -> Iterator[GemmConfig]:
+    """The same tile with each kind of epilogue, and with split-K."""
+    if _compiles_quickly(shape, gemm):
+        prefetches: list[Prefetch] = [None]
+        # L2 pays only where an epilogue would otherwise hold up the block's next tile.
+        if gemm.full_inputs and not shape.ping_pong and shape.tiles(gemm) > gpu.sms:
+            prefetches.append("l2")
+        if gemm.prefetchable and has_one_k_loop:
+            prefetches.append("shared")
+        yield from (replace(shape, prefetch=place) for place in prefetches)
+    if has_one_k_loop:
+        if (splits := _splits(shape, gemm, gpu)) > 1:
+            yield replace(shape, split_k=splits)
+        yield from (replace(shape, deferred=results) for results in _subtile_sizes(shape, gemm, gpu))
+
+
+def _compiles_quickly(config: GemmConfig, gemm: GemmProblem) -> bool:
+    length = gemm.extent(gemm.n)
+    if length.constant is not None or length % config.tile_n is ZERO:
         return True
-    accesses = len(group.whole_inputs) + len(group.outputs) + len(group.reductions)
-    return form.results <= FEWEST_RESULTS or form.results * accesses <= MOST_BRANCHES
+    accesses = len(gemm.full_inputs) + len(gemm.outputs) + len(gemm.reductions)
+    return config.results_per_thread <= FEWEST_RESULTS or config.results_per_thread * accesses <= MOST_BRANCHES
 
 
-def _deferring(form: Form, group: Matmuls, gpu: Gpu) -> list[Form]:
-    """The form with its epilogue under the next tile's steps. The rounded sums take the producer's spare registers."""
-    has_registers = gpu.features.register_reallocation and all(operand.in_bulk for operand in group.operands)
-    is_wide = form.groups == 2 and not form.ping_pong and form.columns % 64 == 0
-    if not (has_registers and is_wide and group.can_defer and form.tiles(group) > form.usable_sms(gpu)):
+def _splits(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> int:
+    """As many as there are idle SMs for, and none of them empty."""
+    if config.ping_pong or gemm.reductions or gemm.extent(gemm.k).constant is None:
+        return 1
+    steps = math.ceil(count(gemm.k) / gemm.tile_k)
+    wanted = max(1, min(config.usable_sms(gpu) // config.tiles(gemm), steps // gpu.gemm.split_k.least_steps))
+    return math.ceil(steps / math.ceil(steps / wanted))
+
+
+def _subtile_sizes(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> list[int]:
+    """For a deferred epilogue, whose rounded sums take the producer's spare registers."""
+    has_registers = gpu.features.register_reallocation and all(operand.suits_tma for operand in gemm.operands)
+    is_wide = config.groups_per_tile == CONSUMER_GROUPS and config.tile_n % HALF_LINE == 0
+    if not (has_registers and is_wide and gemm.can_defer and config.waves(gemm, gpu) > 1):
         return []
-    fetched = sum(load.dtype.size for load in group.whole_inputs)
-    pieces = [BY_COLUMNS] * (form.rows == 128) if group.reductions else PIECES
-    return [replace(form, deferred=results) for results in pieces if results * fetched <= MOST_FETCHED]
+    costs = gpu.gemm.deferred
+    sizes = costs.subtile_results
+    if gemm.reductions:
+        sizes = (REDUCING_SUBTILE,) if config.tile_m == CONSUMER_GROUPS * WARP_GROUP_M else ()
+    fetched = sum(load.dtype.size for load in gemm.full_inputs)
+    return [results for results in sizes if results * fetched <= costs.most_fetched_bytes]
 
 
-def _orders(form: Form, group: Matmuls) -> list[Form]:
-    """The form with its bands running each way that suits the cache: they are wide, or all that there is."""
-    ways = {}
-    for way, axes in ((form, group.m), (replace(form, down=False), group.n)):
-        ways[way] = min(1, way.band(group) * way.span(way.down) / min(BAND, count(axes)))
-    wide = [way for way, share in ways.items() if share >= min(WIDE_ENOUGH, max(ways.values()))]
-    return wide[:1] if form.cluster > 1 else list({way.shared_by_neighbours(group): way for way in wide}.values())
-
-
-def _split(form: Form, group: Matmuls, gpu: Gpu) -> Form:
-    """The form with K in as many pieces as there are idle processors for."""
-    summed = group.products[0].func.reduced
-    if form.ping_pong or group.reductions or group.extent(summed).constant is None:
-        return form
-    steps = math.ceil(count(summed) / group.line)
-    wanted = max(1, min(form.usable_sms(gpu) // form.tiles(group), steps // LEAST_STEPS))
-    return replace(form, pieces=math.ceil(steps / math.ceil(steps / wanted)))
-
-
-def _fitted(form: Form, group: Matmuls, gpu: Gpu, batches: list[list[Product]]) -> Form | None:
-    """The form with as deep a ring as fits. Staging gives way, down to a ring of four."""
-    operands = [{operand for each in batch for operand in group.operands_of(each)} for batch in batches]
-    slot = SWIZZLE_BYTES * max(
-        sum(form.rows if o.role is Role.M else form.columns for o in batch) for batch in operands
-    )
-    tile = 2 * form.rows * form.columns * (form.groups if form.ping_pong else 1)
-    staged = len(group.roundings) if form.deferred else sum(map(group.is_staged, group.outputs)) * (form.pieces == 1)
-    fetched = len(group.prefetchable) if form.early == "shared" else 0
-    passes = [n for n in (1, 2, 3, 4) if n == 1 or form.columns % (64 * n) == 0]
-    for least, number in product((4, 3, 2), passes):
-        room = gpu.shared_bytes - SIGNAL_BYTES - tile * staged // number - tile * fetched
-        if room // slot >= least:
-            return replace(form, slots=min(room // slot, MOST_SLOTS), passes=number)
+def _with_deepest_pipeline(
+    config: GemmConfig, gemm: GemmProblem, gpu: Gpu, loops: list[list[Contraction]]
+) -> GemmConfig | None:
+    """The epilogue takes more passes through less shared memory, until the pipeline has enough stages."""
+    lines = {Role.M: config.tile_m, Role.N: config.tile_n}
+    stage_bytes = SWIZZLE_BYTES * max(sum(lines[each.role] for each in gemm.operands_of(loop)) for loop in loops)
+    tile_bytes = HALF_BYTES * config.tile_m * config.tile_n * config.warp_groups // config.groups_per_tile
+    if config.deferred:
+        staged = len(gemm.roundings)
+    else:
+        staged = sum(map(gemm.is_staged, gemm.outputs)) if config.split_k == 1 else 0
+    fetched = len(gemm.prefetchable) if config.prefetch == "shared" else 0
+    choices = [n for n in gpu.gemm.tiles.passes if n == 1 or config.tile_n % (HALF_LINE * n) == 0]
+    for least_stages, passes in product(range(gpu.gemm.main_loop.enough_stages, 1, -1), choices):
+        room = gpu.shared_bytes - MBARRIER_BYTES - tile_bytes * staged // passes - tile_bytes * fetched
+        if room // stage_bytes >= least_stages:
+            return replace(config, stages=min(room // stage_bytes, gpu.gemm.tiles.most_stages), passes=passes)
     return None
+
+
+def _rasters(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> list[GemmConfig]:
+    """The config in each raster order that suits L2: its bands are wide, or all that there is."""
+    tiles = gpu.gemm.tiles
+    shares = {}
+    for each, axes in ((config, gemm.m), (replace(config, raster_m=False), gemm.n)):
+        shares[each] = min(1, each.band(gemm, gpu) * each.raster_span / min(tiles.band_elements, count(axes)))
+    wide = [each for each, share in shares.items() if share >= min(tiles.least_band_share, max(shares.values()))]
+    if config.cluster > 1:
+        return wide[:1]
+    return list({each.shared_by_neighbours(gemm, gpu): each for each in wide}.values())

@@ -1,4 +1,4 @@
-"""Which products of a group share an accumulator, and which share a loop over K.
+"""Which products of a kernel share an accumulator, and which share a loop over K.
 
 a @ b + c @ d              two loops, and the second starts from the first's sums
 silu(x @ g) * (x @ u)      one loop, which fetches `x` once
@@ -8,17 +8,17 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Read
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.sums import absorbable
-from ingot.strategies.gemm.problem import Matmuls
+from ingot.strategies.gemm.problem import GemmProblem
 
 
-def chain_sums(s: Schedule, group: Matmuls) -> list[list[Stage]]:
+def chain_sums(s: Schedule, gemm: GemmProblem) -> list[list[Stage]]:
     """Has a product that is added to another start from it, and so take over its accumulator.
 
-    Returns the products in batches, each of which has one loop over K. Siblings in a batch load what they share once.
+    Returns the products of each K loop. Siblings in one loop load what they share once.
     """
-    stages = s.stages_of(each.func for each in group.products)
-    if len(group.operands) == 2 * len(stages):  # they share no operand
-        for addition in (value for value in group.epilogue_values if isinstance(value, Apply) and value.op == "add"):
+    stages = s.stages_of(each.func for each in gemm.products)
+    if not gemm.shares_operands:
+        for addition in (value for value in gemm.epilogue_values if isinstance(value, Apply) and value.op == "add"):
             for stage in reversed(stages):
                 found = absorbable(stage, s.resolve(addition))
                 if found and any(isinstance(value, Read) for value in walk([found[0]])):

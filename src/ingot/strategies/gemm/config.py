@@ -1,66 +1,81 @@
-"""The knobs of the pipelined scheduler, and how they cut a result into tiles."""
+"""The knobs of the persistent kernel, and how they cut a result into tiles."""
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from ingot.index import Expr, ceildiv
 from ingot.ir.contractions import Role
 from ingot.ir.instructions import WARP_GROUP
 from ingot.machines import Gpu
-from ingot.strategies.gemm.problem import Matmuls
+from ingot.strategies.gemm.problem import GemmProblem
 from ingot.strategies.problem import count
 
-BAND = 2048  # elements: the width of the strip of results that is under way at one time
-# A cluster lies within one of a card's groups of processors. Each has an even number, so pairs leave none idle.
-SMS_PER_GPC = 18  # at most
+Prefetch = Literal["l2", "shared"] | None
 
 
 @dataclass(frozen=True)
-class Form:
-    """`groups` warp groups share a tile of `rows` by `columns`. In ping-pong, each has such a tile to itself."""
+class GemmConfig:
+    """The consumer warp groups share a tile of `tile_m` by `tile_n`. In ping-pong, each has such a tile to itself."""
 
-    rows: int
-    columns: int
-    groups: int = 2
+    tile_m: int
+    tile_n: int
+    warp_groups: int = 2
     ping_pong: bool = False
     cluster: int = 1  # blocks, stacked along M, that share the N operand by multicast
-    slots: int = 4
-    passes: int = 1  # of the epilogue, each over so many of the tile's columns as are staged at once
-    early: str = ""  # where the epilogue's whole inputs go while the tensor cores work: "shared", "cache" or nowhere
-    turned: bool = False
-    pieces: int = 1  # of K, each for another block; a second launch adds them up in order, and does the epilogue
-    deferred: int = 0  # the epilogue runs under the next tile's steps, in pieces of so many results for each thread
-    down: bool = True  # consecutive blocks take consecutive tiles along M, and not along N
+    stages: int = 4  # of the operands' pipeline
+    passes: int = 1  # of the epilogue, each over so many of the tile's columns as shared memory holds at once
+    prefetch: Prefetch = None  # where the epilogue's full inputs go during the K loop
+    swap_ab: bool = False  # it computes the transposed product, which puts a short M where tiles can be narrow
+    split_k: int = 1  # blocks that share a tile's K; a second launch adds their sums in order, and does the epilogue
+    deferred: int = 0  # the epilogue overlaps the next tile's K loop, in subtiles of so many results for each thread
+    raster_m: bool = True  # consecutive blocks take consecutive tiles along M, and not along N
 
     @property
-    def results(self) -> int:
-        """How many of a tile's each thread holds."""
-        return self.rows * self.columns // (WARP_GROUP * (1 if self.ping_pong else self.groups))
+    def groups_per_tile(self) -> int:
+        return 1 if self.ping_pong else self.warp_groups
 
-    def span(self, down: bool) -> int:
-        """Of a cluster's tile."""
-        return self.rows * self.cluster if down else self.columns
+    @property
+    def results_per_thread(self) -> int:
+        return self.tile_m * self.tile_n // (WARP_GROUP * self.groups_per_tile)
+
+    @property
+    def cluster_m(self) -> int:
+        """The rows of a cluster's tile."""
+        return self.tile_m * self.cluster
+
+    @property
+    def raster_span(self) -> int:
+        """The extent of a cluster's tile in the direction of the raster."""
+        return self.cluster_m if self.raster_m else self.tile_n
 
     def usable_sms(self, gpu: Gpu) -> int:
-        """How many are sure to run at once, however this card's are grouped."""
-        idle = math.ceil(gpu.sms / SMS_PER_GPC) * max(0, self.cluster - 2)
+        """How many are sure to run at once, however this card's are grouped into GPCs."""
+        idle = math.ceil(gpu.sms / gpu.gemm.tiles.most_sms_per_gpc) * max(0, self.cluster - 2)
         return max(self.cluster, gpu.sms - idle)
 
-    def tiles(self, group: Matmuls) -> int:
-        down, across = math.ceil(count(group.m) / self.span(True)), math.ceil(count(group.n) / self.columns)
-        return count(group.batch) * down * self.cluster * across * self.pieces
+    def tiles(self, gemm: GemmProblem) -> int:
+        """Each split of K counts as one."""
+        along_m = math.ceil(count(gemm.m) / self.cluster_m) * self.cluster
+        along_n = math.ceil(count(gemm.n) / self.tile_n)
+        return count(gemm.batch) * along_m * along_n * self.split_k
 
-    def band(self, group: Matmuls) -> int:
+    def waves(self, gemm: GemmProblem, gpu: Gpu) -> int:
+        return math.ceil(self.tiles(gemm) / self.usable_sms(gpu))
+
+    def band(self, gemm: GemmProblem, gpu: Gpu) -> int:
         """How many tiles wide the bands are."""
-        span = self.span(self.down)
-        return band_width(ceildiv(group.extent(group.m if self.down else group.n), span), span)
+        tiles = ceildiv(gemm.extent(gemm.m if self.raster_m else gemm.n), self.raster_span)
+        return band_width(tiles, self.raster_span, gpu)
 
-    def shared_by_neighbours(self, group: Matmuls) -> Role:
-        """The operand of which consecutive blocks fetch the same tile. The cache then serves them together."""
-        return Role.N if self.down == (self.band(group) > 1) else Role.M
+    def shared_by_neighbours(self, gemm: GemmProblem, gpu: Gpu) -> Role:
+        """The operand of which consecutive blocks fetch the same tile. L2 then serves them together."""
+        return Role.N if self.raster_m == (self.band(gemm, gpu) > 1) else Role.M
 
 
-def band_width(tiles: Expr, span: int) -> int:
-    """A band takes a whole number of tiles, and all bands the same."""
-    width = max(n for n in range(1, 2 * BAND // span + 1) if n == 1 or tiles.divisor % n == 0)
-    return width // 2 if width % 2 == 0 and width * span > BAND * 3 // 2 else width
+def band_width(tiles: Expr, span: int, gpu: Gpu) -> int:
+    """A band takes a whole number of tiles, and all bands the same. It may be up to twice the best width."""
+    best = gpu.gemm.tiles.band_elements
+    width = max(n for n in range(1, 2 * best // span + 1) if n == 1 or tiles.divisor % n == 0)
+    is_nearer_to_twice = width * span > (best + 2 * best) // 2
+    return width // 2 if width % 2 == 0 and is_nearer_to_twice else width

@@ -1,4 +1,4 @@
-"""What passes through shared memory in a pipelined matmul: operands, the epilogue's inputs, and its results."""
+"""What passes through shared memory in the persistent kernel: operands, the epilogue's inputs, and its results."""
 
 import math
 
@@ -9,65 +9,65 @@ from ingot.ir.values import Load
 from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, Stage
 from ingot.strategies.common import arrange, bind, merged, split
-from ingot.strategies.gemm.config import Form
+from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.cuts import cut_sum, cut_tiles
-from ingot.strategies.gemm.problem import Matmuls, Operand
-from ingot.strategies.gemm.tiling import Tiling
+from ingot.strategies.gemm.problem import LINE_VECTORS, GemmOperand, GemmProblem
+from ingot.strategies.gemm.tiling import QUAD, QUADS, Tiling
 
-MOST_UNROLLED = 16
+MOST_UNROLLED = 16  # steps of a copy, which bounds the code
 
 
-def fetch_operand(stage: Stage, operand: Operand, group: Matmuls, form: Form, gpu: Gpu) -> None:
-    """A tile lies in swizzled lines the way that memory is contiguous, so nothing is transposed on the way in."""
-    _, (_, m), (_, n) = cut_tiles(stage, group, form)
+def fetch_operand(stage: Stage, operand: GemmOperand, gemm: GemmProblem, config: GemmConfig, gpu: Gpu) -> None:
+    """A tile lies in swizzled lines that run as memory does, so nothing is transposed on the way in."""
+    _, (_, m), (_, n) = cut_tiles(stage, gemm, config)
     own, other = (m, n) if operand.role is Role.M else (n, m)
     stage.drop(stage.loops.index(other))
-    if operand.role is Role.M and form.cluster > 1:
-        _, own = split(stage, own, form.rows)
-    _, k = split(stage, cut_sum(stage, operand.summed, group, form)[-1], group.line)
-    shares = form.cluster if operand.role is Role.N else 1
-    box, within = split(stage, own, int(own.extent) // shares if operand.along_k else group.line)
-    parts = shares // math.gcd(shares, int(box.extent))  # each block of a cluster fetches as many boxes
-    ks = split(stage, k, group.line // parts) if parts > 1 else [k]
+    if operand.role is Role.M and config.cluster > 1:
+        _, own = split(stage, own, config.tile_m)
+    _, k = split(stage, cut_sum(stage, operand.k, gemm, config)[-1], gemm.tile_k)
+    shares = config.cluster if operand.role is Role.N else 1
+    box, within = split(stage, own, int(own.extent) // shares if operand.along_k else gemm.tile_k)
+    parts = shares // math.gcd(shares, int(box.extent))  # each block of a cluster fetches as many TMA boxes
+    ks = split(stage, k, gemm.tile_k // parts) if parts > 1 else [k]
     inner = [box, within, k] if operand.along_k else [box, *ks, within]
     arrange(stage, [*(loop for loop in stage.loops if loop not in inner), *inner])
-    lanes = ALIGNED // group.dtype.size
-    if operand.in_bulk and gpu.features.tma:
+    lanes = ALIGNED // gemm.dtype.size
+    if operand.suits_tma and gpu.features.tma:
         stage.tensorize(stage.loops.index(box), "tma")
     else:
         step, thread, lane = split(stage, merged(stage, inner), WARP_GROUP, lanes)
         bind(stage, {step: "unroll", thread: PRODUCER, lane: "vector"})
-    stage.swizzle(lanes, SWIZZLE_BYTES // ALIGNED, group.line)
-    stage.pipeline(form.slots)
+    stage.swizzle(lanes, LINE_VECTORS, gemm.tile_k)
+    stage.pipeline(config.stages)
 
 
-def store_staged(copy: Stage, held: Stage, group: Matmuls, tiling: Tiling, gpu: Gpu) -> None:
+def store_staged(copy: Stage, held: Stage, gemm: GemmProblem, tiling: Tiling, gpu: Gpu) -> None:
     """The epilogue leaves an output in `held`, and `copy` stores that in whole lines."""
     (output,) = copy.outputs
-    in_bulk = gpu.features.tma and group.is_mappable(output.buffer, output.address, group.n, group.m)
-    _move_by_warp(copy, held, tiling, group.lanes(output.buffer, output.address), in_bulk)
+    uses_tma = gpu.features.tma and gemm.is_mappable(output.buffer, output.address, gemm.n, gemm.m)
+    _move_by_warp(copy, held, tiling, gemm.lanes(output.buffer, output.address), uses_tma)
 
 
-def fetch_early(fetch: Stage, load: Load, group: Matmuls, tiling: Tiling) -> None:
+def prefetch_input(fetch: Stage, load: Load, gemm: GemmProblem, tiling: Tiling) -> None:
     """An input of the epilogue lands in shared memory while the tensor cores work."""
-    _move_by_warp(fetch, fetch, tiling, group.lanes(load.buffer, load.index), in_bulk=False)
+    _move_by_warp(fetch, fetch, tiling, gemm.lanes(load.buffer, load.index), uses_tma=False)
 
 
-def _move_by_warp(copy: Stage, held: Stage, tiling: Tiling, lanes: int, in_bulk: bool) -> None:
+def _move_by_warp(copy: Stage, held: Stage, tiling: Tiling, lanes: int, uses_tma: bool) -> None:
     """Each warp moves its own rows between global memory and `held`, so it waits for no other warp."""
     line = SWIZZLE_BYTES // held.bodies[0].dtype.size
     box, within = split(copy, tiling.columns, min(line, int(tiling.columns.extent)))
     boxes = dict.fromkeys((tiling.passes, tiling.row_tiles, box), "unroll")
     arrange(copy, [*tiling.outer, *tiling.warps, *boxes, tiling.rows, within])
-    if in_bulk and within.extent.constant == line:
+    if uses_tma and within.extent.constant == line:
         copy.unroll(copy.loops.index(tiling.passes))
         copy.tensorize(copy.loops.index(tiling.row_tiles), "tma")
     else:
-        step, y, x, lane = split(copy, merged(copy, [tiling.rows, within]), 8, 4, lanes)
+        step, y, x, lane = split(copy, merged(copy, [tiling.rows, within]), QUADS, QUAD, lanes)
         rest, step = split(copy, step, min(MOST_UNROLLED, int(step.extent)))
         if rest.extent.hi > 1:  # narrow accesses are many, and would take long to compile
             boxes |= {tiling.row_tiles: "serial", box: "serial"}
         bind(copy, boxes | {rest: "serial", step: "unroll", y: "thread.y", x: "thread.x", lane: "vector"})
     held.store_in("shared")
     held.order_storage(copy)
-    held.swizzle(line // 8, 8, line)
+    held.swizzle(line // LINE_VECTORS, LINE_VECTORS, line)

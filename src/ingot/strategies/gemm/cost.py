@@ -1,136 +1,142 @@
-"""How long a form of the pipelined scheduler takes."""
+"""How long a config of the persistent kernel takes, in microseconds."""
 
 import math
 
+from ingot.index import Var
 from ingot.ir.contractions import Role
+from ingot.ir.dtypes import DType
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
 from ingot.machines import WARP, Gpu
-from ingot.strategies.gemm import rates
-from ingot.strategies.gemm.config import Form
-from ingot.strategies.gemm.problem import Matmuls, Operand
+from ingot.strategies.gemm.config import GemmConfig
+from ingot.strategies.gemm.problem import GemmOperand, GemmProblem
+from ingot.strategies.gemm.tiling import WARP_GROUP_M
 from ingot.strategies.problem import count
 
-PEAK_RATE = 7.34e6  # 16-bit FLOPs of one processor, if nothing else held it up
-IDLE_GAIN = 0.2  # the clock rises as processors fall idle
-COMPUTED_RATE = 14e3  # bytes of operands that a producer warp group computes
-# Of an operand's traffic, if adjacent blocks fetch the same tile. They gain less on one that outgrows the cache,
-# or that is contiguous along M or N while epilogues interrupt the steps.
-NEIGHBOURS_SHARE, POOR_NEIGHBOURS_SHARE = 0.42, 0.8
-CACHE_BYTES = 50e6
-MULTICAST_COST = 1.04  # of a tile that a whole cluster gets
-ROUND_TRIP = 1.14  # of a slot, from its release until it is full again
-SHALLOW = 0.05  # for each slot short of four
-EXPOSED = 0.55  # of a ping-pong epilogue, since the other warp group's products slow down under it
-# An epilogue's costs, in scalar instructions for each result.
-OP_COST, BYTE_COST, NARROW_STORE_COST, REDUCTION_COST, PASS_COST = 0.76, 2.2, 20, 6.4, 2.2
-LOAD_COST = {"": 16, "shared": 16, "cache": 6}  # of a whole input, by where it was fetched to
-FURTHER_LOAD_COST = 16  # all blocks ask at once, which no cache hides. In ping-pong, the waits overlap
-EPILOGUE_START = 0.49
-LONE_EPILOGUE = 1.1  # one warp group hides less latency than two
-PREFETCH_STEP = 0.035  # what asking the cache for one adds to each step along K
-LONE_GROUP = 1.15  # one warp group is slower than two on an operand that is contiguous along N
-# A deferred epilogue. Of each piece, as much can hide as the tensor cores have queued, and it still slows them down.
-SLACK, DEFERRED_EXPOSED = 0.57, 0.63
-HANDOVER, PIECE_START, PIECE_LATENCY, DEFERRED_NARROW_COST = 0.56, 0.03, 0.55, 15
-IN_STEP = 0.15  # of a piece, for which the other blocks of a cluster wait too
-CROWDED = 0.045  # what it adds to instructions half as wide, which leave it less of shared memory's time
-WIDEST = 256  # columns of one instruction
-CLUSTER_LAUNCH, SECOND_LAUNCH = 1.0, 0.85
-PARTIALS_RATE = 1.0e6  # bytes that are written, and then read
+WIDEST_N = 256  # of one wgmma
+QUEUED_STEPS = 2  # along K: one that runs, and one that waits
 
 
-def pipelined_time(form: Form, group: Matmuls, gpu: Gpu) -> float:
-    tiles = form.tiles(group)
-    turns = math.ceil(tiles / form.usable_sms(gpu))
-    main = _main_loop(form, group, gpu, busy=tiles / turns / gpu.sms)
-    fixed = gpu.rates.launch_us + CLUSTER_LAUNCH * (form.cluster > 1) + _partial_results(form, group) / PARTIALS_RATE
-    if form.pieces > 1:
-        busy = turns * main
-        fixed += SECOND_LAUNCH + 4 * form.pieces * len(group.products) * count(group.results) / PARTIALS_RATE
-    elif form.deferred:
-        busy = _deferring(form, group, gpu, main, turns)
-    elif form.ping_pong:
-        epilogue, turns = _epilogue(form, group, gpu), turns + turns % form.cluster
-        busy = main + epilogue + (turns - 1) * (max(main, epilogue) + EXPOSED * min(main, epilogue))
+def overlapped(gpu: Gpu, *times: float) -> float:
+    """How long work takes that overlaps, given how long each part would take alone. Parts that are alike interfere."""
+    norm = gpu.gemm.main_loop.overlap_norm
+    return float(sum(time**norm for time in times) ** (1 / norm))
+
+
+def persistent_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
+    costs = gpu.gemm
+    waves = config.waves(gemm, gpu)
+    main = _main_loop_us(config, gemm, gpu, busy=config.tiles(gemm) / waves / gpu.sms)
+    fixed = gpu.rates.launch_us + costs.tiles.cluster_launch_us * (config.cluster > 1)
+    fixed += _partial_result_bytes(config, gemm) / costs.split_k.partials_bytes_per_us
+    if config.split_k > 1:
+        busy = waves * main
+        partials = DType.F32.size * config.split_k * len(gemm.products) * count(gemm.results)
+        fixed += costs.split_k.second_launch_us + partials / costs.split_k.partials_bytes_per_us
+    elif config.deferred:
+        busy = _deferred_us(config, gemm, gpu, main, waves)
+    elif config.ping_pong:
+        epilogue = _epilogue_us(config, gemm, gpu)
+        waves += waves % config.cluster
+        steady = max(main, epilogue) + costs.epilogue.ping_pong_exposed_share * min(main, epilogue)
+        busy = main + epilogue + (waves - 1) * steady
     else:
-        busy = turns * (main + _epilogue(form, group, gpu))
-    return fixed + rates.together(busy, group.traffic / gpu.rates.memory_bytes_per_us)
+        busy = waves * (main + _epilogue_us(config, gemm, gpu))
+    return fixed + overlapped(gpu, busy, gemm.traffic / gpu.rates.memory_bytes_per_us)
 
 
-def _partial_results(form: Form, group: Matmuls) -> float:
-    """The bytes that an epilogue's reductions leave for a second launch. Each warp reduces its part of a pass."""
-    warps = WARP_GROUP // WARP * (1 if form.ping_pong else form.groups)
-    spans = {group.m: form.rows // warps, group.n: form.columns // form.passes}
-    return sum(
-        4
-        * count(group.results)
-        * len(func.bodies)
-        / math.prod(spans[axes] for axes in spans if axes[-1] in func.reduced)
-        for func in group.reductions
+def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) -> float:
+    """For one tile, while a share `busy` of the SMs is at work. Five resources each bound it."""
+    costs = gpu.gemm.main_loop
+
+    def steps(summed: tuple[Var, ...]) -> int:
+        return math.ceil(count(summed) / (gemm.tile_k * config.split_k))
+
+    # An instruction also reads its rows of the M operand from shared memory, which holds up a narrow one.
+    width = config.tile_n * (len(gemm.products) if gemm.shares_operands else 1)
+    narrowness = max(1, (WARP_GROUP_M + width) / (2 * width))
+    flops = sum(config.tile_m * config.tile_n * SWIZZLE_BYTES * steps(each.roles.k) for each in gemm.products)
+    tensor_cores = flops / costs.peak_flops_per_us * narrowness * (1 - costs.idle_clock_gain * (1 - busy))
+
+    shared = Role.N if config.cluster > 1 else config.shared_by_neighbours(gemm, gpu)
+    l2 = own_port = producer = 0.0
+    for operand in gemm.operands:
+        side = config.tile_m if operand.role is Role.M else config.tile_n
+        row_bytes = steps(operand.k) * SWIZZLE_BYTES
+        share = _share_of_traffic(config, gemm, operand, gpu) if operand.role is shared else 1
+        l2 += min(side, count(gemm.axes_of(operand.role))) * row_bytes * share * busy / gpu.rates.l2_bytes_per_us
+        own_port += side * row_bytes / gpu.rates.lone_l2_bytes_per_us
+        if not (operand.suits_tma and gpu.features.tma):
+            producer += side * row_bytes / costs.computed_bytes_per_us
+    if any(operand.is_computed for operand in gemm.operands):  # the producer waits for each step's loads
+        producer += max(steps(operand.k) for operand in gemm.operands) * gpu.rates.memory_latency_us
+    all_steps = sum(map(steps, {operand.k for operand in gemm.operands}))
+    latency = all_steps * costs.stage_round_trip_us / config.stages
+
+    along_n = any(operand.role is Role.N and not operand.along_k for operand in gemm.operands)
+    slowdown = costs.lone_group_slowdown if along_n and config.warp_groups == config.cluster == 1 else 1
+    slowdown *= 1 + costs.missing_stage_slowdown * max(0, costs.enough_stages - config.stages)
+    prefetching = costs.l2_prefetch_step_us * steps(gemm.k) if config.prefetch == "l2" else 0
+    return overlapped(gpu, tensor_cores, l2, own_port, producer, latency) * slowdown + prefetching
+
+
+def _share_of_traffic(config: GemmConfig, gemm: GemmProblem, operand: GemmOperand, gpu: Gpu) -> float:
+    """What is left of the L2 traffic of the operand that adjacent blocks have in common."""
+    costs = gpu.gemm.main_loop
+    if config.cluster > 1:
+        return costs.multicast_slowdown / config.cluster
+    drifts = config.ping_pong and len(gemm.full_inputs) > 1  # out of step, as each block waits for its own loads
+    is_interrupted = not (operand.along_k or config.deferred)  # by epilogues, in lines that run along M or N
+    is_poor = drifts or is_interrupted or operand.bytes > gpu.l2_bytes
+    return costs.poor_neighbour_traffic_share if is_poor else costs.neighbour_traffic_share
+
+
+def _epilogue_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
+    costs = gpu.gemm.epilogue
+    staged = [output for output in gemm.outputs if gemm.is_staged(output)]
+    narrow = sum(gemm.lanes(output.buffer, output.address) < costs.wide_store_lanes for output in staged)
+    instructions = _instructions(gemm, gpu) + costs.narrow_store_instructions * narrow
+    instructions += costs.further_pass_instructions * (config.passes - 1)
+    if gemm.full_inputs:
+        first = costs.l2_prefetched_load_instructions if config.prefetch == "l2" else costs.load_instructions
+        further = 0 if config.ping_pong else len(gemm.full_inputs) - 1  # in ping-pong, the waits overlap
+        instructions += first + costs.further_load_instructions * further
+    slowdown = costs.lone_group_slowdown if config.groups_per_tile == 1 else 1
+    return costs.start_us + config.tile_m * config.tile_n * instructions / gpu.rates.scalar_ops_per_us * slowdown
+
+
+def _deferred_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, main: float, waves: int) -> float:
+    """For all of a block's tiles. Only the last one's epilogue runs by itself."""
+    costs = gpu.gemm.deferred
+    main *= 1 + costs.narrow_wgmma_slowdown * (WIDEST_N / (config.tile_n * len(gemm.products)) - 1)
+    subtiles = config.results_per_thread / config.deferred
+    is_narrow = gemm.epilogue_lanes < gpu.gemm.epilogue.wide_store_lanes
+    instructions = _instructions(gemm, gpu) + costs.narrow_store_instructions * len(gemm.outputs) * is_narrow
+    work = config.tile_m * config.tile_n * instructions / gpu.rates.scalar_ops_per_us
+    queued = costs.queued_us * min(subtiles, count(gemm.k) / gemm.tile_k / QUEUED_STEPS)
+    hidden = min(work, queued) * (1 - costs.hidden_exposed_share)
+    exposed = work * (1 + costs.cluster_wait_share * (config.cluster > 1)) - hidden
+    loading = subtiles * costs.subtile_load_us if gemm.full_inputs else 0
+    steady = overlapped(gpu, main, loading) + exposed + subtiles * costs.subtile_start_us
+    return main + (waves - 1) * steady + work + loading + waves * costs.stage_accumulators_us
+
+
+def _instructions(gemm: GemmProblem, gpu: Gpu) -> float:
+    """What each result costs, however the epilogue is arranged."""
+    costs = gpu.gemm.epilogue
+    stored = sum(output.buffer.dtype.size for output in gemm.outputs)
+    return (
+        costs.op_instructions * gemm.epilogue_cost
+        + costs.stored_byte_instructions * stored
+        + costs.reduction_instructions * len(gemm.reductions)
     )
 
 
-def _deferring(form: Form, group: Matmuls, gpu: Gpu, main: float, turns: int) -> float:
-    """For all of a block's tiles. Only the last one's epilogue runs by itself."""
-    main *= 1 + CROWDED * (WIDEST / (form.columns * len(group.products)) - 1)
-    pieces = form.results / form.deferred
-    narrow = DEFERRED_NARROW_COST * len(group.outputs) * (group.epilogue_lanes < 4)
-    work = form.rows * form.columns * (_arithmetic(group) + narrow) / gpu.rates.scalar_ops_per_us
-    slack = SLACK * min(pieces, count(group.products[0].func.reduced) / group.line / 2)  # two steps fill the queue
-    exposed = work * (1 + IN_STEP * (form.cluster > 1)) - min(work, slack) * (1 - DEFERRED_EXPOSED)
-    loading = pieces * PIECE_LATENCY * bool(group.whole_inputs)
-    overlapping = rates.together(main, loading) + exposed + pieces * PIECE_START
-    return main + (turns - 1) * overlapping + work + loading + turns * HANDOVER
-
-
-def _main_loop(form: Form, group: Matmuls, gpu: Gpu, busy: float) -> float:
-    """For one tile, while a share `busy` of the processors is at work."""
-
-    def steps(summed: tuple[object, ...]) -> int:
-        return math.ceil(count(summed) / (group.line * form.pieces))
-
-    # An instruction also reads its 64 rows from shared memory, which holds up a narrow one.
-    width = form.columns * (len(group.products) if len(group.operands) < 2 * len(group.products) else 1)
-    flops = sum(form.rows * form.columns * SWIZZLE_BYTES * steps(each.func.reduced) for each in group.products)
-    tensor = flops / PEAK_RATE * max(1, (64 + width) / (2 * width)) * (1 - IDLE_GAIN * (1 - busy))
-    shared = Role.N if form.cluster > 1 else form.shared_by_neighbours(group)
-    cache = own = computed = 0.0
-    for operand in group.operands:
-        side, axes = (form.rows, group.m) if operand.role is Role.M else (form.columns, group.n)
-        line = steps(operand.summed) * SWIZZLE_BYTES
-        share = _share_of_traffic(form, group, operand) if operand.role is shared else 1
-        cache += min(side, count(axes)) * line * share * busy / gpu.rates.l2_bytes_per_us
-        own += side * line / gpu.rates.lone_l2_bytes_per_us
-        computed += 0 if operand.in_bulk and gpu.features.tma else side * line / COMPUTED_RATE
-    if any(operand.is_computed for operand in group.operands):  # the producer waits for each step's loads
-        computed += max(steps(operand.summed) for operand in group.operands) * gpu.rates.memory_latency_us
-    waiting = sum(map(steps, {operand.summed for operand in group.operands})) * ROUND_TRIP / form.slots
-    along_n = any(operand.role is Role.N and not operand.along_k for operand in group.operands)
-    slowdown = LONE_GROUP if along_n and form.groups == form.cluster == 1 else 1
-    slowdown *= 1 + SHALLOW * max(0, 4 - form.slots)
-    asking = (form.early == "cache") * PREFETCH_STEP * steps(group.products[0].func.reduced)
-    return rates.together(tensor, cache, own, computed, waiting) * slowdown + asking
-
-
-def _share_of_traffic(form: Form, group: Matmuls, operand: Operand) -> float:
-    if form.cluster > 1:
-        return MULTICAST_COST / form.cluster
-    drifts = form.ping_pong and len(group.whole_inputs) > 1  # out of step, as each block waits for its own loads
-    is_poor = drifts or not (operand.along_k or form.deferred) or operand.bytes > CACHE_BYTES
-    return POOR_NEIGHBOURS_SHARE if is_poor else NEIGHBOURS_SHARE
-
-
-def _arithmetic(group: Matmuls) -> float:
-    """What each result costs, however the epilogue is arranged."""
-    stored = sum(output.buffer.dtype.size for output in group.outputs)
-    return OP_COST * group.epilogue_cost + BYTE_COST * stored + REDUCTION_COST * len(group.reductions)
-
-
-def _epilogue(form: Form, group: Matmuls, gpu: Gpu) -> float:
-    narrow = sum(group.is_staged(out) and group.lanes(out.buffer, out.address) < 4 for out in group.outputs)
-    loads = len(group.whole_inputs)
-    cost = _arithmetic(group) + NARROW_STORE_COST * narrow + PASS_COST * (form.passes - 1)
-    if loads:
-        cost += LOAD_COST[form.early] + (0 if form.ping_pong else FURTHER_LOAD_COST * (loads - 1))
-    slowdown = LONE_EPILOGUE if form.ping_pong or form.groups == 1 else 1
-    return EPILOGUE_START + form.rows * form.columns * cost / gpu.rates.scalar_ops_per_us * slowdown
+def _partial_result_bytes(config: GemmConfig, gemm: GemmProblem) -> float:
+    """What an epilogue's reductions leave for a second launch. Each warp reduces its part of a pass."""
+    warps = WARP_GROUP // WARP * config.groups_per_tile
+    spans = {gemm.m: config.tile_m // warps, gemm.n: config.tile_n // config.passes}
+    total = 0.0
+    for func in gemm.reductions:
+        folded = math.prod(span for axes, span in spans.items() if axes[-1] in func.reduced)
+        total += DType.F32.size * count(gemm.results) * len(func.bodies) / folded
+    return total

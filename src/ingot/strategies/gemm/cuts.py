@@ -1,8 +1,8 @@
-"""How a `Form` cuts the loops of a stage. Products and operands take the same cuts, and so come to share loops.
+"""How a `GemmConfig` cuts the loops of a stage. Products and operands take the same cuts, and so come to share loops.
 
 M -> [tiles, blocks of a cluster, warp groups, tiles of 64 rows, 4 warps, 16 rows]
 N -> [tiles, passes, columns]
-the tiles, in bands -> [trips, turns, blocks]
+the tiles, in bands -> [trips, warp groups in ping-pong, blocks]
 """
 
 import math
@@ -12,51 +12,52 @@ from ingot.index import Var
 from ingot.machines import Gpu
 from ingot.schedule import Stage
 from ingot.strategies.common import merged, split
-from ingot.strategies.gemm.config import Form, band_width
-from ingot.strategies.gemm.problem import Matmuls
-from ingot.strategies.gemm.tiling import Tiling
+from ingot.strategies.gemm.config import GemmConfig, band_width
+from ingot.strategies.gemm.problem import GemmProblem
+from ingot.strategies.gemm.tiling import ATOM_M, WARP_GROUP_M, Tiling
 from ingot.strategies.problem import most
 
 
-def cut_tiles(stage: Stage, group: Matmuls, form: Form) -> tuple[list[Var], list[Var], list[Var]]:
+def cut_tiles(stage: Stage, gemm: GemmProblem, config: GemmConfig) -> tuple[list[Var], list[Var], list[Var]]:
     """Merges the axes of each role. Returns the loop of Batch, and for M and N those over tiles and within one."""
-    batch = [merged(stage, group.batch)] if group.batch else []
-    m = split(stage, merged(stage, group.m), form.rows * form.cluster)
-    return batch, m, split(stage, merged(stage, group.n), form.columns)
+    batch = [merged(stage, gemm.batch)] if gemm.batch else []
+    m = split(stage, merged(stage, gemm.m), config.cluster_m)
+    return batch, m, split(stage, merged(stage, gemm.n), config.tile_n)
 
 
-def _order_tiles(stage: Stage, m_tiles: Var, n_tiles: Var, form: Form) -> list[Var]:
+def _order_tiles(stage: Stage, m_tiles: Var, n_tiles: Var, config: GemmConfig, gpu: Gpu) -> list[Var]:
     """Walks the tiles in bands, so that the blocks at work share their operands in the L2 cache."""
-    tiles, other = (m_tiles, n_tiles) if form.down else (n_tiles, m_tiles)
-    band, within = split(stage, tiles, band_width(tiles.extent, form.span(form.down)))
+    tiles, other = (m_tiles, n_tiles) if config.raster_m else (n_tiles, m_tiles)
+    band, within = split(stage, tiles, band_width(tiles.extent, config.raster_span, gpu))
     return [band, other, within]
 
 
-def tile_results(stage: Stage, group: Matmuls, form: Form, gpu: Gpu, pieces: Sequence[Var] = ()) -> Tiling:
+def tile_results(stage: Stage, gemm: GemmProblem, config: GemmConfig, gpu: Gpu, splits: Sequence[Var] = ()) -> Tiling:
     """Shares the tiles among a persistent grid, and a tile among warps."""
-    batch, (m_tiles, m), (n_tiles, n) = cut_tiles(stage, group, form)
-    outer, warps = {}, {}
-    if form.cluster > 1:
-        rank, m = split(stage, m, form.rows)
+    batch, (m_tiles, m), (n_tiles, n) = cut_tiles(stage, gemm, config)
+    outer = {}
+    warps = {}
+    if config.cluster > 1:
+        rank, m = split(stage, m, config.tile_m)
         outer[rank] = "cluster"
-    if not form.ping_pong:
-        share, m = split(stage, m, form.rows // form.groups)
+    if not config.ping_pong:
+        share, m = split(stage, m, config.tile_m // config.warp_groups)
         warps[share] = "thread.w"
-    row_tiles, warp, rows = split(stage, m, 4, 16)
-    passes, columns = split(stage, n, form.columns // form.passes)
-    tiles = merged(stage, [*pieces, *batch, *_order_tiles(stage, m_tiles, n_tiles, form)])
-    blocks = min(form.usable_sms(gpu) // form.cluster, most(tiles.extent))
+    row_tiles, warp, rows = split(stage, m, WARP_GROUP_M // ATOM_M, ATOM_M)
+    passes, columns = split(stage, n, config.tile_n // config.passes)
+    tiles = merged(stage, [*splits, *batch, *_order_tiles(stage, m_tiles, n_tiles, config, gpu)])
+    blocks = min(config.usable_sms(gpu) // config.cluster, most(tiles.extent))
     trip, block = split(stage, tiles, blocks)
-    if form.ping_pong:
-        trip, turn = split(stage, trip, form.groups)
-        outer[turn] = "thread.w"
+    if config.ping_pong:
+        trip, warp_group = split(stage, trip, config.warp_groups)
+        outer[warp_group] = "thread.w"
     outer = {block: "block.x"} | outer | {trip: "serial"}
     return Tiling(outer, warps | {warp: "thread.z"}, row_tiles, rows, passes, columns)
 
 
-def cut_sum(stage: Stage, summed: tuple[Var, ...], group: Matmuls, form: Form) -> list[Var]:
-    """The loop over pieces, if K is split, and the one over what a block sums."""
+def cut_sum(stage: Stage, summed: tuple[Var, ...], gemm: GemmProblem, config: GemmConfig) -> list[Var]:
+    """The loop over splits, if K is split, and the one over what a block sums."""
     k = merged(stage, summed)
-    if form.pieces == 1:
+    if config.split_k == 1:
         return [k]
-    return split(stage, k, math.ceil(int(k.extent) / (form.pieces * group.line)) * group.line)
+    return split(stage, k, math.ceil(int(k.extent) / (config.split_k * gemm.tile_k)) * gemm.tile_k)

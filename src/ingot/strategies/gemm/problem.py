@@ -1,10 +1,11 @@
-"""What the scheduler needs to know about a fusion with matmuls."""
+"""What the GEMM strategies need to know about a fusion with matmuls."""
 
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from ingot.index import ALWAYS, ONE, Expr, Var, product, stride_of
-from ingot.ir.contractions import Product, Role, before_tf32, products
+from ingot.ir.contractions import Contraction, Role, before_tf32, contractions
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import Fusion, Output, domain
 from ingot.ir.instructions import SWIZZLE_BYTES
@@ -15,16 +16,19 @@ from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
 from ingot.strategies.problem import Access, Problem, cost_of, count
 
-MOST_LANES = ALIGNED // 2  # of rounded sums
+LINE_VECTORS = SWIZZLE_BYTES // ALIGNED  # what a swizzle permutes
+HALF_BYTES = 2  # of a 16-bit float, as which results pass through shared memory
+HALF_LINE = SWIZZLE_BYTES // HALF_BYTES  # of those, in one swizzled line
+MOST_LANES = ALIGNED // HALF_BYTES  # and in one vector
 
 
 @dataclass(frozen=True)
-class Operand:
+class GemmOperand:
     value: Value
     role: Role  # M or N
-    summed: tuple[Var, ...]
+    k: tuple[Var, ...]
     along_k: bool  # whether memory is contiguous along K
-    in_bulk: bool  # whether bulk copies can fetch it
+    suits_tma: bool
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -40,66 +44,97 @@ class Operand:
         return not isinstance(before_tf32(self.value) or self.value, Load)
 
 
-def prelude_of(fusion: Fusion) -> list[Func]:
-    """The Funcs of one operand's own rows, as those of a norm before a thin product are."""
-    sums = [each.func for each in products(fusion.funcs)]
-    later: set[Func] = set(sums)
-    for func in fusion.funcs:
-        if any(isinstance(value, Read) and value.func in later for value in walk(func.bodies)):
+def prelude_of(
+    sources: Mapping[Func, Iterable[Func]],
+    domains: Mapping[Func, Collection[Var]],
+    sums: Collection[Func],
+    results: Collection[Var],
+) -> list[Func]:
+    """The Funcs that need no product and do not span its results, as those of a norm before a skinny product.
+
+    `sources` has what each of a kernel's Funcs reads, producers first.
+    """
+    later = set(sums)
+    for func, read in sources.items():
+        if not later.isdisjoint(read):
             later.add(func)
-    earlier = [func for func in fusion.funcs if func not in later and not set(sums[0].axes) <= set(domain(func))]
-    return earlier if any(not set(domain(func)) <= set(sums[0].axes) for func in earlier) else []
+    return [func for func in sources if func not in later and not all(axis in domains[func] for axis in results)]
 
 
-class Matmuls:
-    """The sides are turned so that N is the way the largest output lies in memory, unless `turned`."""
+class GemmProblem:
+    """N is the side along which the largest output lies in memory. With `swap_ab`, M is."""
 
-    def __init__(self, fusion: Fusion, turned: bool = False) -> None:
-        self.fusion, self.products, self.turned = fusion, products(fusion.funcs), turned
+    def __init__(self, fusion: Fusion, swap_ab: bool = False) -> None:
+        self.fusion = fusion
+        self.swap_ab = swap_ab
+        self.products = contractions(fusion.funcs)
         self.results = self.products[0].func.axes
         self.outputs = [out for out in fusion.outputs if out.func.axes == self.results]
-        largest = max(self.outputs, key=lambda out: out.buffer.dtype.size, default=None)
-        is_along_m = largest is not None and any(stride_of(largest.address, axis) is ONE for axis in self._axes(Role.M))
-        if is_along_m != turned:
+        if self._lies_along_m() != swap_ab:
             self.products = [each.swapped() for each in self.products]
-        self.batch, self.m, self.n = (self._axes(role) for role in (Role.BATCH, Role.M, Role.N))
-        self.dtype = self.products[0].left.dtype
-        self.line = SWIZZLE_BYTES // self.dtype.size  # also the length of K in one slot of the ring
-        self._operands: dict[Product, tuple[Operand, Operand]] = {}
-        self._lanes: dict[tuple[Buffer, Expr], int] = {}
-        own = {each.func for each in self.products}
-        self.epilogue = [func for func in fusion.funcs if func not in own and set(domain(func)) == set(self.results)]
-        self.prelude = prelude_of(fusion)
+        roles = self.products[0].roles
+        self.batch = roles.batch
+        self.m = roles.m
+        self.n = roles.n
+        self.k = roles.k  # of the first product
+        self.dtype = self.products[0].lhs.dtype
+        self.tile_k = SWIZZLE_BYTES // self.dtype.size  # a pipeline stage holds one swizzled line of each row
+        self._sums = {each.func for each in self.products}
+        others = [func for func in fusion.funcs if func not in self._sums]
+        self.epilogue = [func for func in others if set(domain(func)) == set(self.results)]
         self.reductions = [func for func in self.epilogue if isinstance(func, Reduce)]
+        self._operands: dict[tuple[Value, Role, tuple[Var, ...]], GemmOperand] = {}
+        self._lanes: dict[tuple[Buffer, Expr], int] = {}
 
-    def _axes(self, role: Role) -> tuple[Var, ...]:
-        return tuple(axis for axis in self.results if self.products[0].roles[axis] is role)
+    def _lies_along_m(self) -> bool:
+        largest = max(self.outputs, key=lambda out: out.buffer.dtype.size, default=None)
+        return largest is not None and any(stride_of(largest.address, axis) is ONE for axis in self.products[0].roles.m)
+
+    @cached_property
+    def prelude(self) -> list[Func]:
+        """Only one that ranges over K needs loops of its own."""
+        funcs = self.fusion.funcs
+        sources = {func: [value.func for value in walk(func.bodies) if isinstance(value, Read)] for func in funcs}
+        found = prelude_of(sources, {func: domain(func) for func in funcs}, self._sums, self.results)
+        return found if any(not set(domain(func)) <= set(self.results) for func in found) else []
+
+    def axes_of(self, role: Role) -> tuple[Var, ...]:
+        """M's or N's."""
+        return self.m if role is Role.M else self.n
 
     def extent(self, axes: tuple[Var, ...]) -> Expr:
         return product(axis.extent for axis in axes)
 
-    def operands_of(self, each: Product) -> tuple[Operand, Operand]:
-        if each not in self._operands:
-            summed = each.func.reduced
-            self._operands[each] = self._operand(each.left, Role.M, summed), self._operand(each.right, Role.N, summed)
-        return self._operands[each]
+    def operands_of(self, products: Iterable[Contraction]) -> list[GemmOperand]:
+        """One that several of them share is listed once."""
+        keys = dict.fromkeys(
+            (value, role, each.roles.k) for each in products for value, role in ((each.lhs, Role.M), (each.rhs, Role.N))
+        )
+        for key in keys:
+            if key not in self._operands:
+                self._operands[key] = self._operand(*key)
+        return [self._operands[key] for key in keys]
 
     @cached_property
-    def operands(self) -> list[Operand]:
-        return list(dict.fromkeys(operand for each in self.products for operand in self.operands_of(each)))
+    def operands(self) -> list[GemmOperand]:
+        return self.operands_of(self.products)
 
-    def _operand(self, value: Value, role: Role, summed: tuple[Var, ...]) -> Operand:
-        own = self.m if role is Role.M else self.n
+    @property
+    def shares_operands(self) -> bool:
+        return len(self.operands) < 2 * len(self.products)
+
+    def _operand(self, value: Value, role: Role, k: tuple[Var, ...]) -> GemmOperand:
+        own = self.axes_of(role)
         loads = [part for part in walk([value]) if isinstance(part, Load)]
         main = max(loads, key=lambda load: count(load.leaves), default=None)
         along_k = main is None or stride_of(main.index, own[-1]) is not ONE or not self.dtype.is_half
         if main is None or main is not (before_tf32(value) or value) or main.mask is not ALWAYS:
-            return Operand(value, role, summed, along_k, in_bulk=False)
-        sides = (summed, own) if along_k else (own, summed)
-        return Operand(value, role, summed, along_k, in_bulk=self.is_mappable(main.buffer, main.index, *sides))
+            return GemmOperand(value, role, k, along_k, suits_tma=False)
+        sides = (k, own) if along_k else (own, k)
+        return GemmOperand(value, role, k, along_k, suits_tma=self.is_mappable(main.buffer, main.index, *sides))
 
     def is_mappable(self, buffer: Buffer, address: Expr, contiguous: tuple[Var, ...], other: tuple[Var, ...]) -> bool:
-        """Whether boxes of a tensor can be copied in bulk, once the axes of each role are merged."""
+        """Whether TMA can copy tiles of a tensor, once the axes of each role are merged."""
         merges = [Merge(axes) for axes in dict.fromkeys((self.batch, contiguous, other)) if len(axes) > 1]
         view = tensor_view(merges, (*self.batch, *contiguous, *other), address)
         inner, outer = (Merge(axes).results[0] if len(axes) > 1 else axes[0] for axes in (contiguous, other))
@@ -125,7 +160,7 @@ class Matmuls:
     def is_staged(self, output: Output) -> bool:
         """Whether an output leaves through shared memory. Pairs of 4-byte results fill sectors as they are."""
         is_alone = len(output.func.bodies) == 1 and self.lies_along_n(output.address)
-        return is_alone and output.buffer.dtype.size == 2
+        return is_alone and output.buffer.dtype.size == HALF_BYTES
 
     @cached_property
     def traffic(self) -> int:
@@ -136,7 +171,7 @@ class Matmuls:
         return walk(body for func in self.epilogue for body in func.bodies)
 
     @cached_property
-    def whole_inputs(self) -> list[Load]:
+    def full_inputs(self) -> list[Load]:
         """What the epilogue loads afresh at every point."""
         loads = [value for value in self.epilogue_values if isinstance(value, Load)]
         return [load for load in loads if not load.leaves.isdisjoint(self.m) and not load.leaves.isdisjoint(self.n)]
@@ -146,15 +181,15 @@ class Matmuls:
         """Those of them that can be fetched into shared memory while the tensor cores work."""
         return [
             load
-            for load in self.whole_inputs
-            if load.dtype.size == 2 and load.mask is ALWAYS and not load.loaded and self.lies_along_n(load.index)
-            if load.buffer not in self.fusion.updated
+            for load in self.full_inputs
+            if load.dtype.size == HALF_BYTES and load.mask is ALWAYS and not load.loaded
+            if self.lies_along_n(load.index) and load.buffer not in self.fusion.updated
         ]
 
     @cached_property
     def roundings(self) -> list[Value]:
         """The 16-bit values through which alone the epilogue sees the sums, one for each. Or else there are none."""
-        sums = {each.func for each in self.products}
+        sums = self._sums
         exact: set[Value] = set()  # what holds a sum that is not rounded yet
         found: list[Value] = []
         for value in self.epilogue_values:
@@ -168,7 +203,7 @@ class Matmuls:
         # All are computed before any of the epilogue's own work, so none may wait for that or for another.
         needed = set(walk(child for value in found for child in value.children))
         late = [value for value in needed if isinstance(value, Read) and value.func not in sums]
-        is_early = needed.isdisjoint([*found, *self.whole_inputs, *late])
+        is_early = needed.isdisjoint([*found, *self.full_inputs, *late])
         return found if is_early and not escapes and len(found) <= len(sums) else []
 
     @cached_property
@@ -184,7 +219,7 @@ class Matmuls:
         ops = [value.op for value in self.epilogue_values if isinstance(value, Apply)]
         apart = len(self.outputs) == len(self.epilogue) == len(self.products)
         rounded = all(out.buffer.dtype is self.dtype and self.lies_along_n(out.address) for out in self.outputs)
-        only_biases = not self.whole_inputs and set(ops) <= {"add"} and len(ops) <= len(self.products)
+        only_biases = not self.full_inputs and set(ops) <= {"add"} and len(ops) <= len(self.products)
         return apart and rounded and only_biases
 
     @cached_property

@@ -12,6 +12,13 @@ from ingot.schedule import Stage
 from ingot.schedule.transforms import Split
 from ingot.strategies.common import arrange, bind, nest, split
 
+# The accumulator's layout is the same for mma and wgmma.
+ATOM_M = 16
+ATOM_N = 8
+QUAD = 4  # lanes that share a row, along thread.x
+QUADS = 8  # of a warp, along thread.y
+WARP_GROUP_M = 64  # the rows of one wgmma: an atom's for each of four warps
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -39,8 +46,8 @@ class Lanes:
 
 
 def spread_over_lanes(stage: Stage, tiling: Tiling) -> Lanes:
-    split(stage, tiling.rows, 8)
-    split(stage, tiling.columns, 4, tiling.run)
+    split(stage, tiling.rows, QUADS)
+    split(stage, tiling.columns, QUAD, tiling.run)
     return lanes_of(tiling)
 
 
@@ -48,8 +55,9 @@ def lanes_of(tiling: Tiling) -> Lanes:
     def halves(loop: Var, factor: int) -> tuple[Var, ...]:
         return Split(loop, loop.extent // factor, as_expr(factor)).results
 
-    (half, y), (pairs, pair) = halves(tiling.rows, 8), halves(tiling.columns, tiling.run)
-    eights, x = halves(pairs, 4)
+    half, y = halves(tiling.rows, QUADS)
+    pairs, pair = halves(tiling.columns, tiling.run)
+    eights, x = halves(pairs, QUAD)
     return Lanes({x: "thread.x", y: "thread.y"}, (eights, half, pair))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from ingot.ir.plan import Launch, Topic
 from ingot.ir.values import Load
 from ingot.machines import Machine
-from ingot.plan.notes import STAYS_UNALIGNED
 from ingot.tools.report.profile import floor
 from ingot.tools.report.steps import Step
 
@@ -38,7 +37,7 @@ def _suspects(step: Step, machine: Machine) -> Iterator[tuple[str, str]]:
     """The likeliest first."""
     if not isinstance(step.planned, Launch) or step.compiled is None:
         why = next(reason.text for reason in step.reasons if reason.topic is Topic.LIBRARY)
-        if any(reason.topic is Topic.PADDING and STAYS_UNALIGNED in reason.text for reason in step.reasons):
+        if any(reason.stays_unaligned for reason in step.reasons):
             text = "Its rows are not whole vectors, which rules out the library's fast kernels."
             yield "unaligned library call", text
         yield "library call", f"The time is spent in PyTorch's own kernel: {why}."

@@ -11,7 +11,7 @@ from ingot.frontend import private
 from ingot.frontend.fx_passes.channels_last import LAYOUT_NOTE
 from ingot.frontend.rules import rule_for
 from ingot.ir.funcs import Origin
-from ingot.ir.graph import Call, Handle, operands_in
+from ingot.ir.graph import Call, Handle, Matmul, operands_in
 from ingot.ir.plan import Launch, Plan, Topic, owner
 from ingot.plan.sizes import Sizes
 from ingot.runtime.compiled import Compiled
@@ -24,6 +24,7 @@ class Reason(NamedTuple):
     topic: Topic
     text: str
     other: int | None = None  # the neighbour that it was not fused with
+    stays_unaligned: bool = False
 
 
 @dataclass
@@ -115,7 +116,7 @@ def _give_reasons(steps: list[Step], plan: Plan) -> None:
         found = [positions[subject] for subject in note.subjects if subject in positions]
         if note.topic is not Topic.FUSION:
             for at in found:
-                steps[at].reasons.append(Reason(note.topic, note.text))
+                steps[at].reasons.append(Reason(note.topic, note.text, stays_unaligned=note.stays_unaligned))
         elif len(set(found)) == 2:
             for at, other in (found, found[::-1]):
                 steps[at].reasons.append(Reason(note.topic, note.text, other))
@@ -133,6 +134,6 @@ def _why_called(call: Call) -> str:
         return "it updates a tensor in place"
     if private.draws_random_numbers(call.target):
         return "it draws from PyTorch's random generator"
-    if call.define is not None or rule_for(call.target) is not None:
+    if isinstance(call, Matmul) or rule_for(call.target) is not None:
         return "Ingot's lowering of this op does not cover these arguments"
     return "Ingot has no lowering for this op"

@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from ingot.frontend import private
-from ingot.ir.contractions import products
+from ingot.ir.contractions import contractions
 from ingot.ir.fusion import Fusion, domain
 from ingot.ir.memory import Buffer
 from ingot.ir.ops import OPS
@@ -45,11 +45,11 @@ def _fusion_work(fusion: Fusion, sizes: Sizes) -> Work:
     for output in fusion.outputs:
         stored[output.buffer] = stored.get(output.buffer, 0) + sizes.count(output.func.axes)
     moved = sum(min(count, sizes.of(b.size)) * b.dtype.size for b, count in (*loaded.items(), *stored.items()))
-    tiled = [product.func for product in products(fusion.funcs)]
+    tiled = [product.func for product in contractions(fusion.funcs)]
     others = walk(body for func in fusion.funcs if func not in tiled for body in func.bodies)
     operations = sum(OPS[value.op].cost * sizes.count(value.leaves) for value in others if isinstance(value, Apply))
     operations += sum(sizes.count(domain(func)) for func in fusion.funcs if func not in tiled)
-    dtype = next((host.torch_dtype(each.left.dtype) for each in products(tiled)), torch.float32)
+    dtype = next((host.torch_dtype(each.lhs.dtype) for each in contractions(tiled)), torch.float32)
     return Work(moved, sum(2 * sizes.count(domain(func)) for func in tiled), operations, dtype)
 
 

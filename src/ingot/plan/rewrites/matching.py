@@ -1,20 +1,19 @@
-"""Looking through Maps at what a value is made of, and putting new Funcs in the place of old ones."""
+"""Looking through Maps at what a value is made of."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from ingot.index import ALWAYS, Expr, dot
-from ingot.ir.funcs import Func, Map, Reduce, Scan, View
+from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.fusion import domain
-from ingot.ir.graph import Call, Graph, Node, map_operands
-from ingot.ir.rewrite import rewrite, substitute, walk
-from ingot.ir.values import Apply, Cast, Read, Value, read
+from ingot.ir.rewrite import substitute, walk
+from ingot.ir.values import Apply, Cast, Read, Value
 from ingot.plan.fusion.inline import is_intricate
 
-Replacements = dict[Func, list[Func]]  # the last of each list stands for the key, and reads the others
-MOST_OPENED = 32  # Maps that one search looks into, since a residual stream leads back through every layer
+# These bound the time of a search, since a residual stream leads back through every layer.
+MOST_OPENED = 32  # Maps that one search looks into
+MOST_COMPARED = 6  # levels of two values
 
 
 def is_openable(value: Value) -> bool:
@@ -41,7 +40,7 @@ def operands(value: Value, *ops: str) -> tuple[Value, ...]:
     return value.operands if isinstance(value, Apply) and value.op in ops else ()
 
 
-def same(a: Value, b: Value, depth: int = 6) -> bool:
+def same(a: Value, b: Value, depth: int = MOST_COMPARED) -> bool:
     """Whether two values are provably equal, even if they are read from different Maps."""
     if a is b or (a := opened(a)) is (b := opened(b)):
         return True
@@ -76,27 +75,3 @@ def main_address(func: Reduce) -> Expr | None:
 def like(func: Func, **changes: Any) -> dict[str, Any]:
     """The fields of a Func that takes the place of `func`, or with `changes` of one that helps it."""
     return {key: getattr(func, key) for key in ("name", "axes", "device", "strides", "origin")} | changes
-
-
-def replace_funcs(graph: Graph, replacements: Replacements) -> None:
-    def relink(_: Value, value: Value) -> Value:
-        if isinstance(value, Read) and value.func in replacements:
-            return read(replacements[value.func][-1], value.indices, value.part, value.mask)
-        return value
-
-    def redirect(view: View) -> View:
-        return replace(view, func=replacements[view.func][-1]) if view.func in replacements else view
-
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        nodes += replacements.get(node, [node]) if isinstance(node, Func) else [node]
-    for node in nodes:
-        if isinstance(node, Map):
-            (node.body,) = rewrite(node.bodies, relink)
-        elif isinstance(node, Reduce | Scan):
-            node.elements = rewrite(node.bodies, relink)
-        elif isinstance(node, Call):
-            node.args, node.kwargs = map_operands((node.args, node.kwargs), redirect, View)
-    for mutation in graph.mutations:
-        mutation.value = redirect(mutation.value)
-    graph.nodes, graph.outputs = nodes, map_operands(graph.outputs, redirect, View)

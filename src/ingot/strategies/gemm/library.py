@@ -1,0 +1,85 @@
+"""Whether a fused kernel of ours beats the library's GEMM together with the kernels that it would need around it."""
+
+from ingot.ir.contractions import contractions
+from ingot.ir.fusion import Fusion
+from ingot.ir.memory import ALIGNED
+from ingot.machines import Gpu
+from ingot.strategies.gemm.candidates import timed_configs
+from ingot.strategies.gemm.config import GemmConfig
+from ingot.strategies.gemm.cost import overlapped
+from ingot.strategies.gemm.problem import HALF_BYTES, GemmProblem
+from ingot.strategies.gemm.rule import ranked, suits_tensor_cores
+from ingot.strategies.problem import Problem, count
+
+
+def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool, is_static: bool) -> bool:
+    """With a prologue, the library would need an operand stored first. Unless `is_static`, the sizes are as traced."""
+    if not contractions(fusion.funcs):  # one side is a single row, so this is a reduction at the speed of memory
+        problem = Problem(fusion)
+        return bool(problem.columns) and problem.along_rows
+    gemm = GemmProblem(fusion)
+    is_aligned &= gemm.extent(gemm.n).divisor * gemm.dtype.size % ALIGNED == 0
+    if _has_skinny_siblings(gemm, gpu) or gemm.prelude:
+        return True
+    if gemm.is_plain and is_aligned and not has_prologue:
+        return is_static and _saves_gaps(gemm, gpu)
+    if suits_tensor_cores(gemm, gpu):
+        ours, _ = ranked(fusion, gpu)[0]
+    else:
+        ours = gpu.rates.launch_us + gpu.gemm.tiny.traffic_slowdown * gemm.traffic / gpu.rates.memory_bytes_per_us
+    return ours * gpu.gemm.library.least_gain < _library_us(gemm, gpu, is_aligned)
+
+
+def shows_gap(multiplications: int, gpu: Gpu) -> bool:
+    """Whether a 16-bit product is work for the whole card, and yet short enough for the gap before it to count."""
+    library = gpu.gemm.library
+    time = 2 * multiplications / (gpu.rates.tensor_flops_per_us * gpu.sms)
+    return library.gap_us <= time <= library.gap_us / library.least_gap_share
+
+
+def _has_skinny_siblings(gemm: GemmProblem, gpu: Gpu) -> bool:
+    """Skinny products are bound by memory, where a launch for each costs more than any kernel can gain."""
+    return len(gemm.products) > 1 and min(count(gemm.m), count(gemm.n)) <= gpu.gemm.skinny.most_n
+
+
+def _saves_gaps(gemm: GemmProblem, gpu: Gpu) -> bool:
+    """With nothing to fuse, that is all there is to gain. So our kernel must be known to keep up with the library's."""
+    library = gpu.gemm.library
+    depths = [count(each.roles.k) for each in gemm.products]
+    if not gemm.dtype.is_half or gemm.batch or min(depths) < library.matched_k or not suits_tensor_cores(gemm, gpu):
+        return False
+    if not all(shows_gap(count(gemm.results) * k, gpu) for k in depths):
+        return False
+    time, config = min(timed_configs(gemm, gpu), key=lambda pair: pair[0])
+    is_largest = config.tile_m * config.tile_n * len(depths) == library.matched_tile_elements and config.split_k == 1
+    if is_largest and _fill(config, gemm, gpu) >= library.matched_fill_share:
+        return True
+    theirs = _library_us(gemm, gpu, is_aligned=True) + library.gap_us * len(depths)
+    return len(depths) > 1 and time * library.least_gain < theirs
+
+
+def _fill(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
+    """The share of the card's work that goes into results, and not into the edges of tiles or an idle last wave."""
+    return count(gemm.results) / (config.waves(gemm, gpu) * gpu.sms * config.tile_m * config.tile_n)
+
+
+def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
+    """It errs on the library's side: it takes tiles that fit perfectly, and passes that start in the cache."""
+    library = gpu.gemm.library
+    rates = gpu.rates
+    size = gemm.dtype.size
+    results = count(gemm.results)
+    flops_per_us = rates.tensor_flops_per_us * gpu.sms * HALF_BYTES / size
+    total = 0.0
+    for each in gemm.products:
+        moved = (results + count(each.lhs.leaves) + count(each.rhs.leaves)) * size
+        ideal = overlapped(gpu, 2 * results * count(each.roles.k) / flops_per_us, moved / rates.memory_bytes_per_us)
+        total += rates.launch_us + ideal / (1 if is_aligned else library.unaligned_speed_share)
+
+    # The bytes of each kernel that stores a computed operand, and of one for the epilogue.
+    passes = [operand.bytes + count(operand.value.leaves) * size for operand in gemm.operands if operand.is_computed]
+    if not gemm.is_plain:
+        finishing = gemm.traffic - sum(operand.bytes for operand in gemm.operands)
+        passes.append(max(0, finishing + len(gemm.products) * results * size))
+    uncached = [moved - min(moved / library.cached_one_in, library.cached_bytes) for moved in passes]
+    return total + sum(library.following_launch_us + moved / rates.memory_bytes_per_us for moved in uncached)

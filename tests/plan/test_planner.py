@@ -1,0 +1,58 @@
+"""What holds for all passes: a graph is never changed, and decisions are about the tensors at hand."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ingot.compiler import plan_graph
+from ingot.frontend import private
+from ingot.frontend.trace import trace
+from ingot.ir.graph import Matmul
+from ingot.ir.plan import Launch, Topic
+from ingot.options import Options
+
+
+def graph_of(f, *shapes, dtype=torch.float32):
+    graphs = []
+
+    def build(traced):
+        graphs.append(traced.graph)
+        return lambda inputs: traced.module(*inputs)
+
+    with private.fake_tensors():
+        arguments = [torch.empty(shape, dtype=dtype) for shape in shapes]
+        torch.compile(f, backend=lambda gm, inputs: trace(gm, inputs, build), dynamic=False)(*arguments)
+    return graphs[0]
+
+
+def kernels(plan):
+    return [step.fusion.text for step in plan.steps if isinstance(step, Launch)]
+
+
+def test_a_matmul_names_its_operands():
+    graph = graph_of(lambda c, a, b: torch.addmm(c, a, b, alpha=2), (7,), (3, 5), (5, 7))
+    (matmul,) = graph.matmuls()
+    assert [tuple(map(int, view.shape)) for view in (matmul.addend, matmul.lhs, matmul.rhs)] == [(7,), (3, 5), (5, 7)]
+    (step,) = (step for step in plan_graph(graph, Options(target="cpu")).steps if isinstance(step, Matmul))
+    assert (step.args, step.kwargs) == ((step.addend, step.lhs, step.rhs), {"alpha": 2})
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("cpu", torch.float32), ("sm_90a", torch.bfloat16)])
+def test_planning_leaves_the_graph_as_it_was(target, dtype):
+    """The CPU moves the bias, and a GPU aligns the rows and makes the softmax online."""
+    graph = graph_of(lambda x, w, b: F.linear(x * 2, w, b).softmax(-1), (72, 75), (99_999, 75), (99_999,), dtype=dtype)
+    before = [(node, dict(vars(node))) for node in graph.nodes]
+    plan = plan_graph(graph, Options(target=target))
+    assert [(node, vars(node)) for node in graph.nodes] == before
+    assert kernels(plan_graph(graph, Options(target=target))) == kernels(plan)
+
+
+def test_a_remembered_objection_names_the_tensors_of_each_layer():
+    def f(*layers):
+        return [(y := x.cumsum(-1)) + y.t() for x in layers]
+
+    plan = plan_graph(graph_of(f, (64, 64), (64, 64)), Options(target="sm_90a"))
+    assert sorted(note.text for note in plan.notes if note.topic is Topic.FUSION) == [
+        "`add_1` reads `cumsum_1` at other points than its own",
+        "`add` reads `cumsum` at other points than its own",
+    ]
