@@ -4,7 +4,7 @@ import pytest
 
 from ingot.index import Var, as_expr, flatten, product
 from ingot.ir.combiners import folding
-from ingot.ir.contractions import Roles, contractions
+from ingot.ir.contractions import AxisRoles, contractions
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Reduce
 from ingot.ir.memory import ALIGNED, Buffer, Memory
@@ -35,8 +35,8 @@ def test_the_queries_are_m_in_both_products_of_attention(first_order, second_ord
     result = sum_of_products("result", (HEAD, QUERY, WIDTH), KEY, (p, v)[::second_order])
 
     first, second = contractions([scores, result])
-    assert first.roles == Roles(batch=(HEAD,), m=(QUERY,), n=(KEY,), k=(DEPTH,))
-    assert second.roles == Roles(batch=(HEAD,), m=(QUERY,), n=(WIDTH,), k=(KEY,))
+    assert first.roles == AxisRoles(batch=(HEAD,), m=(QUERY,), n=(KEY,), k=(DEPTH,))
+    assert second.roles == AxisRoles(batch=(HEAD,), m=(QUERY,), n=(WIDTH,), k=(KEY,))
     assert (first.lhs, first.rhs, second.lhs, second.rhs) == (q, k, p, v)
 
 

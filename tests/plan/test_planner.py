@@ -1,5 +1,7 @@
 """What holds for all passes: a graph is never changed, and decisions are about the tensors at hand."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,9 @@ from ingot.frontend import private
 from ingot.frontend.trace import trace
 from ingot.ir.graph import Matmul
 from ingot.ir.plan import Launch, Topic
+from ingot.machines import gpu_tables
 from ingot.options import Options
+from ingot.plan import make_plan
 
 
 def graph_of(f, *shapes, dtype=torch.float32):
@@ -49,10 +53,19 @@ def test_planning_leaves_the_graph_as_it_was(target, dtype):
 
 def test_a_remembered_objection_names_the_tensors_of_each_layer():
     def f(*layers):
-        return [(y := x.cumsum(-1)) + y.t() for x in layers]
+        sums = [x.cumsum(-1) for x in layers]
+        return [y + y.t() for y in sums]
 
     plan = plan_graph(graph_of(f, (64, 64), (64, 64)), Options(target="sm_90a"))
     assert sorted(note.text for note in plan.notes if note.topic is Topic.FUSION) == [
         "`add_1` reads `cumsum_1` at other points than its own",
         "`add` reads `cumsum` at other points than its own",
     ]
+
+
+@pytest.mark.parametrize(("most", "launches"), [(3, 1), (2, 2), (1, 3)])
+def test_as_many_siblings_fuse_as_the_strategy_takes(most, launches):
+    gpu = gpu_tables()["sm_90a"]
+    gpu = replace(gpu, gemm=replace(gpu.gemm, fusion=replace(gpu.gemm.fusion, most_siblings=most)))
+    graph = graph_of(lambda x, *weights: [x @ w for w in weights], *[(128, 128)] * 4, dtype=torch.bfloat16)
+    assert len(kernels(make_plan(graph, lambda _: gpu, Options(matmul="ingot")))) == launches

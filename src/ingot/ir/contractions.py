@@ -62,7 +62,7 @@ def factors(combiner: Combiner, elements: tuple[Value, ...]) -> tuple[Value, Val
 
 
 @dataclass(frozen=True)
-class Roles:
+class AxisRoles:
     """The axes that have each role, in the order of the sum's own."""
 
     batch: tuple[Var, ...]
@@ -71,9 +71,9 @@ class Roles:
     k: tuple[Var, ...]
 
     @staticmethod
-    def of(lhs: Collection[object], rhs: Collection[object], kept: Sequence[Var], summed: Sequence[Var]) -> "Roles":
+    def of(lhs: Collection[object], rhs: Collection[object], kept: Sequence[Var], summed: Sequence[Var]) -> "AxisRoles":
         """`lhs` and `rhs` hold the axes that each side depends on."""
-        return Roles(
+        return AxisRoles(
             batch=tuple(axis for axis in kept if (axis in lhs) == (axis in rhs)),
             m=tuple(axis for axis in kept if axis in lhs and axis not in rhs),
             n=tuple(axis for axis in kept if axis in rhs and axis not in lhs),
@@ -85,8 +85,8 @@ class Roles:
         groups = {Role.BATCH: self.batch, Role.M: self.m, Role.N: self.n, Role.K: self.k}
         return {axis: role for role, axes in groups.items() for axis in axes}
 
-    def swapped(self) -> "Roles":
-        return Roles(self.batch, self.n, self.m, self.k)
+    def swapped(self) -> "AxisRoles":
+        return AxisRoles(self.batch, self.n, self.m, self.k)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Contraction:
     func: Reduce
     lhs: Value
     rhs: Value
-    roles: Roles
+    roles: AxisRoles
 
     def swapped(self) -> "Contraction":
         return Contraction(self.func, self.rhs, self.lhs, self.roles.swapped())
@@ -107,7 +107,7 @@ def as_contraction(
     if (pair := factors(func.combiner, elements)) is None:
         return None
     lhs, rhs = pair
-    roles = Roles.of(lhs.leaves, rhs.leaves, kept, summed)
+    roles = AxisRoles.of(lhs.leaves, rhs.leaves, kept, summed)
     return Contraction(func, lhs, rhs, roles) if roles.m and roles.n else None
 
 
@@ -124,7 +124,7 @@ def contractions(funcs: Iterable[Func]) -> list[Contraction]:
     return found
 
 
-def _is_backwards(roles: Roles, settled: dict[Var, Role], summed: set[Var]) -> bool:
+def _is_backwards(roles: AxisRoles, settled: dict[Var, Role], summed: set[Var]) -> bool:
     """Earlier contractions decide. Failing that, the side that outlasts a chain is M, as attention's queries are."""
     if any(settled.get(axis) is Role.N for axis in roles.m) or any(settled.get(axis) is Role.M for axis in roles.n):
         return True

@@ -107,7 +107,8 @@ class _Operand:
     @staticmethod
     def of(handle: object, view: View, sizes: Sizes) -> "_Operand":
         """A handle with no layout of its own is the whole tensor that the graph's `view` shows."""
-        shape, strides = getattr(handle, "shape", view.shape), getattr(handle, "strides", view.func.layout)
+        shape = getattr(handle, "shape", view.shape)
+        strides = getattr(handle, "strides", view.strides or view.func.layout)
         offset, elements = sizes.of(getattr(handle, "offset", ZERO)) % ALIGNED, sizes.of(span(shape, strides))
         return _Operand(view.dtype, tuple(map(sizes.of, shape)), tuple(map(sizes.of, strides)), offset, elements)
 

@@ -192,6 +192,7 @@ class CpuGemmCosts:
     panel_bytes: int  # of a panel's accumulators
     least_packed_tiles: int  # of a panel, for packing the skinny side to pay
     lines: int  # of the wide side, that are added up in registers
+    narrow_lines: int  # the same, if a line is at most one vector
     most_tile_width: int  # along the wide side
     ragged_tile_heights: tuple[int, ...]  # where no height is sure to divide the skinny side
     least_tile_registers: int

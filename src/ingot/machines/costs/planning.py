@@ -8,7 +8,6 @@ class RewriteCosts:
     """For `plan/rewrites`."""
 
     least_two_step_elements: int  # a smaller reduction is in the cache, and not worth a second launch
-    most_two_step_run: int  # elements along memory. A longer run is read well as it is
     least_two_step_lines: int  # so that the partial results are a small part of the traffic
 
 

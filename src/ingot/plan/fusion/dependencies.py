@@ -15,7 +15,7 @@ Task = Group | Call | Bind
 
 
 def dependencies(boundary: Boundary) -> Order[Task]:
-    builder = _Builder(boundary)
+    builder = _OrderBuilder(boundary)
     for node in boundary.nodes:
         if isinstance(node, Call | Bind):
             builder.add_host_step(node)
@@ -27,7 +27,7 @@ def dependencies(boundary: Boundary) -> Order[Task]:
     return builder.order
 
 
-class _Builder:
+class _OrderBuilder:
     def __init__(self, boundary: Boundary) -> None:
         self.boundary = boundary
         self.order = Order[Task]()

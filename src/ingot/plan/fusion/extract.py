@@ -34,7 +34,7 @@ def extract(group: Group, stored: set[Part], context: Context) -> Extracted:
     machine = context.machine(group.device)
     sliced = in_equal_slices(group, machine)
     writes = sliced.writes(stored)
-    builder = _Builder(sliced.device)
+    builder = _FusionBuilder(sliced.device)
     for member in sliced.members:
         builder.inline(member)
     writers = [member for member, _ in writes]
@@ -57,7 +57,7 @@ class _Fold:
     placeholders: tuple[Value, ...]
 
 
-class _Builder:
+class _FusionBuilder:
     def __init__(self, device: str) -> None:
         self.device = device
         self.buffers: dict[Part, Buffer] = {}

@@ -75,7 +75,7 @@ def contiguous_role(matmul: Matmul, factor: MatmulArg, layout: Shape | None = No
 
 
 def is_vector(view: View) -> bool:
-    """Whether a matrix is a single row or column, and so lies both ways."""
+    """Whether a matrix is a single row or column, and so both row-major and column-major."""
     return ONE in view.shape[-2:]
 
 
@@ -95,7 +95,7 @@ def _is_whole_vectors(count: Expr | None, dtype: DType) -> bool:
 
 
 def is_aligned(view: View, layout: Shape | None = None) -> bool:
-    """Whether our kernels can load a matrix as it lies: contiguous one way, and in whole vectors the others."""
+    """Whether our kernels can load a matrix as it lies: with one stride of 1, and the others whole vectors."""
     return all(_is_whole_vectors(step, view.dtype) for step in _steps(view, layout))
 
 

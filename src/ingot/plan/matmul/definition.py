@@ -27,7 +27,7 @@ def _is_plain(matmul: Matmul) -> bool:
 
 def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Reduce, Map]:
     wide = DType.F32 if matmul.dtype.is_half else matmul.dtype
-    axes = axes_of(matmul.shape)
+    axes = axes_of(matmul.result_shape)
     *batch, m, n = axes
     (k,) = axes_of((matmul.extents[Role.K],), "r")
 
@@ -54,7 +54,7 @@ def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Red
         name=f"{matmul.name}_t1",
         axes=axes,
         body=cast(body, matmul.dtype),
-        strides=row_major(matmul.shape),
+        strides=row_major(matmul.result_shape),
         device=matmul.device,
         origin=matmul.origin,
     )

@@ -49,7 +49,7 @@ def helper_origin(op: str, matmul: Matmul) -> Origin:
 
 
 def matrix_strides(view: View, shape: Shape, context: Context) -> Shape:
-    """For a copy of a matrix, of this shape: padded lines that run the way its own elements lie closest."""
+    """For a copy of a matrix, of this shape: padded lines that run along its own shorter stride."""
     column_major = False
     if len(shape) > 1:
         *_, down, across = (0 if step is None else abs(context.sizes.of(step)) for step in strides_of(view))

@@ -122,4 +122,4 @@ def short_run(func: Reduce, context: Context) -> Var | None:
         return None
     length = sizes.of(run.extent)
     has_many_lines = sizes.count(func.reduced) >= costs.least_two_step_lines * length
-    return run if length <= costs.most_two_step_run and has_many_lines else None
+    return run if length <= interleaved.LONGEST_RUN and has_many_lines else None

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from ingot.index import Var
-from ingot.ir.contractions import Roles
+from ingot.ir.contractions import AxisRoles
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
 from ingot.machines import Cpu
@@ -25,7 +25,7 @@ from ingot.strategies.recipe import Recipe
 class SkinnyProduct:
     """M is the skinny side, and N the wide one. Any sum whose loads have such roles is tiled alike, as of distances."""
 
-    roles: Roles
+    roles: AxisRoles
     along_k: bool  # whether the lanes run along K, and not along N
 
 
@@ -38,7 +38,7 @@ def _as_skinny_product(problem: Problem) -> SkinnyProduct | None:
     if not others or any(a.value is not None and a.value.loaded for a in loads):
         return None
     other = max(others, key=lambda access: access.bytes)
-    roles = Roles.of(other.address.leaves, weights.address.leaves, problem.rows, problem.columns)
+    roles = AxisRoles.of(other.address.leaves, weights.address.leaves, problem.rows, problem.columns)
     if not roles.n:
         return None
     if weights.leading(roles.n) is not None and count(roles.n) > 1:
@@ -48,7 +48,7 @@ def _as_skinny_product(problem: Problem) -> SkinnyProduct | None:
     return SkinnyProduct(roles, along_k=True)
 
 
-def _roles(problem: Problem) -> Roles:
+def _roles(problem: Problem) -> AxisRoles:
     product = _as_skinny_product(problem)
     assert product is not None
     return product.roles
@@ -70,7 +70,7 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     return [Recipe(outer_products, lanes=lanes, tile=tile, fetches=fetches) for tile in tiles]
 
 
-def _tiles(problem: Problem, roles: Roles, cpu: Cpu, registers: int, widest: int) -> list[tuple[int, int]]:
+def _tiles(problem: Problem, roles: AxisRoles, cpu: Cpu, registers: int, widest: int) -> list[tuple[int, int]]:
     """Shapes that fit the registers, by the loads and prologue that each multiplication takes."""
     costs = cpu.gemm
     values = walk(problem.reductions[0].bodies)
@@ -87,12 +87,12 @@ def _tiles(problem: Problem, roles: Roles, cpu: Cpu, registers: int, widest: int
     return sorted(shapes, key=lambda shape: 1 / shape[1] + prologue / shape[0])[: costs.tuned_tiles]
 
 
-def _passes(roles: Roles, cpu: Cpu, tile: tuple[int, int]) -> int:
+def _passes(roles: AxisRoles, cpu: Cpu, tile: tuple[int, int]) -> int:
     """How many tiles along M a task takes."""
     return math.ceil(min(cpu.gemm.most_skinny_rows, count(roles.m)) / tile[0])
 
 
-def _panels(problem: Problem, roles: Roles, cpu: Cpu, lanes: int, tile: tuple[int, int]) -> tuple[int, int]:
+def _panels(problem: Problem, roles: AxisRoles, cpu: Cpu, lanes: int, tile: tuple[int, int]) -> tuple[int, int]:
     """How many tiles along N make a panel, and how many panels there are."""
     size = sum(dtype.size for func in problem.reductions for dtype in func.dtypes)
     state = lanes * _passes(roles, cpu, tile) * math.prod(tile) * size
@@ -108,7 +108,7 @@ def outer_products(s: Schedule, problem: Problem, lanes: int, tile: tuple[int, i
     assert isinstance(cpu, Cpu)
     passes = _passes(roles, cpu, tile)
     width, split_k = share_out(problem, cpu, roles.n, passes * tile[0])
-    lines = cpu.gemm.lines * (2 if count(roles.n) <= lanes else 1)
+    lines = cpu.gemm.narrow_lines if count(roles.n) <= lanes else cpu.gemm.lines
     down_strips(s, problem, Strips(lanes, width, lines, roles.m, tile, passes), split_k, fetches)
 
 
@@ -124,11 +124,8 @@ def dot_products(s: Schedule, problem: Problem, lanes: int, tile: tuple[int, int
     passes = _passes(roles, cpu, tile)
     tiles, panels = _panels(problem, roles, cpu, lanes, tile)
 
-    packed = [
-        total.cache(value, narrow=True)
-        for value in _skinny_operands(problem, roles)
-        if tiles >= costs.least_packed_tiles
-    ]
+    to_pack = _skinny_operands(problem, roles) if tiles >= costs.least_packed_tiles else []
+    packed = [total.cache(value, narrow=True) for value in to_pack]
     trips, lane = split(total, merged(total, problem.columns), lanes)
     chunk_vectors = min(costs.most_chunk_vectors, costs.chunk_bytes // (passes * tile[0] * cpu.vector_bytes))
     chunks, trip = split(total, trips, evenly(trips, chunk_vectors))
@@ -169,14 +166,14 @@ def dot_products(s: Schedule, problem: Problem, lanes: int, tile: tuple[int, int
     s.inline_most(without(s.stages, [*packed, *(stage for chain in chains for stage in chain)]))
 
 
-def _read_next_tile(stage: Stage, problem: Problem, roles: Roles, width: int) -> None:
+def _read_next_tile(stage: Stage, problem: Problem, roles: AxisRoles, width: int) -> None:
     for load in traffic.large_inputs(problem):
         stride = traffic.constant_stride(load, roles.n[-1])
         if stride and load.address.leaves.isdisjoint(roles.m):
             traffic.read_ahead([stage], load, width * stride)
 
 
-def _skinny_operands(problem: Problem, roles: Roles) -> list[Value]:
+def _skinny_operands(problem: Problem, roles: AxisRoles) -> list[Value]:
     """What the sums take from the skinny side, widened and ready to be multiplied."""
     axes = {*roles.m, *problem.columns}
     values = walk(problem.reductions[0].bodies)

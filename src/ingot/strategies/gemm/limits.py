@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations
 
 from ingot.index import ONE, Var, stride_of
-from ingot.ir.contractions import Contraction, Roles
+from ingot.ir.contractions import AxisRoles, Contraction
 from ingot.ir.funcs import Func
 from ingot.ir.rewrite import walk
 from ingot.machines import Gpu
@@ -59,7 +59,7 @@ def _sibling_objections(products: Products, tiled: set[Func], gpu: Gpu) -> Itera
 
 
 def _epilogue_objections(
-    epilogue: list[Placed], results: frozenset[Var], roles: Roles, tiled: set[Func]
+    epilogue: list[Placed], results: frozenset[Var], roles: AxisRoles, tiled: set[Func]
 ) -> Iterator[Objection]:
     shapes = {member.kept for member in epilogue if member.kept != results}  # of its reductions' results
     late: set[Func] = set()  # its reductions, and what waits for them
@@ -134,7 +134,7 @@ def _operands_nest(products: Products, prelude: list[Placed]) -> bool:
     return any(inner in walk([outer]) for (inner, _), (outer, _) in permutations(operands, 2))
 
 
-def _wide_side(roles: Roles) -> tuple[Var, ...]:
+def _wide_side(roles: AxisRoles) -> tuple[Var, ...]:
     return max(roles.n, roles.m, key=count)
 
 
