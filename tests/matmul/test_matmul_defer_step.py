@@ -61,7 +61,7 @@ REFUSALS = {
     "at which no warp groups take turns": (form(64, 64, 2, ping_pong=True), {"result1": -1}),
     "it is not among the loops that end a tile's work": (TWO_PASSES, {"sum0": 2}),
     "has no constant number of separate iterations": (TWO_PASSES, {"result1_staged": -1}),
-    "the next tile would overwrite `cached`": (TWO_PASSES | {"early": "shared"}, {"result1": PASSES}),
+    "the next tile would overwrite `cached`": (TWO_PASSES | {"prefetch": "shared"}, {"result1": PASSES}),
 }
 
 

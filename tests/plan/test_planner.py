@@ -56,7 +56,7 @@ def test_a_remembered_objection_names_the_tensors_of_each_layer():
         sums = [x.cumsum(-1) for x in layers]
         return [y + y.t() for y in sums]
 
-    plan = plan_graph(graph_of(f, (64, 64), (64, 64)), Options(target="sm_90a"))
+    plan = plan_graph(graph_of(f, (64, 64), (64, 64)), Options(target="cpu"))
     assert sorted(note.text for note in plan.notes if note.topic is Topic.FUSION) == [
         "`add_1` reads `cumsum_1` at other points than its own",
         "`add` reads `cumsum` at other points than its own",

@@ -58,5 +58,5 @@ def test_a_cached_plan_gets_the_constants_of_the_graph_at_hand(planned):
 def test_allowing_tf32_is_part_of_the_key(planned, monkeypatch):
     args = [torch.ones(8, 8), torch.ones(8, 8)]
     assert planned(torch.mm, *args, target="sm_90a") == 1
-    monkeypatch.setattr("ingot.frontend.translate.allows_tf32", lambda: True)
+    monkeypatch.setattr("ingot.frontend.matmuls.allows_tf32", lambda: True)
     assert planned(torch.mm, *args, target="sm_90a") == 1
