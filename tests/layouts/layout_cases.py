@@ -50,8 +50,8 @@ def plans_of(f, *args, **options):
 
     def build(traced):
         plans.append(plan_graph(traced.graph, Options.resolve(given=options)))
-        if traced.graph.handover:
-            traced.graph.handover.padded = plans[-1].padded
+        if traced.graph.backward_info:
+            traced.graph.backward_info.padded = plans[-1].padded
 
         def stop(arguments):
             raise _Planned

@@ -7,7 +7,7 @@ from hashlib import sha256
 from ingot.ir.dtypes import DType
 from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
 from ingot.machines.costs.frontend import FrontendCosts
-from ingot.machines.costs.gemm import GemmCosts
+from ingot.machines.costs.gemm import CpuGemmCosts, GemmCosts
 from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
 from ingot.machines.costs.planning import PlanningCosts
 
@@ -47,6 +47,7 @@ class Cpu(_Processor):
     private_bytes: int  # what one kernel may keep on a worker's stack
     rates: CpuRates
     kernels: CpuKernelCosts
+    gemm: CpuGemmCosts
     planning: PlanningCosts
     frontend: FrontendCosts
 

@@ -110,7 +110,7 @@ class _Operand:
     def of(handle: object, view: View, sizes: Sizes) -> "_Operand":
         """A handle with no layout of its own is the whole tensor that the graph's `view` shows."""
         shape = getattr(handle, "shape", view.shape)
-        strides = getattr(handle, "strides", view.func.layout)
+        strides = getattr(handle, "strides", view.strides or view.func.layout)
         offset = sizes.of(getattr(handle, "offset", ZERO)) % ALIGNED
         elements = sizes.of(span(shape, strides))
         return _Operand(view.dtype, tuple(map(sizes.of, shape)), tuple(map(sizes.of, strides)), offset, elements)

@@ -42,7 +42,7 @@ class Pairing:
             saved = {at: position[name] for at, name in enumerate(_output_names(module)) if name in position}
             examples = [value_of(node) for node in placeholders]
             text = partial(_text, backward)
-            graph.handover = self._backward_info = BackwardInfo(
+            graph.backward_info = self._backward_info = BackwardInfo(
                 saved, cache(lambda: translate(backward, examples)), text
             )
             self._donated = frozenset(saved[at] for at in _sole_outputs(graph) if at in saved)

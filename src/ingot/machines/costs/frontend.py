@@ -27,7 +27,6 @@ class InPlaceCosts:
 
 @dataclass(frozen=True)
 class ReportCosts:
-    least_step_us: float  # what a step takes when it is timed alone, however little it does
     busy_ops_per_byte: float  # from here on, scalar arithmetic cannot hide behind memory
     least_flops_per_op: float  # with fewer matmul FLOPs for each scalar op, the epilogue takes a quarter of the time
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from ingot.ir.plan import Launch, Topic
 from ingot.ir.values import Load
 from ingot.machines import Gpu, Machine
-from ingot.plan.notes import STAYS_UNALIGNED
 from ingot.tools.report.profile import floor
 from ingot.tools.report.steps import StepInfo
 
@@ -24,7 +23,7 @@ def cause(step: StepInfo, machine: Machine) -> tuple[str, str]:
     )
     if share >= NEAR:
         return "near its floor", f"{rate} Only less work could make it much faster."
-    least_seconds = machine.frontend.report.least_step_us / 1e6
+    least_seconds = machine.rates.launch_us / 1e6
     if max(moving, multiplying) < least_seconds and step.seconds < 10 * least_seconds:  # of the same order
         return "too small", "It has so little to do that starting it takes most of its time."
     unknown = "no single cause", "Nothing in its code stands out. A hardware profiler finds it under this name."
@@ -36,7 +35,7 @@ def _suspects(step: StepInfo, machine: Machine) -> Iterator[tuple[str, str]]:
     """The likeliest first."""
     if not isinstance(step.planned, Launch) or step.compiled is None:
         why = next(reason.text for reason in step.reasons if reason.topic is Topic.LIBRARY)
-        if any(reason.topic is Topic.PADDING and STAYS_UNALIGNED in reason.text for reason in step.reasons):
+        if any(reason.stays_unaligned for reason in step.reasons):
             text = "Its rows are not whole vectors, which rules out the library's fast kernels."
             yield "unaligned library call", text
         yield "library call", f"The time is spent in PyTorch's own kernel: {why}."
