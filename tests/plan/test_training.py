@@ -115,3 +115,16 @@ def test_a_small_gpt_follows_eagers_loss_curve(device, target, layers, steps):
     theirs = losses(model, steps, lambda f: f)
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     assert theirs[-1] < theirs[0] * (0.2 if steps == 200 else 1)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: F.scaled_dot_product_attention(x, x, x), lambda x: x.sort().values, lambda x: x.max(-1).values],
+    ids=["attention", "sort", "max"],
+)
+def test_equal_calls_of_several_results_share_no_memory(op, learns, place):
+    x = torch.randn(1, 2, 8, 8, device=place.device, requires_grad=learns)
+    first, second = place.compile(lambda x: (op(x), op(x)[0]), fullgraph=True)(x)
+    first.detach().zero_()
+    torch.testing.assert_close(second, op(x)[0], rtol=1e-4, atol=1e-4)

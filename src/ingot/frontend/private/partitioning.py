@@ -19,14 +19,26 @@ from ingot.frontend.private.patching import replaced
 
 
 def eliminate_common_subexpressions(joint: fx.GraphModule) -> None:
-    hidden: dict[Callable[..., Any], Any] = {}  # each draw has a target of its own meanwhile
-    for node in filter(_draws, joint.graph.nodes):
+    hidden: dict[Callable[..., Any], Any] = {}  # each call that must stay has a target of its own meanwhile
+    for node in {*filter(_draws, joint.graph.nodes), *_returned_in_part(joint.graph)}:
         hidden[stand_in := lambda: None] = node.target
         node.target = stand_in
     graph = fx_graph_cse(joint.graph)
     for node in graph.nodes:
         node.target = hidden.get(node.target, node.target)
     joint.graph = _copied(graph) if hidden else graph  # a graph finds its nodes by the targets that they came with
+
+
+def _returned_in_part(graph: fx.Graph) -> list[fx.Node]:
+    """PyTorch keeps apart the results that the caller gets, but not the calls of several results that make them."""
+    returned = set(map(_storage, graph.output_node().all_input_nodes)) - {None}
+    parts = graph.find_nodes(op="call_function", target=operator.getitem)
+    return [part.all_input_nodes[0] for part in parts if _storage(part) in returned]
+
+
+def _storage(node: fx.Node) -> torch.UntypedStorage | None:
+    value = node.meta.get("val")
+    return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout is torch.strided else None
 
 
 def _copied(graph: fx.Graph) -> fx.Graph:
