@@ -29,6 +29,15 @@ def test_a_lone_operand_passes_on_no_gaps_or_overlaps(place):
     assert_laid_out_alike(place, lambda x: (x[:, ::2] // 2, x.t()[::2] // 2, x[0].expand(3, 6) // 2), x)
 
 
+def test_a_copy_of_an_expansion_that_adds_dims_of_one(place):
+    def f(x):
+        added = (1,), (1, 1), (1, 2), (2, 1), (1, 1, 2), (1, 2, 1), (2, 1, 2)
+        views = [y.expand(*sizes, 3, 4) for sizes in added for y in (x, x[:1], x[:, :1], x.contiguous()[:1])]
+        return [copy.squeeze() for view in views for copy in (view.clone(), view.double(), -view)]
+
+    assert_laid_out_alike(place, f, torch.rand(4, 3, device=place.device).t())
+
+
 def test_channels_last(place):
     def f(x):
         return F.channel_shuffle(x, 2), F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)

@@ -94,6 +94,7 @@ def with_eager_strides(decompositions: Mapping[Any, Decomposition]) -> dict[Any,
     relaid |= {op: partial(_relaid_if_broadcast, op) for op in map(_operator, _ELEMENTWISE.split())}
     return relaid | {
         aten._foreach_pow.ScalarAndTensor: _powers_of,
+        aten.expand.default: _expanded,
         aten.roll.default: _rolled,
         aten.unique_dim.default: partial(_unique_slices, aten.unique_dim.default, 1),
         aten.unique_consecutive.default: partial(_unique_slices, aten.unique_consecutive.default, 3),
@@ -141,6 +142,14 @@ def _misleads_tracing(a: Tensor, b: Tensor) -> bool:
 
 def _holds(sizes: Sequence[Any], number: int) -> bool:
     return any(isinstance(size, int) and size == number for size in sizes)
+
+
+def _expanded(x: Tensor, shape: Sequence[Any], **kwargs: Any) -> Any:
+    """Eager strides an added dim of 1 as `unsqueeze` does. That stride has a say in the order of a later copy."""
+    added = len(shape) - x.dim()
+    if not _holds(shape[:added], 1) or not private.is_plain(x) or private.is_row_major(x):
+        return NotImplemented
+    return x.expand(shape[1:]).unsqueeze(0).expand(shape[0], *[-1] * (len(shape) - 1))
 
 
 def _powers_of(base: Any, exponents: list[Tensor]) -> Any:
