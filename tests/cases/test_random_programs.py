@@ -4,16 +4,21 @@ import fuzz_programs
 import pytest
 
 QUICK = {"cpu": 30, "simulator": 12, "card": 40}
+QUICK_ATTENTION = {"cpu": 12, "simulator": 6, "card": 20}
 
 
-def check(seeds, place):
-    verdicts = {seed: fuzz_programs.check(place.device, place.target, seed) for seed in seeds}
+def check(seeds, place, attention=False):
+    verdicts = {seed: fuzz_programs.check(place.device, place.target, seed, attention) for seed in seeds}
     assert not {seed: found["reason"] for seed, found in verdicts.items() if found["status"] == "fail"}
     assert sum(found["status"] == "pass" for found in verdicts.values()) >= 0.8 * len(seeds)
 
 
 def test_quick(place):
     check(range(QUICK[place.name]), place)
+
+
+def test_quick_with_attention(place):
+    check(range(QUICK_ATTENTION[place.name]), place, attention=True)
 
 
 @pytest.mark.slow
