@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ingot.frontend.edits import known
@@ -160,6 +161,27 @@ def test_each_step_of_a_mask_is_evaluated_once(monkeypatch):
 
     assert kernel_call(f) == (False, True, 4)
     assert len(evaluated) == len(set(evaluated)) > N
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("kernel", ["EFFICIENT_ATTENTION", "FLASH_ATTENTION", "CUDNN_ATTENTION"])
+def test_each_kernels_seed_reaches_its_backward(kernel, dropout, mode):
+    """The efficient kernel's lies on the CPU, except under capture."""
+
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+
+    tensors = [torch.randn(2, 4, 128, 64, device="cuda").bfloat16().requires_grad_() for _ in "qkv"]
+    gradient, compiled = torch.randn_like(tensors[0]), torch.compile(f, backend="ingot", mode=mode)
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        for seed in range(5):
+            outcomes = []
+            for run in (compiled, f):
+                torch.manual_seed(seed)
+                outcomes.append([y := run(*tensors), *torch.autograd.grad(y, tensors, gradient)])
+            torch.testing.assert_close(*outcomes, rtol=0.05, atol=0.05)
 
 
 @pytest.mark.gpu

@@ -37,17 +37,25 @@ def guard_backward(module: fx.GraphModule, run: Runner) -> Runner:
     tokens = {at for at in traced if placeholders[at].name.startswith("tangents_token")}  # these come as None
     strided = [at for at, value in traced.items() if value.layout is torch.strided and at not in tokens]
     gradients = [at for at in strided if placeholders[at].name.startswith("tangents")]
-    kinds = [(traced[at].dtype, traced[at].device) for at in strided]
-    return partial(_run_backward, run, strided, gradients, kinds)  # which pickles
+    checked = [at for at in strided if not _is_attentions_state(placeholders[at])]
+    kinds = [(traced[at].dtype, traced[at].device) for at in checked]
+    return partial(_run_backward, run, checked, gradients, kinds)  # which pickles
+
+
+def _is_attentions_state(saved: fx.Node) -> bool:
+    """Such as its seed, which is traced on the GPU and may lie on the CPU. Only ATen reads it."""
+    readers = (str(user.target) for user in saved.users)
+    is_attentions = all(name.startswith("aten.") and "attention" in name for name in readers)
+    return is_attentions and not value_of(saved).is_floating_point()
 
 
 def _run_backward(
-    run: Runner, strided: list[int], gradients: list[int], kinds: list[tuple[Any, Any]], arguments: list[Any]
+    run: Runner, checked: list[int], gradients: list[int], kinds: list[tuple[Any, Any]], arguments: list[Any]
 ) -> Sequence[Any]:
     """The program itself checks shapes and strides, since those may be symbolic."""
     for at in gradients:
         arguments[at] = spelt_out(arguments[at])
-    if (given := [(arguments[at].dtype, arguments[at].device) for at in strided]) != kinds:
+    if (given := [(arguments[at].dtype, arguments[at].device) for at in checked]) != kinds:
         saved, found = next(pair for pair in zip(kinds, given, strict=True) if pair[0] != pair[1])
         raise Error(
             f"A {saved[0]} tensor on {saved[1]} was saved for the backward, and came back {found[0]} on {found[1]}."
