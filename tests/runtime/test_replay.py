@@ -195,9 +195,13 @@ def test_an_argument_that_moves_and_has_been_freed(graphs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spoil", [torch.cuda.synchronize, lambda: torch.empty(1 << 40, device="cuda")])
-def test_a_capture_that_fails_leaves_everything_working(spoil, monkeypatch, caplog):
+@pytest.mark.parametrize("shares_pool", [False, True])
+def test_a_capture_that_fails_leaves_everything_working(spoil, shares_pool, monkeypatch, caplog):
     record = recorder.CudaRecorder.record
     x, w = torch.randn(2, 32, 32, device="cuda")
+    monkeypatch.setattr(recorder, "_recorders", {})
+    if shares_pool:
+        replay_earlier, (doubled,) = recorder.current_recorder("cuda")().record(lambda: [x * 2], 0)
 
     def failing(self, work, needs):
         return record(self, lambda: (work(), spoil()), needs)
@@ -208,8 +212,12 @@ def test_a_capture_that_fails_leaves_everything_working(spoil, monkeypatch, capl
         compiled = torch.compile(layers, backend="ingot", mode="reduce-overhead")
         torch.testing.assert_close([compiled(x, w) for _ in range(4)], [layers(x, w)] * 4, rtol=1e-3, atol=1e-4)
         assert torch.rand(99, device="cuda").std() > 0
+        assert torch.ones(99).pin_memory().is_pinned()
         torch.cuda.empty_cache()
     assert caplog.text.count("could not be captured") == 1
+    if shares_pool:
+        replay_earlier()
+        assert torch.equal(doubled, x * 2)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,6 @@
 import sys
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -149,10 +148,3 @@ def separate_overlaps(arguments: list[Any], mutated: Sequence[int], read: Sequen
 def _lie_apart(storages: set[torch.UntypedStorage]) -> bool:
     places = sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)
     return all(start + size <= following for (start, size), (following, _) in pairwise(places))
-
-
-def abandon_capture(device: int, pool: Any) -> None:
-    """PyTorch leaves a capture that the driver has spoilt half open: its allocator would go on filling the pool."""
-    with suppress(RuntimeError):  # a release that has seen to it
-        torch._C._cuda_endAllocateToPool(device, pool)
-        torch._C._cuda_releasePool(device, pool)

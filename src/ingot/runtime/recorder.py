@@ -69,17 +69,17 @@ class CudaRecorder:
         try:
             results = work()
         finally:
-            self._end(graph, pool)
+            self._end(graph)
         return graph, results
 
-    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-        try:
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        """PyTorch cannot end a spoilt capture: its allocators and its generator would stay in it for good."""
+        if not driver.restart_spoilt_capture(self._device, torch.cuda.current_stream().cuda_stream):
             graph.capture_end()
-        except RuntimeError:
-            host.abandon_capture(self._device, pool)
-            with warnings.catch_warnings(action="ignore"):  # that the graph is empty
-                _begun(torch.cuda.graph_pool_handle()).capture_end()  # only this tells the generator that it is over
-            raise
+            return
+        with warnings.catch_warnings(action="ignore"):  # that the graph is empty
+            graph.capture_end()
+        raise RuntimeError("It made a call that CUDA forbids during a capture.")
 
 
 def _begun(pool: Any) -> torch.cuda.CUDAGraph:

@@ -19,6 +19,8 @@ from ingot.targets.target import Launcher
 _CAPTURES_OVERLAP = 12, 3  # the first driver whose graphs have edges for launches that overlap
 _INVALID_CONTEXT = 201
 _NON_BLOCKING = 1
+_THREAD_LOCAL_CAPTURE = 1
+_SPOILT_CAPTURE = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _BY_VALUE = {DType.F64: "d", DType.F32: "f4x", DType.F16: "f4x", DType.BF16: "f4x", DType.U64: "Q"}
@@ -96,6 +98,18 @@ def new_stream(device: int) -> int:
     with _in_context(device):
         _check(_driver().cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING), "make a stream")
     return stream.value or 0
+
+
+def restart_spoilt_capture(device: int, stream: int) -> bool:
+    """If a forbidden call has spoilt the stream's capture, puts an empty one in its place. Returns whether it had."""
+    driver, handle, status = _driver(), ctypes.c_void_p(stream), ctypes.c_int()
+    with _in_context(device):
+        _check(driver.cuStreamIsCapturing(handle, ctypes.byref(status)), "look at a capture")
+        if status.value != _SPOILT_CAPTURE:
+            return False
+        driver.cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))  # which ends it, and reports it spoilt
+        _check(driver.cuStreamBeginCapture_v2(handle, _THREAD_LOCAL_CAPTURE), "begin a capture")
+    return True
 
 
 def _function(kernel: Kernel, binary: bytes, device: int) -> ctypes.c_void_p:
