@@ -95,11 +95,11 @@ class Drawer:
     def nest(self, stage):
         later = [other for other in self.s.stages if stage in stage.schedule.ancestors(other)]
         if later and self.rng.random() < 0.8:
-            host = later[0] if self.rng.random() < 0.7 else self.rng.choice(later)
-            stage.compute_at(host, self.position(host))
+            parent = later[0] if self.rng.random() < 0.7 else self.rng.choice(later)
+            stage.compute_at(parent, self.position(parent))
         else:
-            host = self.rng.choice(self.s.stages)
-            stage.compute_with(host, self.position(host))
+            parent = self.rng.choice(self.s.stages)
+            stage.compute_with(parent, self.position(parent))
 
     def store(self, stage):
         rng, kind = self.rng, self.rng.random()
@@ -212,10 +212,10 @@ def follow_advice(s, refusal):
 def loops_around(stage):
     """Its own loops and those of its hosts that it runs in, each with its binding or "serial"."""
     own = {loop: stage.bindings.get(loop, "serial") for loop in stage.loops}
-    if stage.host is None:
+    if stage.attach_point is None:
         return own
-    host, shared = stage.host
-    return {loop: how for loop, how in loops_around(host).items() if loop in shared or loop not in host.loops} | own
+    parent, shared = stage.attach_point
+    return {loop: how for loop, how in loops_around(parent).items() if loop in shared or loop not in parent.loops} | own
 
 
 def is_quick(s):

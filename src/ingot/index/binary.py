@@ -62,7 +62,8 @@ def _quotient_range(dividend: Range, divisor: Range) -> Range:
     least, most = divisor
     if least < 0:
         return -max(-lo, hi), max(-lo, hi)
-    least, most = max(least, 1), max(most, 1)
+    least = max(least, 1)
+    most = max(most, 1)
     return _floor(lo, most if lo >= 0 else least), _floor(hi, least if hi >= 0 else most)
 
 
@@ -77,7 +78,8 @@ class Mod(Binary):
 
     @cached_property
     def range(self) -> Range:
-        lo, hi = min(0, self.right.lo + 1), max(0, self.right.hi - 1)
+        lo = min(0, self.right.lo + 1)
+        hi = max(0, self.right.hi - 1)
         return lo, (min(hi, self.left.hi) if self.left.lo >= 0 else hi)
 
 

@@ -73,7 +73,8 @@ def _simplest(margin: Expr) -> Expr:
     for monomial, sign in margin.terms:
         quotient = monomial[0] if len(monomial) == 1 and abs(sign) == 1 else None
         if isinstance(quotient, FloorDiv) and quotient.right.lo > 0 and _varies(quotient):
-            y, d = quotient.left, quotient.right
+            y = quotient.left
+            d = quotient.right
             k = margin - quotient * sign
             return _simplest(y + k * d if sign > 0 else k * d + d - 1 - y)  # y//d >= -k iff y >= -k*d
     for base in sorted({abs(c) for monomial, c in margin.terms if monomial} - {1}, reverse=True):

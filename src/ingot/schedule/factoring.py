@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def factor_reduction(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     """Leaves the stage only its other reduction loops. Returns the stage of the partial results."""
-    if stage.combiner is None or stage.host or stage.schedule.guests(stage):
+    if stage.combiner is None or stage.attach_point or stage.schedule.attached_to(stage):
         stage.refuse("rfactor", "it is no reduction, or already shares loops", "Take rfactor before compute_at")
     kept = tuple(loop for loop in stage.loops if loop in stage.reducing and loop not in inner)
     partial = _reduce_first(stage, "partial", stage.axes + kept, inner, stage.combiner)
@@ -45,7 +45,7 @@ def factor_scan(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     if not outer or set(inner) != set(order[len(outer) :]):
         reason = "they must be the last of its ordered loops, and not all of them"
         stage.refuse(f"rfactor loops {[stage.loops.index(loop) for loop in inner]}", reason, "Split the scanned axis")
-    if stage.initial or scan.is_exclusive or stage.host or schedule.guests(stage):
+    if stage.initial or scan.is_exclusive or stage.attach_point or schedule.attached_to(stage):
         reason = "it is part of a factored scan, or already shares loops"
         stage.refuse("rfactor", reason, "Take rfactor once, and before compute_at")
     axes = tuple(axis for axis in stage.axes if axis not in scan.along) + outer

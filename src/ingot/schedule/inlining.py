@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 
 
 def deepest_nesting(schedule: Schedule, stages: list[Stage]) -> Iterator[tuple[Stage, Stage, int]]:
-    """Triples of a stage, its host, and how many of the host's loops they share."""
+    """Triples of a stage, its parent, and how many of the parent's loops they share."""
     launch = launch_numbers(schedule)
     phase = _phases(schedule)
     for number in sorted({launch[stage] for stage in stages}):
         line = [stage for stage in stages if launch[stage] == number]
         line.sort(key=lambda stage: (phase[stage], len(stage.loops)))
         place = {stage: at for at, stage in enumerate(line)}
-        depths = [_common_loops(stage, host) for stage, host in pairwise(line)]
+        depths = [_common_loops(stage, parent) for stage, parent in pairwise(line)]
         for reader in line:
             for producer, limit in _limits(schedule, reader, line):
                 between = range(place.get(producer, len(line)), place[reader])
@@ -61,7 +61,7 @@ def _limits(schedule: Schedule, reader: Stage, line: list[Stage]) -> Iterator[tu
     for access in reader.reads:
         producer = schedule.stage_of(access.func)
         yield producer, _shareable_loops(producer, access)
-        if producer not in line and producer.host is None:  # it runs outside all their loops
+        if producer not in line and producer.attach_point is None:  # it runs outside all their loops
             sources = schedule.ancestors(producer)
             yield from ((stage, 0) for stage in line if stage in sources)
 

@@ -23,9 +23,9 @@ def launch_numbers(schedule: Schedule) -> dict[Stage, int]:
     gaps = [(producer, reader, int(producer.memory is Memory.GLOBAL)) for producer, reader in reads]
     gaps += [(reader, producer, 0) for producer, reader in reads if producer.memory is not Memory.GLOBAL]
     gaps += [(loader, writer, 0) for writer in stages for loader in stages if writer.overwrites(loader)]
-    # A stage that nothing reads waits for the launch of its host.
+    # A stage that nothing reads waits for the launch of its parent.
     was_read = {producer for producer, _ in reads}
-    gaps += [(stage.host.stage, stage, 0) for stage in stages if stage.host and stage not in was_read]
+    gaps += [(stage.attach_point.stage, stage, 0) for stage in stages if stage.attach_point and stage not in was_read]
     launch = _earliest(stages, gaps)
     if launch is None:
         _refuse(stages, reads, gaps)

@@ -52,9 +52,9 @@ class Schedule:
     @step
     def inline_most(self, stages: Sequence[Stage] | None = None) -> None:
         """Lets the stages that are not nested yet share as many loops as is legal, which makes their buffers least."""
-        loose = [stage for stage in self.stages if stage.host is None and (stages is None or stage in stages)]
-        for stage, host, depth in deepest_nesting(self, loose):
-            stage.host = LoopsOf(host, tuple(host.loops[:depth]))
+        loose = [stage for stage in self.stages if stage.attach_point is None and (stages is None or stage in stages)]
+        for stage, parent, depth in deepest_nesting(self, loose):
+            stage.attach_point = LoopsOf(parent, tuple(parent.loops[:depth]))
 
     def replay(self, steps: Iterable[Step]) -> None:
         for taken in steps:
@@ -91,8 +91,8 @@ class Schedule:
                 found.update(self.producers(other))
         return found - {stage}
 
-    def guests(self, stage: Stage) -> list[Stage]:
-        return [other for other in self.stages if other.host and other.host.stage is stage]
+    def attached_to(self, stage: Stage) -> list[Stage]:
+        return [other for other in self.stages if other.attach_point and other.attach_point.stage is stage]
 
     def fresh_name(self, stem: str) -> str:
         taken = {stage.name for stage in self.stages}

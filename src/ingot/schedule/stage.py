@@ -55,7 +55,7 @@ class Stage(LoopNest):
         self.combiner: Combiner | None = func.combiner if isinstance(func, Reduce) else None
         self.running: Combiner | None = func.combiner if isinstance(func, Scan) else None
         self.initial: tuple[Value, ...] = ()  # what a reduction or a scan starts from, if not its identity
-        self.host: LoopsOf | None = None  # that this stage sits in
+        self.attach_point: LoopsOf | None = None  # that this stage sits in
         self.memory = Memory.REGISTERS
         self.storage_order: LoopsOf | None = None
         self.swizzled: Swizzle | None = None
@@ -114,9 +114,9 @@ class Stage(LoopNest):
             if outer is self:
                 reason = f"`{other.name}` is this stage, or already inside it"
                 self.refuse(f"compute at loop {position} of `{other.name}`", reason, "Nest them in one direction only")
-            outer = outer.host.stage if outer.host else None
+            outer = outer.attach_point.stage if outer.attach_point else None
         self.follow(other, shared if self.history or self.bindings else other.loops)
-        self.host = LoopsOf(other, shared)
+        self.attach_point = LoopsOf(other, shared)
 
     # Storage
 
@@ -337,7 +337,8 @@ class Stage(LoopNest):
         self.history = history
 
     def __repr__(self) -> str:
-        place = f", inside {len(self.host.loops)} loops of {self.host.stage.name}" if self.host else ""
+        inside = self.attach_point
+        place = f", inside {len(inside.loops)} loops of {inside.stage.name}" if inside else ""
         lines = [f"{self.name} ({self.memory.value}{place})"]
         for at, loop in enumerate(self.loops):
             lines.append(f"  {at}: {loop} < {loop.extent}  {' '.join(self._marks(loop))}".rstrip())

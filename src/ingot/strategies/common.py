@@ -86,8 +86,8 @@ def factored_but(stage: Stage, kept: Collection[Var]) -> Stage:
     return factored(stage, [loop for loop in stage.loops if loop in stage.reducing and loop not in kept])
 
 
-def nest(stage: Stage, host: Stage, loop: Var) -> None:
-    stage.compute_with(host, host.loops.index(loop))
+def nest(stage: Stage, parent: Stage, loop: Var) -> None:
+    stage.compute_with(parent, parent.loops.index(loop))
 
 
 def user_of(value: Value, stages: Iterable[Stage]) -> Stage:

@@ -96,12 +96,12 @@ def build_nest(stages: list[Stage], grid: Grid) -> Nest:
         if work in nest.paths:
             return nest.paths[work]
         path: Path = (nest.root,)
-        if stage.host:
-            host, shared = stage.host
-            if host not in stages:
+        if stage.attach_point:
+            parent, shared = stage.attach_point
+            if parent not in stages:
                 reason = "a stage in global memory puts them in different launches"
-                stage.refuse(f"share loops with `{host.name}`", reason, "Leave it outside that stage's loops")
-            path = _shared_path(stage, host, shared, place(host))
+                stage.refuse(f"share loops with `{parent.name}`", reason, "Leave it outside that stage's loops")
+            path = _shared_path(stage, parent, shared, place(parent))
         counters = {level.loop: level.counter * 1 for level in path if level.loop in stage.loops}
         for loop in stage.loops:
             if stage.is_parallel(loop):
@@ -130,13 +130,13 @@ def _loop_kind(stage: Stage, loop: Var) -> LoopKind:
     return {UNROLL: LoopKind.UNROLLED, VECTOR: LoopKind.VECTOR}.get(stage.bindings.get(loop, ""), LoopKind.SERIAL)
 
 
-def _shared_path(stage: Stage, host: Stage, shared: tuple[Var, ...], host_path: Path) -> Path:
-    action = f"compute at loop {len(shared) - 1} of `{host.name}`"
-    if tuple(host.loops[: len(shared)]) != shared:
+def _shared_path(stage: Stage, parent: Stage, shared: tuple[Var, ...], parent_path: Path) -> Path:
+    action = f"compute at loop {len(shared) - 1} of `{parent.name}`"
+    if tuple(parent.loops[: len(shared)]) != shared:
         stage.refuse(action, "those loops have changed since", "Take compute_at and compute_with after the other steps")
-    serial = [loop for loop in shared if not host.is_parallel(loop)]
-    depth = max((at for at, level in enumerate(host_path) if level.loop in serial), default=0)
-    path = host_path[: depth + 1]
+    serial = [loop for loop in shared if not parent.is_parallel(loop)]
+    depth = max((at for at, level in enumerate(parent_path) if level.loop in serial), default=0)
+    path = parent_path[: depth + 1]
     for level in path[1:]:
         if level.loop in stage.loops and stage.is_parallel(level.loop):
             stage.refuse(action, f"only one of them binds {level.loop} to hardware", "Bind it in both or in neither")

@@ -94,8 +94,8 @@ def _path(stage: Stage, nest: Nest, storage: dict[Stage, Storage]) -> Path:
     is_plain = all(level.kind is LoopKind.SERIAL and level.loop in stage.loops for level in path[1:])
     if len(path) not in (2, 3) or not is_plain:
         reason = "it must share one or two plain loops of its own with all its readers"
-        host = stage.host
-        place = f"at loop {len(host.loops) - 1} of `{host.stage.name}`" if host else "outside all loops"
+        parent = stage.attach_point
+        place = f"at loop {len(parent.loops) - 1} of `{parent.stage.name}`" if parent else "outside all loops"
         stage.refuse(f"be pipelined {place}", reason, "Compute it at the outer reduction loop of its reader")
     return path
 

@@ -130,7 +130,7 @@ def short_rows(s: Schedule, problem: Problem, lanes: int, bundle: int, streams: 
     groups = _by_pass(s, problem, without(s.stages, copies)) + [[copy] for copy in copies]
     for group in groups:
         s.inline_most(group)
-    *others, last = (stage for group in groups for stage in group if stage.host is None)
+    *others, last = (stage for group in groups for stage in group if stage.attach_point is None)
     for stage in others if outer else ():
         stage.compute_with(last, len(outer) - 1)
 

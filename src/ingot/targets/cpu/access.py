@@ -21,7 +21,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.memory import Buffer, Memory
 from ingot.targets.cpu.builder import Pointer, Reg
 from ingot.targets.cpu.caching import stream
-from ingot.targets.cpu.indices import Scope
+from ingot.targets.cpu.indices import IndexScope
 
 MOST_WINDOWS = 8  # loads and shuffles for one vector. Beyond this, a gather is far less code
 
@@ -49,7 +49,7 @@ def _widened(window: range, limits: range) -> range:
 class VectorAccess:
     """One load or store, for all the lanes of a vector."""
 
-    def __init__(self, scope: Scope, buffer: Buffer, address: Pointer, index: Expr, mask: Predicate) -> None:
+    def __init__(self, scope: IndexScope, buffer: Buffer, address: Pointer, index: Expr, mask: Predicate) -> None:
         self.scope = scope
         self.builder = scope.builder
         self.lanes = scope.lanes

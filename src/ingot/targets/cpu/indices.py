@@ -44,7 +44,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Scope:
+class IndexScope:
     """What names mean at one place in a kernel."""
 
     builder: Builder
@@ -58,10 +58,10 @@ class Scope:
     def lanes(self) -> int:
         return 1 if self.lane is None else int(self.lane.extent)
 
-    def nested(self, **changes: Any) -> Scope:
+    def nested(self, **changes: Any) -> IndexScope:
         return replace(self, registers=dict(self.registers), **changes)
 
-    def branched(self, **changes: Any) -> Scope:
+    def branched(self, **changes: Any) -> IndexScope:
         """For code that may not run."""
         return self.nested(done=dict(self.done), **changes)
 

@@ -12,7 +12,7 @@ from ingot.targets.cpu.builder import Builder, Pointer, Reg
 from ingot.targets.cpu.caching import finish_streaming, prefetch
 from ingot.targets.cpu.casts import cast
 from ingot.targets.cpu.elementary import ELEMENTARY
-from ingot.targets.cpu.indices import Scope
+from ingot.targets.cpu.indices import IndexScope
 from ingot.targets.cpu.isa import Isa
 from ingot.targets.cpu.library import call_library
 from ingot.targets.cpu.straighten import straighten
@@ -27,7 +27,7 @@ def blocks_function(kernel: Kernel, isa: Isa, name: str) -> str:
     printer = _Printer(kernel, builder)
     symbols = {symbol: Reg(builder, f"%symbol{at}", DType.I64) for at, symbol in enumerate(kernel.symbols)}
     with builder.loop(Reg(builder, "%first", DType.I64), Reg(builder, "%last", DType.I64)) as block:
-        printer.block(kernel.body, Scope(builder, {kernel.block: block, **symbols}, {kernel.thread: ZERO}))
+        printer.block(kernel.body, IndexScope(builder, {kernel.block: block, **symbols}, {kernel.thread: ZERO}))
     if kernel.streamed:
         finish_streaming(builder)
     builder.emit(f"ret {printer.fault.load()}")
@@ -64,11 +64,11 @@ class _Printer:
         if buffer not in self.addresses:  # the copies of an unrolled body share one allocation
             self.addresses[buffer] = self.builder.allocate(stored_as(buffer.dtype), int(buffer.size), buffer.alignment)
 
-    def block(self, block: Block, scope: Scope) -> None:
+    def block(self, block: Block, scope: IndexScope) -> None:
         for statement in block:
             self.statement(statement, scope)
 
-    def statement(self, statement: Statement, scope: Scope) -> None:
+    def statement(self, statement: Statement, scope: IndexScope) -> None:
         match statement:
             case Let(temp, value):
                 scope.registers[temp] = self.value(value, scope)
@@ -92,7 +92,7 @@ class _Printer:
             case _:
                 raise TypeError(f"a CPU kernel cannot hold a {type(statement).__name__}")
 
-    def loop(self, loop: For, scope: Scope) -> None:
+    def loop(self, loop: For, scope: IndexScope) -> None:
         extent = scope.settle(loop.var.extent)
         if loop.kind is LoopKind.UNROLLED or extent.constant in (0, 1):
             for step in range(int(extent)):
@@ -105,7 +105,7 @@ class _Printer:
                 inner.registers[loop.var] = counter
                 self.block(loop.body, inner)
 
-    def vector(self, body: Block, scope: Scope) -> None:
+    def vector(self, body: Block, scope: IndexScope) -> None:
         condition, simpler = straighten(body, scope)
         if not simpler or condition is NEVER:
             self.block(body, scope)
@@ -116,7 +116,7 @@ class _Printer:
                 scope.holds(condition.margins), lambda: self.block(body, usual), lambda: self.block(body, rare)
             )
 
-    def value(self, value: Value, scope: Scope) -> Reg:
+    def value(self, value: Value, scope: IndexScope) -> Reg:
         operands = [self.value(operand, scope) for operand in value.operands]
         match value:
             case Temp():
@@ -145,7 +145,7 @@ class _Printer:
                 return ok.select(checked, 0)
         raise TypeError(f"a CPU kernel cannot hold a {type(value).__name__}")
 
-    def load(self, value: Load, scope: Scope) -> Reg:
+    def load(self, value: Load, scope: IndexScope) -> Reg:
         """The copies of an unrolled body share their loads of inputs, which LLVM cannot see to under a mask."""
         key = value.buffer, scope.settle(value.index), scope.settle(value.mask), scope.lane
         if value.loaded or value.buffer not in self.inputs or key not in scope.done:

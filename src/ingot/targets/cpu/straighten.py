@@ -22,10 +22,10 @@ from ingot.index import (
     total,
 )
 from ingot.ir.loops import Block, Let, Store
-from ingot.targets.cpu.indices import Scope
+from ingot.targets.cpu.indices import IndexScope
 
 
-def straighten(body: Block, scope: Scope) -> tuple[Predicate, dict[Expr, Expr]]:
+def straighten(body: Block, scope: IndexScope) -> tuple[Predicate, dict[Expr, Expr]]:
     """A condition that all lanes share, and what the body's indices and margins equal when it holds."""
     straightener = _Straightener(scope)
     simpler = {}
@@ -40,7 +40,7 @@ def straighten(body: Block, scope: Scope) -> tuple[Predicate, dict[Expr, Expr]]:
 
 
 class _Straightener:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: IndexScope) -> None:
         self.scope = scope
         self.margins: list[Expr] = []
 

@@ -106,7 +106,9 @@ def new_stream(device: int) -> int:
 
 def restart_spoilt_capture(device: int, stream: int) -> bool:
     """If a forbidden call has spoilt the stream's capture, puts an empty one in its place. Returns whether it had."""
-    driver, handle, status = _driver(), ctypes.c_void_p(stream), ctypes.c_int()
+    driver = _driver()
+    handle = ctypes.c_void_p(stream)
+    status = ctypes.c_int()
     with _in_context(device):
         _check(driver.cuStreamIsCapturing(handle, ctypes.byref(status)), "look at a capture")
         if status.value != _SPOILT_CAPTURE:

@@ -9,7 +9,7 @@ from ingot.ir.loops import Kernel
 from ingot.machines import Gpu
 from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 from ingot.targets.cuda.indices import guarded, index
-from ingot.targets.cuda.registers import Registers
+from ingot.targets.cuda.registers import RegisterLayouts
 
 PROXY_FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
 AWAIT_TMA_STORES = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
@@ -47,7 +47,7 @@ class Instructions:
         self.cheaper: dict[Var, Expr] = {}
         self.helpers: dict[str, str] = {}  # one function for each form of wgmma, whose operand list is long
 
-    def lines(self, instruction: Instruction, registers: Registers) -> Iterator[str]:
+    def lines(self, instruction: Instruction, registers: RegisterLayouts) -> Iterator[str]:
         match instruction:
             case gpu.MbarrierInit(mbarriers, arrivals):
                 start = ptx(f"mbarrier.init.shared.b64 [%0], {arrivals};", [f'"r"(shared_address({mbarriers} + n))'])
@@ -103,7 +103,7 @@ class Instructions:
             case gpu.Mma():
                 yield self._mma(instruction, registers)
 
-    def _mma(self, mma: gpu.Mma, registers: Registers) -> str:
+    def _mma(self, mma: gpu.Mma, registers: RegisterLayouts) -> str:
         record = _record("mma", mma.left[0], mma.right[0])
         words = [
             registers.words(word.buffer, word.index, WORD_BYTES // word.buffer.dtype.size)[0]

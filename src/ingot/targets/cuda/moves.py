@@ -6,7 +6,7 @@ from ingot.ir.memory import Memory
 from ingot.machines import Gpu
 from ingot.targets.cuda.atomics import combine_element, combine_vector
 from ingot.targets.cuda.indices import condition, guarded, index
-from ingot.targets.cuda.registers import Registers
+from ingot.targets.cuda.registers import RegisterLayouts
 from ingot.targets.cuda.scalars import memory_type
 
 _WIDE = {2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
@@ -17,7 +17,7 @@ def is_asynchronous(move: Move) -> bool:
     return (move.source.memory, move.destination.memory) == (Memory.GLOBAL, Memory.SHARED) and move.bytes == 16
 
 
-def move_text(move: Move, registers: Registers, op: str | None, gpu: Gpu) -> str:
+def move_text(move: Move, registers: RegisterLayouts, op: str | None, gpu: Gpu) -> str:
     """With an `op`, each element is combined with the destination's, atomically."""
     to = f"&{move.destination}[{index(move.to)}]"
     start = f"&{move.source}[{index(move.start)}]"
@@ -36,7 +36,7 @@ def move_text(move: Move, registers: Registers, op: str | None, gpu: Gpu) -> str
     return f"{{ {_union(move)} v = {vector}; {_masked(move, whole, to, 'lanes', op)} }}"
 
 
-def _vector(move: Move, registers: Registers, start: str) -> str:
+def _vector(move: Move, registers: RegisterLayouts, start: str) -> str:
     wide = _WIDE[move.bytes]
     if move.source.memory is not Memory.REGISTERS:
         return f"*(const {wide}*){start}"
@@ -44,7 +44,7 @@ def _vector(move: Move, registers: Registers, start: str) -> str:
     return words[0] if move.bytes <= 4 else f"make_{wide}({', '.join(words)})"
 
 
-def _into_registers(move: Move, registers: Registers, start: str) -> str:
+def _into_registers(move: Move, registers: RegisterLayouts, start: str) -> str:
     wide = _WIDE[move.bytes]
     fetch = f"v = {_vector(move, registers, start)};"
     if move.bytes == 2:

@@ -31,7 +31,7 @@ from ingot.targets.cuda.indices import condition, guarded, index, index_type
 from ingot.targets.cuda.instructions import AWAIT_TMA_STORES, PROXY_FENCE, Instructions, ptx
 from ingot.targets.cuda.long_grids import FIRST_BLOCK
 from ingot.targets.cuda.moves import is_asynchronous, move_text
-from ingot.targets.cuda.registers import Registers
+from ingot.targets.cuda.registers import RegisterLayouts
 from ingot.targets.cuda.ring_walk import ring_walk
 
 
@@ -59,7 +59,7 @@ class _Printer:
     def _enter(self, thread: Var, body: Block) -> None:
         """Starts on the code of one kind of thread."""
         self.thread = thread
-        self.registers = Registers(body)
+        self.registers = RegisterLayouts(body)
         self.copies_asynchronously = any(isinstance(s, Move) and is_asynchronous(s) for s in statements(body))
         self.has_tma_stores = any(isinstance(statement, TmaStore) for statement in statements(body))
 

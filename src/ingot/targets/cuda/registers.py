@@ -18,7 +18,7 @@ class Packing(Enum):
     UNROUNDED = "16-bit floats still as float32: one instruction rounds two of them on their way out"
 
 
-class Registers:
+class RegisterLayouts:
     def __init__(self, body: Block) -> None:
         """A buffer's packing follows from all its uses in `body`."""
         everything = list(statements(body))

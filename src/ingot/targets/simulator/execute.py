@@ -21,7 +21,7 @@ from ingot.targets.simulator.mbarriers import Synchroniser
 from ingot.targets.simulator.registers import Registers
 from ingot.targets.simulator.scope import Scope
 from ingot.targets.simulator.tensor_cores import TensorCores, ldmatrix, mma
-from ingot.targets.simulator.tma import Copier, Tensor
+from ingot.targets.simulator.tma import Copier, EncodedTensorMap
 from ingot.targets.simulator.wave import Agent, Misbehaviour, author
 
 Step = Iterable[Stall | Misbehaviour | None]  # a Misbehaviour is what the statement itself is waiting for
@@ -96,7 +96,12 @@ class ClusterExecutor(Executor):
     """Runs one cluster of a kernel that has roles, special instructions or barriers of other widths."""
 
     def __init__(
-        self, name: str, random: Random, cluster: Cluster, tensors: Mapping[TensorMap, Tensor], barriers_fence: bool
+        self,
+        name: str,
+        random: Random,
+        cluster: Cluster,
+        tensors: Mapping[TensorMap, EncodedTensorMap],
+        barriers_fence: bool,
     ) -> None:
         super().__init__(name, random)
         self.cluster = cluster

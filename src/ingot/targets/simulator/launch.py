@@ -19,8 +19,8 @@ from ingot.machines import WARP
 from ingot.targets.simulator.cluster import Cluster
 from ingot.targets.simulator.execute import ClusterExecutor, Executor
 from ingot.targets.simulator.scope import Scope
-from ingot.targets.simulator.storage import Shared, Storage, global_memory
-from ingot.targets.simulator.tma import Tensor
+from ingot.targets.simulator.storage import Shared, SimulatedMemory, global_memory
+from ingot.targets.simulator.tma import EncodedTensorMap
 from ingot.targets.simulator.wave import MOST_THREADS, STAMPED_BLOCKS, Wave
 from ingot.targets.target import Launcher
 
@@ -110,9 +110,9 @@ def _symbols(kernel: Kernel, values: Sequence[int]) -> dict[Any, Any]:
     return dict(zip(kernel.symbols, map(np.int64, values), strict=True))
 
 
-def _parameter(kernel: Kernel, buffer: Buffer, argument: Any, symbols: dict[Any, Any]) -> Storage:
+def _parameter(kernel: Kernel, buffer: Buffer, argument: Any, symbols: dict[Any, Any]) -> SimulatedMemory:
     if buffer.memory is Memory.ARGUMENT:
-        return Storage(buffer, 1, np.array([const(argument, buffer.dtype).bits], f"uint{buffer.dtype.bits}"))
+        return SimulatedMemory(buffer, 1, np.array([const(argument, buffer.dtype).bits], f"uint{buffer.dtype.bits}"))
     if missing := buffer.size.leaves - symbols.keys():
         raise _refusal(kernel, f"no value for {min(missing, key=str)}, which the size of `{buffer}` needs")
     size = max(0, int(evaluate(buffer.size, symbols))) if argument else 0  # an empty tensor's address may be null
@@ -121,19 +121,21 @@ def _parameter(kernel: Kernel, buffer: Buffer, argument: Any, symbols: dict[Any,
     return global_memory(buffer, size, argument, buffer in kernel.written, dict(kernel.scattered).get(buffer))
 
 
-def _tensor(kernel: Kernel, tensor: TensorMap, parameters: dict[Buffer, Storage], symbols: dict[Any, Any]) -> Tensor:
+def _tensor(
+    kernel: Kernel, tensor: TensorMap, parameters: dict[Buffer, SimulatedMemory], symbols: dict[Any, Any]
+) -> EncodedTensorMap:
     if tensor.buffer not in parameters:
         raise _refusal(kernel, f"the tensor map `{tensor}` of `{tensor.buffer}`, which is no parameter")
     needed = {leaf for e in (tensor.offset, *tensor.extents, *tensor.strides) for leaf in e.leaves}
     if missing := needed - symbols.keys():
         raise _refusal(kernel, f"no value for {min(missing, key=str)}, which the tensor map `{tensor}` needs")
-    encoded = Tensor.of(tensor, symbols)
+    encoded = EncodedTensorMap.of(tensor, symbols)
     if flaw := next(encoded.flaws(parameters[tensor.buffer].address), None):
         raise _refusal(kernel, f"the tensor map `{tensor}`, which {flaw}")
     return encoded
 
 
-def _require_disjoint(kernel: Kernel, parameters: Sequence[Storage]) -> None:
+def _require_disjoint(kernel: Kernel, parameters: Sequence[SimulatedMemory]) -> None:
     for a, b in combinations(parameters, 2):
         overlap = max(a.address, b.address) < min(a.address + a.bits.nbytes, b.address + b.bits.nbytes)
         if overlap and kernel.written & {a.buffer, b.buffer}:

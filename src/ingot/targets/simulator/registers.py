@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ingot.ir.memory import Buffer
-from ingot.targets.simulator.storage import Bits, Storage, fresh
+from ingot.targets.simulator.storage import Bits, SimulatedMemory, fresh
 from ingot.targets.simulator.wave import Integers, MemoryAccess, Misbehaviour, Wave
 
 # Who has an element. A positive number is the group of the last wgmma that added to it.
@@ -14,7 +14,7 @@ OFFERED = -1
 _LENT = "which a product may still be using: no WgmmaWait has handed it back"
 
 
-class Registers(Storage):
+class Registers(SimulatedMemory):
     """Besides any access, it takes those to whole rows of a run of lanes, which are much faster."""
 
     def __init__(self, buffer: Buffer, wave: Wave) -> None:

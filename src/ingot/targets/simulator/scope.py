@@ -16,7 +16,7 @@ from ingot.ir.ops import OPS
 from ingot.ir.values import Apply, Bitcast, Cast, Checked, Const, Holds, IndexValue, Load, Shuffle, Temp, Value
 from ingot.machines import WARP
 from ingot.targets.simulator.registers import Registers
-from ingot.targets.simulator.storage import Bits, Storage
+from ingot.targets.simulator.storage import Bits, SimulatedMemory
 from ingot.targets.simulator.wave import Agent, Integers, MemoryAccess, Misbehaviour, Wave
 
 
@@ -26,7 +26,7 @@ class Scope:
     lanes: Integers  # [block, thread]: the threads that run in this scope
     fixed: frozenset[Leaf]  # the block, the thread and the symbols, which no statement changes
     names: dict[Leaf | Temp, Any]
-    storage: dict[Buffer, Storage]
+    storage: dict[Buffer, SimulatedMemory]
     known: dict[Expr, Any] = field(default_factory=dict)  # the values of expressions of `fixed` leaves
 
     def nested(self) -> Scope:
@@ -86,7 +86,7 @@ class Scope:
             raise self.misbehaviour(f"uses `{name}`, which is not defined here")
         return self.names[name]
 
-    def memory(self, buffer: Buffer) -> Storage:
+    def memory(self, buffer: Buffer) -> SimulatedMemory:
         if buffer not in self.storage:
             raise self.misbehaviour(f"uses `{buffer}`, which is not declared here")
         return self.storage[buffer]

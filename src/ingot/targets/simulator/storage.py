@@ -15,7 +15,7 @@ from ingot.targets.simulator.wave import BLOCK, EPOCH, Agent, Integers, MemoryAc
 Bits = NDArray[Any]
 
 
-class Storage:
+class SimulatedMemory:
     """Memory that a kernel may only read."""
 
     def __init__(self, buffer: Buffer, size: int, bits: Bits, address: int | None = None) -> None:
@@ -52,7 +52,7 @@ class Storage:
             raise Misbehaviour(access.lanes[column], f"{verb} {element}, {reason}{other}")
 
 
-class Contended(Storage):
+class Contended(SimulatedMemory):
     """Memory that several threads can write. Each element keeps the stamps of its last writer and of some readers.
 
     Of each party's readers, it keeps the one with the highest block and thread and the one with the lowest, each from
@@ -128,7 +128,7 @@ class Shared(Contended):
         return access.elements + owners * self.size
 
 
-class Scattered(Storage):
+class Scattered(SimulatedMemory):
     """Memory in which writes may collide: one of them wins, or all are combined by `op`."""
 
     def __init__(self, buffer: Buffer, size: int, bits: Bits, address: int, op: str) -> None:
@@ -147,12 +147,14 @@ class Scattered(Storage):
             OPS[self.op].meaning.at(self.bits.view(dtype.numpy), at, from_bits(bits, dtype))  # type: ignore[attr-defined]
 
 
-def global_memory(buffer: Buffer, size: int, address: int, writable: bool, scatter: str | None = None) -> Storage:
+def global_memory(
+    buffer: Buffer, size: int, address: int, writable: bool, scatter: str | None = None
+) -> SimulatedMemory:
     memory: Any = (ctypes.c_char * (size * buffer.dtype.size)).from_address(address) if size else b""
     bits = np.frombuffer(memory, f"uint{buffer.dtype.bits}")
     if scatter is not None:
         return Scattered(buffer, size, bits, address, scatter)
-    return (Contended if writable else Storage)(buffer, size, bits, address)
+    return (Contended if writable else SimulatedMemory)(buffer, size, bits, address)
 
 
 def fresh(buffer: Buffer, copies: int) -> Bits:

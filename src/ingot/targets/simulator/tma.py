@@ -30,7 +30,7 @@ def require_swizzlable(buffer: Buffer, lane: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class EncodedTensorMap:
     """A tensor map, with the numbers of one launch."""
 
     map: TensorMap
@@ -39,9 +39,9 @@ class Tensor:
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: TensorMap, symbols: Mapping[Any, Any]) -> "Tensor":
+    def of(tensor: TensorMap, symbols: Mapping[Any, Any]) -> "EncodedTensorMap":
         extents, strides = (tuple(int(evaluate(e, symbols)) for e in part) for part in (tensor.extents, tensor.strides))
-        return Tensor(tensor, int(evaluate(tensor.offset, symbols)), extents, strides)
+        return EncodedTensorMap(tensor, int(evaluate(tensor.offset, symbols)), extents, strides)
 
     def flaws(self, address: int) -> Iterator[str]:
         """Why the driver would refuse to encode it."""
@@ -74,7 +74,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Copier:
     sync: Synchroniser
-    tensors: Mapping[TensorMap, Tensor]
+    tensors: Mapping[TensorMap, EncodedTensorMap]
 
     def load(self, load: TmaLoad, scope: Scope) -> None:
         cluster = self.sync.cluster
