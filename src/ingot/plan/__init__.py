@@ -9,8 +9,11 @@ one `Fusion` for the strategies to schedule. `planner.py` lists the passes in or
     fusion/     which Funcs are stored, and which share a kernel
     memory/     fewer allocations and launches, once the kernels are settled
 
-Each folder's docstring says where a new rule goes. Every pass takes one `Context`, and no pass changes a graph: it
-makes another with a `GraphEdit`. Tuned numbers are in `machines/costs/{planning,gemm}.py`.
+The docstrings of rewrites/, layout/ and fusion/ say where a new rule goes. Every pass takes one `Context`, and no pass
+changes a graph: it makes another with a `GraphEdit`. Tuned numbers are in `machines/costs/{planning,gemm}.py`.
+
+The *host* is what runs a plan, outside its kernels. A *step* here is one entry of a plan, and not a schedule's. A
+matmul is *ours* if it becomes a generated kernel, and else the *library's*, which is a call of ATen.
 """
 
 from ingot.plan.context import MatmulBackend

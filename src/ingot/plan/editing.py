@@ -48,6 +48,7 @@ class GraphEdit:
         self._shown[old] = new
 
     def pin(self, func: Func) -> None:
+        """Makes a Func of the new graph a root: it is never inlined, and later layout rules leave its strides."""
         self._pinned.add(func)
 
     def keep(self, node: Node, redirect: Callable[[Read], Value | None] | None = None) -> Node:

@@ -15,7 +15,8 @@
     economise             memory/        batched launches, shared allocations, overwritten saved tensors
 
 Whether one of our matmuls beats the library's depends on what fuses with it. So the dotted passes run with all the
-candidates, and again without those that did not pay.
+candidates, and again without those that did not pay, until all that are left do. `make_plan` ends there, and its plan
+is cached. `compiler.py` calls `economise` on that plan.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -65,8 +66,8 @@ def make_plan(
 
     tried = candidates(graph, context)
     ours = set(tried)
-    verdicts: dict[str, bool] = {}
-    answers: Answers = {}
+    verdicts: dict[str, bool] = {}  # whether a fusion beats the library, by its text
+    answers: Answers = {}  # fusion's decisions, which also carry over from one round to the next
     while True:
         plan = _plan_with(graph, ours, saved, context, Memo(answers))
         if not (losers := unprofitable(plan, ours, context, verdicts)):
@@ -77,6 +78,7 @@ def make_plan(
 
 
 def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, memo: Memo) -> Plan:
+    """One round of the dotted passes, in which `ours` become kernels and all other matmuls stay calls."""
     layouts = MatmulLayouts(graph, ours, saved, context)
     decisions = [*notes.on_layouts(layouts.strides, "so that tensor cores get aligned rows")]
     graph = expand_matmuls(graph, ours, layouts, context)

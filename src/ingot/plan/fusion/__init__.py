@@ -11,5 +11,9 @@
 
 To add a fusion rule: a pair that should be tried goes into `Fuser._candidates`. A reason why a union would be wrong or
 would waste memory traffic goes into `legality.py`. A shape of kernel that no strategy can schedule is refused by
-`strategies.objections`, so a new shape needs a strategy, and no change here.
+`strategies.objections`, so a new shape needs a strategy, and no change here. Whether a Func is recomputed in its
+readers is decided before all that, by `Inliner._is_root`.
+
+Objections are memoised by the structure of the two groups. One that depends on names, origins or the rest of the graph
+goes into `Fuser._joined`, before the memo is asked.
 """

@@ -12,6 +12,8 @@ from ingot.plan.layout.host_views import Exposed, expose
 
 
 class Boundary:
+    """Making one runs the `Inliner`, whose result is `roots`. It holds for this graph only, and for no edit of it."""
+
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph = graph
         self.nodes: list[Node] = []  # the graph's, and the copies that the host needs

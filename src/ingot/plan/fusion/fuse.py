@@ -100,6 +100,7 @@ class Fuser:
                         yield shared, first.members[0].func, second.members[0].func
 
     def _are_siblings(self, first: Group, second: Group, shared_bytes: int) -> bool:
+        """Whether two readers of one tensor are worth a try: they share enough of it, or both are GEMMs."""
         machine = self.context.machine(first.device)
         smaller = min(self.context.sizes.count(group.axes) for group in (first, second))
         if shared_bytes >= machine.planning.fusion.least_shared_share * smaller:

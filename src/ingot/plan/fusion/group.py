@@ -42,7 +42,7 @@ from ingot.plan.fusion.inline import Definition, reads_in
 from ingot.plan.sizes import Sizes
 from ingot.strategies.proposal import Frame, TensorAccess
 
-Placement = dict[Var, Expr]
+Placement = dict[Var, Expr]  # axes, as expressions of a frame's
 Part = tuple[Func, int]  # one result of a Func
 
 
@@ -84,6 +84,7 @@ class Member:
 
     @cached_property
     def kept(self) -> frozenset[Var]:
+        """Those of its axes that it does not reduce."""
         return _variables(*(self.placement[axis] for axis in self.func.axes))
 
     @property

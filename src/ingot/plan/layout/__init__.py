@@ -8,5 +8,6 @@
 
 To add a layout rule, write a function that returns new strides for some Funcs, as `better_orders` does. It must leave
 alone those in `Boundary.with_fixed_strides`. Call it in `planner._plan_with` before fusion, apply it with
-`editing.with_strides`, and report it with `notes.on_layouts`.
+`editing.with_strides`, and report it with `notes.on_layouts`. New strides make new Funcs, so build the `Boundary` again
+from the new graph. The strides of a matmul's operands and results are settled earlier, by `MatmulLayouts`.
 """

@@ -1,4 +1,8 @@
-"""Decides which matmuls leave the library for kernels of our own, and what those kernels take in on a GPU."""
+"""Decides which matmuls leave the library for kernels of our own, and what those kernels take in on a GPU.
+
+`candidates` is a cheap filter before fusion, and `unprofitable` judges the fused kernels. A *factor* is the `lhs` or
+the `rhs`. The *gap* is the time for which the card idles before a library call.
+"""
 
 from ingot.index import ZERO, product
 from ingot.ir.contractions import Role

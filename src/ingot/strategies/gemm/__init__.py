@@ -4,7 +4,8 @@ A fusion becomes a `GemmProblem`. Each config that fits it gets an estimate of i
 
     limits        what the planner may fuse with a product
     problem       the operands, the epilogue and the outputs, by M, N, K and Batch
-    rule          ranks the configs of all three kernels; `library` weighs the best against the library's
+    rule          takes the tiny kernel, or ranks the configs of the other two
+    library       weighs the best of them against the library's GEMM, for the planner
 
     persistent    the general kernel: warp-specialised, with a pipeline of TMA loads, and optionally split-K
       config        its knobs; `candidates` lists those that fit, and `cost` estimates their times
@@ -16,7 +17,8 @@ A fusion becomes a `GemmProblem`. Each config that fits it gets an estimate of i
     skinny        for a short M or N: weights go straight into registers; `skinny_cost` ranks its configs
     tiny          for a handful of results and a very long K, without tensor cores
 
-Every tuned number is a field of `machines/costs/gemm.py`.
+Start at `rule.recipes`, and go on to `persistent.tensor_cores`. docs/internals/gemm.md defines the words: trip, pass,
+line, band, prelude and full input. Tuned numbers are in `machines/costs/gemm.py`, beside the machine's `rates`.
 """
 
 from ingot.strategies.gemm.library import beats_library, shows_gap

@@ -64,7 +64,7 @@ class GemmConfig:
         return math.ceil(self.tiles(gemm) / self.usable_sms(gpu))
 
     def band(self, gemm: GemmProblem, gpu: Gpu) -> int:
-        """How many tiles wide the bands are."""
+        """How many tiles consecutive blocks take in the raster's direction, before a step in the other."""
         tiles = ceildiv(gemm.extent(gemm.m if self.raster_m else gemm.n), self.raster_span)
         return band_width(tiles, self.raster_span, gpu)
 

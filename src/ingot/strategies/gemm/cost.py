@@ -45,7 +45,10 @@ def persistent_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
 
 
 def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) -> float:
-    """For one tile, while a share `busy` of the SMs is at work. Five resources each bound it."""
+    """For one tile, while a share `busy` of the SMs is at work. Five resources each bound it.
+
+    They are the tensor cores, L2 as all SMs share it, one SM's own port to L2, the producer, and the loads' latency.
+    """
     costs = gpu.gemm.main_loop
 
     def steps(summed: tuple[Var, ...]) -> int:
@@ -54,6 +57,7 @@ def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) 
     # An instruction also reads its rows of the M operand from shared memory, which holds up a narrow one.
     width = config.tile_n * (len(gemm.products) if gemm.shares_operands else 1)
     narrowness = max(1, (WARP_GROUP_M + width) / (2 * width))
+    # In 16-bit flops: a step has 2 * tile_k = SWIZZLE_BYTES for each result, and takes as long in any other type.
     flops = sum(config.tile_m * config.tile_n * SWIZZLE_BYTES * steps(each.roles.k) for each in gemm.products)
     tensor_cores = flops / costs.peak_flops_per_us * narrowness * (1 - costs.idle_clock_gain * (1 - busy))
 

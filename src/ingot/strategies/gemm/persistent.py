@@ -2,7 +2,7 @@
 
 A block works through tiles of the result, in an order that suits L2, and for each through K, a line at a time:
 
-    for trip:
+    for trip:            one tile
         for step of K:   the producer warp group fills a pipeline stage;  the consumers multiply it
         for pass:        epilogue, in the accumulators' layout, into shared memory;  each warp copies its rows out
 """
@@ -28,6 +28,7 @@ from ingot.strategies.problem import Problem
 
 
 def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
+    """The persistent kernel's strategy. `knobs` are the fields of a `GemmConfig`."""
     config = GemmConfig(**knobs)
     gpu = s.machine
     assert isinstance(gpu, Gpu)
@@ -36,6 +37,7 @@ def tensor_cores(s: Schedule, _: Problem, **knobs: Any) -> None:
 
 
 def _plain_epilogue(s: Schedule, gemm: GemmProblem, config: GemmConfig, gpu: Gpu) -> None:
+    """Any epilogue that directly follows its tile's K loops, cooperative or in ping-pong."""
     k_loops = chain_sums(s, gemm)
     lead = k_loops[0][0]
     prefetched = gemm.prefetchable if config.prefetch == "shared" and len(k_loops) == 1 else []

@@ -27,7 +27,7 @@ class GemmOperand:
     value: Value
     role: Role  # M or N
     k: tuple[Var, ...]
-    along_k: bool  # whether memory is contiguous along K
+    along_k: bool  # whether its tile lies along K: as memory does, or always for a type that is not 16 bits wide
     suits_tma: bool
 
     @cached_property
@@ -62,7 +62,10 @@ def prelude_of(
 
 
 class GemmProblem:
-    """N is the side along which the largest output lies in memory. With `swap_ab`, M is."""
+    """N is the side along which the output of the widest type is contiguous. With `swap_ab`, M is.
+
+    `results`, `batch`, `m`, `n` and `k` are tuples of axes, since one role may have several.
+    """
 
     def __init__(self, fusion: Fusion, swap_ab: bool = False) -> None:
         self.fusion = fusion
@@ -92,7 +95,7 @@ class GemmProblem:
 
     @cached_property
     def prelude(self) -> list[Func]:
-        """Only one that ranges over K needs loops of its own."""
+        """The Funcs of a norm before the products. There are none unless one ranges over K, in loops of its own."""
         funcs = self.fusion.funcs
         sources = {func: [value.func for value in walk(func.bodies) if isinstance(value, Read)] for func in funcs}
         found = prelude_of(sources, {func: domain(func) for func in funcs}, self._sums, self.results)
@@ -143,7 +146,7 @@ class GemmProblem:
         return is_mappable(buffer, *view)
 
     def lanes(self, buffer: Buffer, address: Expr) -> int:
-        """The longest vector along N that is aligned in every row."""
+        """In elements, the longest vector along N that is aligned in every row."""
         if (buffer, address) not in self._lanes:
             width = GlobalAccess(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size)
             self._lanes[buffer, address] = width // buffer.dtype.size

@@ -1,5 +1,7 @@
 """Products with a skinny side, which are bound by reading the other: weights go from memory straight into registers.
 
+Here the wide side is always M and the skinny one N, so a short M arrives with `swap_ab`.
+
 A block has a few rows of the wide side, and its warps share K. The order of K is free as long as both operands agree,
 so each lane takes one run of it, in whole vectors, and computes its prologue where the instruction wants the result.
 
@@ -42,6 +44,7 @@ class SkinnyConfig:
 
 
 def streamed(s: Schedule, _: Problem, **knobs: Any) -> None:
+    """The skinny kernel's strategy. `knobs` are the fields of a `SkinnyConfig`."""
     config = SkinnyConfig(**knobs)
     gemm = GemmProblem(s.fusion, config.swap_ab)
     products = s.stages_of(each.func for each in gemm.products)

@@ -28,12 +28,13 @@ class Tiling:
     warps: dict[Var, str]  # which rows of a tile a warp has
     row_tiles: Var  # of 16 rows, in one warp
     rows: Var  # those 16
-    passes: Var
+    passes: Var  # over shares of a tile's columns, each of which goes through shared memory at once
     columns: Var  # of one pass
     run: int = 2  # adjacent columns that a thread holds
 
     @property
     def trip(self) -> Var:
+        """The loop over the tiles of one block, in the persistent kernel."""
         return list(self.outer)[-1]
 
 
