@@ -20,11 +20,11 @@ def canonical_axes(
     def largest_first(accesses: list[TensorAccess]) -> list[TensorAccess]:
         return sorted(accesses, key=lambda access: -access.size * sizes.count(access.address.leaves))
 
+    frame = frame_of(group, sizes)
     if strategies.is_gemm(group.members, context.machine(group.device)):
         rows = group.products[0].kept
         guides = largest_first(writes) + largest_first(reads)
     else:
-        frame = frame_of(group, sizes)
         rows = frame.rows
         guides = largest_first(reads + writes if frame.columns else writes)[:1]
     columns = frozenset(group.axes) - rows
