@@ -119,7 +119,7 @@ def changed(block, change):
 
 
 def one_more_pending(statement):
-    return [replace(statement, pending=2) if isinstance(statement, WgmmaWait) and statement.closes else statement]
+    return [replace(statement, pending=2) if isinstance(statement, WgmmaWait) and statement.pending else statement]
 
 
 def lanes_not_gathered(statement):

@@ -59,7 +59,7 @@ ON_A_ROW_SUM = [
     ("a.vectorize(0)", "`add_0` cannot vectorize loop 0: it is not the innermost", "Reorder it"),
     ("a.align(1, 'in0', 0)", "`add_0` cannot align loop 1 to 'in0': there are 0 lanes", "Give from 1 to 1024"),
     ("a.align(0, 'in0', 4)", "`add_0` cannot align loop 0 to 'in0': it is not an axis that runs", "Take align first"),
-    ("a.occupy(17)", "`add_0` cannot occupy a processor with 17 blocks: that takes a GPU", "Leave out the step"),
+    ("a.occupy(17)", "`add_0` cannot occupy an SM with 17 blocks: that takes a GPU", "Leave out the step"),
     ("b.prefetch('in0', a, 0)", "`sum_1` cannot prefetch 'in0' during loop 0 of `add_0`: that takes", "s.definition"),
     ("b.rfactor([0])", "`sum_1` cannot rfactor loop 0: it is not a reduction loop", "marked `reduce`"),
     ("a.compute_at(b, 0); b.rfactor([1])", "`sum_1` cannot rfactor", "Take rfactor before compute_at"),

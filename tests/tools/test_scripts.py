@@ -36,7 +36,8 @@ def test_names_go_to_the_stage_before_them(gpu_script, tmp_path):
     install, *commands = (line for line in done.stdout.splitlines() if line.startswith("python"))
     assert "--no-index --no-deps --no-build-isolation" in install
     assert commands == [
-        f"python benchmarks/scoreboard.py --json {results}/scoreboard.jsonl --against eager ingot --only rope memory",
+        f"python benchmarks/scoreboard.py --json {results}/scoreboard.jsonl --against eager ingot --import frontier"
+        " --only rope memory",
         f"python benchmarks/judge.py {results}/scoreboard.jsonl rope memory",
         f"python benchmarks/models.py --json {results}/models.jsonl --against eager ingot",
         f"python benchmarks/compile_time.py --json {results}/compile_time.jsonl --jobs 3 --against ingot --only rope",
