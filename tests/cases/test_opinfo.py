@@ -22,6 +22,7 @@ def run_opinfo(record, *flags):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_slice_of_every_dtype_and_variant(tmp_path, device):
+    pytest.importorskip("expecttest")  # which PyTorch's database of ops imports
     flags = "--dtype=all", "--variant=all", "--samples=1", "--shard=0/307", f"--device={device}"
     assert sum(found["status"] == "pass" for found in run_opinfo(tmp_path / "record", *flags).values()) > 40
 

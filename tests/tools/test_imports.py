@@ -2,8 +2,9 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-import grimp
 import pytest
+
+grimp = pytest.importorskip("grimp")
 
 
 def test_imports_have_no_cycle():
