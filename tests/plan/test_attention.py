@@ -147,6 +147,15 @@ def test_a_result_whose_shape_changes_in_place(change, place):
     torch.testing.assert_close(place.compile(f, fullgraph=True)(q), f(q), rtol=1e-4, atol=1e-4)
 
 
+def test_a_result_that_only_the_faster_kernel_saves_may_be_written():
+    def f(q):
+        mask = torch.ones(1, N, N, dtype=torch.bool).tril()  # three dims keep eager from its fused kernel
+        return F.scaled_dot_product_attention(q, q, q, mask).add_(1).square().sum()
+
+    q = torch.randn(1, 2, N, 8, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(run(q), q) for run in (torch.compile(f, backend="ingot"), f)))
+
+
 def test_each_step_of_a_mask_is_evaluated_once(monkeypatch):
     """However often it is edited and used."""
     evaluated, run = [], constant_folding.run

@@ -113,8 +113,8 @@ class _Simplifier:
         result = private.stock_attention(**simple)
         if all(simple[name] is given.get(name) for name in simple):
             return result
-        # Another kernel may lay its result out differently, and the graph goes on to take views of it.
-        return _laid_like(result, private.untraced_result(private.stock_attention, given))
+        # Another kernel may save its result or lay it out differently, and the graph goes on to write to views of it.
+        return _laid_like(_snapshot(result), private.untraced_result(private.stock_attention, given))
 
     def _kind(self, mask: Tensor, queries: Any, keys: Any) -> str | None:
         """Returns "full" or "causal", if the mask is known to be."""
