@@ -123,7 +123,7 @@ def one_more_pending(statement):
 
 
 def lanes_not_gathered(statement):
-    return [] if statement == Barrier(32) else [statement]
+    return [] if statement == Barrier(32, orders_copies=False) else [statement]
 
 
 @pytest.mark.parametrize(("target", "change"), [("sm_90a", one_more_pending), ("sm_80", lanes_not_gathered)])

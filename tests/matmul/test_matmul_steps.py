@@ -75,7 +75,14 @@ class ByHand:
 
 @pytest.mark.parametrize(
     "form",
-    [{}, {"bulk": False}, {"instruction": "mma"}, {"instruction": "mma", "bulk": False, "target": "sm_80"}],
+    [
+        {},
+        {"bulk": False},
+        {"slots": (1, 1)},
+        {"slots": (2, 3)},
+        {"instruction": "mma"},
+        {"instruction": "mma", "bulk": False, "target": "sm_80"},
+    ],
     ids=str,
 )
 def test_a_product_scheduled_by_hand(form):
@@ -91,10 +98,9 @@ REFUSALS = {
     "sm_80 has no such instruction. It has mma": {"target": "sm_80", "bulk": False},
     "sm_90a has no such instruction. It has mma, wgmma, tma": {"instruction": "dot"},
     "that is for another kind of stage": {"instruction": "tma"},
-    "that takes a GPU and two slots": {"slots": (1, 1)},
-    "but not its depth, type or outer loops": {"slots": (2, 3)},
-    "its operands must be pipelined": {"slots": (0, 0), "bulk": False},
-    "it must share one or two plain loops of its own with all its readers": {"pipelined_at": 1},
+    "that takes a GPU and a slot": {"slots": (-1, -1)},
+    "`in1_cache` must be pipelined": {"slots": (0, 0), "bulk": False},
+    "they must be the loops of one slot": {"pipelined_at": 1},
     "its readers have 64 threads, and not whole warp groups": {"warps": 2},
     "it must multiply two cached operands of 16 bits, or of TF32": {"dtype": torch.float32, "depth": 32, "bulk": False},
     "it needs 4 threads on thread.x and 8 on thread.y": {"lanes": ("thread.y", "thread.x")},

@@ -132,7 +132,7 @@ ON_A_PRODUCT = {
     ),
     "a ring along an unrolled loop": (
         PRODUCT + "left.compute_at(total, 6)",
-        "`in0_cache` cannot be pipelined at loop 6 of `sum0`: it must share one or two plain loops",
+        "`in0_cache` cannot be pipelined at loop 6 of `sum0`: the loops that it shares with all its readers",
         "Compute it at the outer reduction loop",
     ),
     "a pipelined stage on the consumers' threads": (
@@ -211,10 +211,14 @@ def test_a_bulk_copy_needs_a_plain_tensor(view, columns, reason, way_out):
     assert_refused(s, PRODUCT, f"{LEFT_IN_BULK}: {reason}", way_out)
 
 
-def test_a_loop_of_wgmma_holds_nothing_else():
-    s = planned(lambda a, b, c: product(a, b) + c, matrix(), matrix(), torch.zeros(128, 128))
-    steps = PRODUCT + 'bias = result.cache_read("in2"); bias.compute_with(total, 2)'
-    assert_refused(s, steps, "`in0_cache` cannot be pipelined along r0/64: a loop that issues wgmma", "outside it")
+def test_a_loop_of_wgmma_may_hold_other_work():
+    def f(a, b, c):
+        return product(a, b) + c
+
+    args = [torch.randint(-3, 4, (128, 128)).to(dtype) for dtype in (torch.bfloat16, torch.bfloat16, torch.float32)]
+    s = planned(f, *args)
+    lowered(s, PRODUCT + 'bias = result.cache_read("in2"); bias.compute_with(total, 2)')
+    assert torch.equal(s.compile()(*args), f(*args))
 
 
 ON_A_ROW_SUM = [
@@ -232,8 +236,8 @@ ON_A_ROW_SUM = [
     ('a.parallelize(1, "producer")', "`sum0` cannot bind loop 1 to producer: it is a reduction loop", "thread.x"),
     (
         'a.cache_read("in0").pipeline(2)',
-        "`in0_cache` cannot be pipelined outside all loops: it must share one or two plain loops",
-        "Compute it at the outer reduction loop",
+        "`in0_cache` cannot be pipelined: its readers have 1 threads, and not whole warp groups",
+        "Give them a multiple of 128",
     ),
     (
         'c = a.cache_read("in0"); c.reverse(1); c.pipeline(2)',

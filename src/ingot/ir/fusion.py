@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ingot.index import Expr, Symbol, Var
+from ingot.index import ALWAYS, Expr, Predicate, Symbol, Var
 from ingot.ir.funcs import Func, Reduce, Scan
 from ingot.ir.memory import Buffer
 from ingot.ir.printer import buffer_text, values_text
@@ -42,6 +42,15 @@ def scattered_address(place: Value, buffer: Buffer) -> Expr:
     return place.expr if isinstance(place, IndexValue) else index_from(place, buffer.size)
 
 
+@dataclass(frozen=True)
+class ChainTile:
+    """The two axes of the tensor that a chain of products passes on, and never stores."""
+
+    rows: Var
+    columns: Var
+    mask: Predicate = ALWAYS  # where that tensor may count for something
+
+
 @dataclass(frozen=True, eq=False)
 class Fusion:
     name: str
@@ -50,6 +59,7 @@ class Fusion:
     outputs: tuple[Output, ...]
     columns: frozenset[Var] = frozenset()  # the axes along a row. They tell a reduction along rows from one across
     batch: int = 1  # how many sets of arguments it would like one launch to take: a power of two
+    tile: ChainTile | None = None
     counterpart: Callable[[Value], Value] | None = None  # what a value of the fusion that this specialises has become
 
     def __getstate__(self) -> dict[str, object]:

@@ -11,6 +11,7 @@ from ingot.index import ZERO, Expr, Shape, Symbol
 from ingot.ir.contractions import Role
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Origin, View
+from ingot.ir.fusion import Fusion
 
 
 class Handle:
@@ -138,6 +139,24 @@ class Scatter(Call):
 
     target: Any = None
     op: str  # "set", or the scalar op that combines an update with what is there
+
+
+@dataclass(eq=False, kw_only=True)
+class Chain(Call):
+    """A kernel of our own that the planner has settled early, as attention's are. Its arguments are its inputs."""
+
+    target: Any = None
+    is_library: bool = True
+    fusion: Fusion
+    results: tuple[Input, ...] = ()  # what its outputs hold
+
+
+@dataclass(eq=False, kw_only=True)
+class ChainResult(Call):
+    """One output of the `Chain` that is its argument."""
+
+    target: Any = None
+    position: int
 
 
 @dataclass(eq=False)

@@ -125,8 +125,8 @@ class ProxyFence(Instruction):
 class TensorMap:
     """A strided tensor in global memory and the box that one copy moves. Dimensions are listed fastest first.
 
-    The first stride is 1, and the others and the offset are multiples of 16 bytes. In shared memory a box is dense,
-    with a first dimension of 128 bytes, swizzled, and starts at a multiple of 1024 bytes.
+    The first stride is 1, and the others and the offset are multiples of 16 bytes. In shared memory a box is dense.
+    If it is swizzled, its first dimension has 128 bytes and it starts at a multiple of 1024, and otherwise of 128.
     """
 
     name: str
@@ -136,6 +136,7 @@ class TensorMap:
     strides: tuple[Expr, ...]
     box: tuple[int, ...]
     rounds: bool = False  # float32 is rounded to TF32 on its way in
+    is_swizzled: bool = True
 
     def __repr__(self) -> str:
         return self.name
@@ -206,20 +207,31 @@ class Wgmma(Instruction):
     """wgmma: a warp group adds a product of 64 rows and `columns` to its accumulators, asynchronously.
 
     Warp `w` of the group has rows `16*w` and on. The tiles of 8 columns are shared out evenly among `accumulators`, and
-    follow each other in each.
+    follow each other in each. A `left` in registers is four words, as in an `Mma` of the warp's 16 rows.
     """
 
     accumulators: tuple[Place, ...]
-    left: Matrix
+    left: Matrix | tuple[Place, ...]
     right: Matrix
     columns: int
+    overwrites: bool = False  # the accumulators, which need not have been written
     loads = ("accumulators", "left", "right")
     stores = ("accumulators",)
+
+    @property
+    def left_words(self) -> tuple[Place, ...]:
+        return () if isinstance(self.left, Matrix) else self.left
+
+    @property
+    def left_buffer(self) -> Buffer:
+        return (self.left.start if isinstance(self.left, Matrix) else self.left[0]).buffer
 
 
 @dataclass(frozen=True)
 class WgmmaFence(Instruction):
     """Lets the `Wgmma`s after it use the registers that ordinary code has written."""
+
+    registers: tuple[Buffer, ...] = ()  # those whose writes a compiler might otherwise move past it
 
 
 @dataclass(frozen=True)
@@ -236,8 +248,8 @@ class WgmmaWait(Instruction):
     """
 
     pending: int
-    accumulators: tuple[Buffer, ...] = ()  # those that ordinary code goes on to use
-    stores = ("accumulators",)
+    registers: tuple[Buffer, ...] = ()  # those of the finished groups, which ordinary code goes on to use
+    stores = ("registers",)
 
 
 @dataclass(frozen=True)

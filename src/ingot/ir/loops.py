@@ -27,11 +27,19 @@ class LoopKind(Enum):
 
 @dataclass(frozen=True)
 class For:
-    """Runs `body` with `var` from 0 up to its extent, which may be zero."""
+    """Runs `body` with `var` from 0 up to its extent, which may be zero.
+
+    A GPU's serial loop may have `bounds`, a start and a stop within that range. They may depend on data.
+    """
 
     var: Var
     kind: LoopKind
     body: Block
+    bounds: tuple[Expr, Expr] | None = None
+
+    @property
+    def always_runs(self) -> bool:
+        return self.bounds is None and self.var.extent.lo > 0
 
 
 @dataclass(frozen=True)
@@ -97,11 +105,12 @@ class Barrier:
     """GPU only. Waits for every thread of the block, and makes their writes visible to each other.
 
     With `threads`, it concerns only the aligned run of so many threads that this one is in. With `cluster`, it concerns
-    all the blocks of the cluster.
+    all the blocks of the cluster. With `orders_copies`, their asynchronous copies come before it too.
     """
 
     threads: int | None = None
     cluster: bool = False
+    orders_copies: bool = True
 
 
 @dataclass(frozen=True)

@@ -107,4 +107,6 @@ OPS: dict[str, Op] = {
     # For the inside of composite ops: within 2 ulp, but a subnormal operand or result may count as zero.
     "fast_exp2": Op(1, SINGLE, _precisely(np.exp2), SLOW),
     "fast_reciprocal": Op(1, SINGLE, np.reciprocal, SLOW),
+    # For a result that eager rounds to bfloat16: within 2**-11 of it.
+    "fast_tanh": Op(1, SINGLE, _precisely(np.tanh), SLOW),
 }

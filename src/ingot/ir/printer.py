@@ -69,8 +69,9 @@ def kernel_text(kernel: Kernel) -> str:
 def block_lines(block: Block, indent: str = "") -> Iterator[str]:
     for statement in block:
         match statement:
-            case For(var, kind, body):
-                yield f"{indent}for {var} in {'range' if kind is LoopKind.SERIAL else kind.value}({var.extent}):"
+            case For(var, kind, body, bounds):
+                span = ", ".join(map(str, bounds or (var.extent,)))
+                yield f"{indent}for {var} in {'range' if kind is LoopKind.SERIAL else kind.value}({span}):"
                 yield from block_lines(body, indent + "  ")
             case If(condition, then, otherwise):
                 yield f"{indent}if {condition}:"

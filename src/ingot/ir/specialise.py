@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ingot.index import Expr, Symbol, Var
+from ingot.index import ALWAYS, Expr, Symbol, Var
 from ingot.ir.funcs import Bundle, Func, Map, Reduce, Scan
-from ingot.ir.fusion import Fusion, Output, domain, scattered_address
+from ingot.ir.fusion import ChainTile, Fusion, Output, domain, scattered_address
 from ingot.ir.memory import Buffer
 from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Load, Read, Value, load, read
+from ingot.ir.values import Holds, Load, Read, Value, load, read, truth
 
 
 def specialise(fusion: Fusion, symbols: Mapping[Symbol, Expr], misaligned: Collection[Buffer]) -> Fusion:
@@ -57,8 +57,13 @@ def rebuilt(
             address = output.address.substitute(leaves)
         return replace(output, func=func, buffer=buffer, address=address)
 
+    def moved_tile(tile: ChainTile) -> ChainTile:
+        (mask,) = rewrite([truth(tile.mask)], relink, leaves)
+        return ChainTile(axes[tile.rows], axes[tile.columns], mask.predicate if isinstance(mask, Holds) else ALWAYS)
+
     return replace(
         fusion,
+        tile=fusion.tile and moved_tile(fusion.tile),
         parameters=tuple(buffers.values()),
         funcs=tuple(funcs.values()),
         outputs=tuple(map(moved, fusion.outputs)),

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from ingot.index import Var
-from ingot.ir.instructions import WARP_GROUP, RemoteLoad, TmaStore
-from ingot.ir.loops import Barrier, Block, Kernel
+from ingot.ir.instructions import WARP_GROUP, RemoteLoad, TmaStore, Wgmma
+from ingot.ir.loops import Barrier, Block, Kernel, statements
 from ingot.ir.memory import Buffer, Memory
 from ingot.lower.kernels import make_kernel
 from ingot.lower.nest.accesses import Accesses
 from ingot.lower.nest.emit import Emitter
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.ordering import order_work
+from ingot.lower.nest.padding import find_padding
+from ingot.lower.nest.skipping import find_skips
 from ingot.lower.nest.storage import Storage, allocate
 from ingot.lower.nest.tree import build_nest
 from ingot.lower.nest.updates import contended_updates, order_updates
@@ -20,15 +22,19 @@ from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.peeling import peel_certain_iterations
 from ingot.lower.passes.unswitch import unswitch_loops
 from ingot.lower.passes.vectors import widen_accesses
-from ingot.lower.pipelining.buffers import Ring, make_ring
+from ingot.lower.pipelining.buffers import make_rings
+from ingot.lower.pipelining.consumer import Consumer, DeferringConsumer
 from ingot.lower.pipelining.deferral import Deferral, find_deferral
-from ingot.lower.pipelining.warp_specialise import Roles
+from ingot.lower.pipelining.pipeline import Pipeline
+from ingot.lower.pipelining.producer import Producer
+from ingot.lower.pipelining.stagger import find_stagger
 from ingot.lower.sync.barrier_scope import narrow_barriers, reach
 from ingot.lower.sync.barriers import insert_barriers
 from ingot.lower.visit import contains
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.launches import launch_numbers
-from ingot.schedule.transforms import Reverse, Shift
+from ingot.schedule.loop_nest import GRID_AXES
+from ingot.schedule.transforms import Reverse, Shift, Zigzag
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,17 @@ def _lower_launch(name: str, schedule: Schedule, stages: list[Stage], storage: d
     nest = build_nest(stages, grid)
     order_work(nest, stages)
     storage |= allocate(schedule, stages, nest)
-    ring = make_ring(stages, nest, grid, storage)
-    deferral = find_deferral(nest, ring, storage)
-    emitter = Emitter(nest, Accesses(schedule, grid, storage))
-    body, thread = _specialised(emitter, ring, deferral) if ring else (_plain(emitter), grid.thread)
+    accesses = Accesses(schedule, grid, storage)
+    find_skips(nest, accesses)
+    find_padding(stages, accesses)
+    rings = make_rings(stages, nest, grid, storage)
+    deferral = find_deferral(nest, rings, storage)
+    stagger = find_stagger(nest, grid, rings)
+    emitter = Emitter(nest, accesses)
+    if rings:
+        body, thread = _specialised(emitter, Pipeline(emitter, rings, stagger), deferral)
+    else:
+        body, thread = _plain(emitter), grid.thread
     return make_kernel(name, avoid_divisions(body), thread, grid, schedule)
 
 
@@ -77,17 +90,18 @@ def _plain(emitter: Emitter) -> Block:
     return _polish(emitter, body, thread)
 
 
-def _specialised(emitter: Emitter, ring: Ring, deferral: Deferral | None) -> tuple[Block, Var]:
-    roles = Roles(emitter, ring, deferral)
-    consumer, threads = _synchronise(emitter, roles.consumer.emit())
+def _specialised(emitter: Emitter, pipeline: Pipeline, deferral: Deferral | None) -> tuple[Block, Var]:
+    consumers = DeferringConsumer(emitter, pipeline, deferral) if deferral else Consumer(emitter, pipeline)
+    consumer, threads = _synchronise(emitter, consumers.whole())
     consumer = narrow_barriers(consumer, threads)  # always, since the producer takes no part in them
-    if contains(consumer, RemoteLoad) or (ring.turns > 1 and threads > WARP_GROUP):
+    if contains(consumer, RemoteLoad) or (pipeline.turns > 1 and threads > WARP_GROUP):
         reason = "other stages exchange data among more threads than run in step"
-        level, (stage, *_) = next(iter(ring.stages.items()))
+        level, (stage, *_) = next(iter(pipeline.rings[0].stages.items()))
         stage.refuse(f"be pipelined along {level.loop}", reason, "Keep each exchange within a warp group")
-    producer = _polish(emitter, roles.producer.emit(), roles.producer_thread)
-    packed = deferral.carried if deferral else frozenset()
-    return roles.kernel_body(_polish(emitter, consumer, emitter.grid.thread, packed), producer)
+    producer = _polish(emitter, Producer(emitter, pipeline).whole(), pipeline.producer_thread)
+    wgmmas = (statement for statement in statements(consumer) if isinstance(statement, Wgmma))
+    packed = {word.buffer for wgmma in wgmmas for word in wgmma.left_words}.union(deferral.carried if deferral else ())
+    return pipeline.kernel_body(_polish(emitter, consumer, emitter.grid.thread, frozenset(packed)), producer)
 
 
 def _synchronise(emitter: Emitter, body: Block) -> tuple[Block, int]:
@@ -117,7 +131,22 @@ def _check_instructions(stages: list[Stage]) -> None:
     for stage in (stage for stage in stages if stage.tensorized or stage.slots):
         action = "be tensorized or pipelined"
         advice = "Leave out one of the steps"
-        if moved := [transform.sources[0] for transform in stage.history if isinstance(transform, Reverse | Shift)]:
+        if moved := _moved_within_tile(stage):
             stage.refuse(action, f"its loop {moved[0]} is reversed or aligned", advice)
         if stage.running or any(output.scatter for output in stage.outputs):
             stage.refuse(action, "it is a scan or a scatter", "Leave out that step")
+
+
+def _moved_within_tile(stage: Stage) -> list[Var]:
+    """The order of whole tiles is free: a reversed loop may end up on blocks, or be one of those around the work."""
+    inner = set(stage.tensorized.loops if stage.tensorized else ()) | stage.reducing
+    inner.update(loop for loop, binding in stage.bindings.items() if binding not in GRID_AXES)
+    moved = []
+    for transform in (each for each in stage.history if isinstance(each, Reverse | Zigzag | Shift)):
+        derived = set(transform.results)
+        for later in stage.history:
+            if not derived.isdisjoint(later.sources):
+                derived.update(later.results)
+        if isinstance(transform, Shift) or transform.sources[0] in stage.roots or not derived.isdisjoint(inner):
+            moved.append(transform.sources[0])
+    return moved

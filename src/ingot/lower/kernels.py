@@ -2,11 +2,12 @@
 
 from ingot.errors import ScheduleError
 from ingot.index import Symbol, Var
-from ingot.ir.instructions import TmaLoad, TmaStore
-from ingot.ir.loops import Block, Kernel, statements
+from ingot.ir.instructions import TmaLoad, TmaStore, Wgmma
+from ingot.ir.loops import Block, Kernel, Specialise, statements
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Checked
 from ingot.lower.nest.grid import Grid
+from ingot.lower.tensor_cores.wgmma import least_registers
 from ingot.lower.visit import declared, expressions, loaded_buffers, stored_buffers, values
 from ingot.machines import MOST_BLOCKS, Gpu, Machine
 from ingot.schedule import Schedule
@@ -38,7 +39,7 @@ def make_kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Sched
         faults=tuple(dict.fromkeys(value.fault for value in values(body) if isinstance(value, Checked))),
         body=body,
         cluster=grid.cluster,
-        resident=grid.resident,
+        resident=_resident(body, thread, grid, schedule.machine),
         streamed=frozenset(out.buffer for stage in schedule.stages if stage.streams for out in stage.outputs),
         tensor_maps=tuple(dict.fromkeys(copy.tensor for copy in copies)),
         batch=min(fusion.batch, _most_sets(len(parameters) + len(symbols), grid.block)) if can_batch else 1,
@@ -46,6 +47,17 @@ def make_kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Sched
     )
     _check_capacity(kernel, schedule.machine)
     return kernel
+
+
+def _resident(body: Block, thread: Var, grid: Grid, machine: Machine) -> int:
+    """`occupy` is a hint, so it yields to a wgmma's need for registers, and to roles that trade them."""
+    roles = (role for each in body if isinstance(each, Specialise) for role in each.roles)
+    if any(role.registers for role in roles):
+        return 1
+    widest = max((each.columns for each in statements(body) if isinstance(each, Wgmma)), default=0)
+    if not widest or not isinstance(machine, Gpu):
+        return grid.resident
+    return min(grid.resident, machine.register_file // (int(thread.extent) * least_registers(widest)))
 
 
 def _most_sets(arguments: int, block: Var) -> int:

@@ -1,11 +1,11 @@
 """How passes look into statements, and the one way in which they rebuild them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ingot.index import NEVER, Expr, Loaded, Predicate, Var
+from ingot.index import NEVER, Expr, Leaf, Loaded, Predicate, Var, extreme
 from ingot.ir.instructions import Instruction
 from ingot.ir.loops import Block, Declare, For, If, Let, Move, Specialise, Statement, Store, statements
 from ingot.ir.memory import Buffer
@@ -15,8 +15,8 @@ from ingot.ir.values import Load, Reindex, Value
 
 def own_indexing(statement: Statement) -> tuple[Expr | Predicate, ...]:
     match statement:
-        case For(var=var):
-            return (var.extent,)
+        case For(var=var, bounds=bounds):
+            return (var.extent, *(bounds or ()))
         case If(condition=condition):
             return (condition,)
         case Store(index=index, mask=mask):
@@ -67,6 +67,15 @@ def margins(block: Block) -> set[Expr]:
     return {margin for part in expressions(block) if isinstance(part, Predicate) for margin in part.margins}
 
 
+def extreme_over(e: Expr, counters: Set[Leaf], upper: bool) -> Expr | None:
+    """A bound on `e` while these counters run, and with them each index that is loaded from where they point."""
+
+    def varies(leaf: Leaf) -> bool:
+        return leaf in counters or (isinstance(leaf, Loaded) and not counters.isdisjoint(leaf.source.leaves))  # type: ignore[attr-defined]
+
+    return extreme(e, varies, upper)
+
+
 def declared(block: Block) -> list[Buffer]:
     return list(dict.fromkeys(statement.buffer for statement in statements(block) if isinstance(statement, Declare)))
 
@@ -93,8 +102,8 @@ def map_statement(
         return part.substitute({leaf: index_from(value(leaf.source), leaf.extent) for leaf in loaded})  # type: ignore[arg-type]
 
     match statement:
-        case For(body=body):
-            return replace(statement, body=block(body))
+        case For(var, kind, body, bounds):
+            return For(var, kind, block(body), bounds and (reindex(bounds[0]), reindex(bounds[1])))
         case If(condition, then, otherwise):
             return If(reindex(condition), block(then), block(otherwise))
         case Specialise(roles):

@@ -29,6 +29,8 @@ def factor_reduction(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     """Leaves the stage only its other reduction loops. Returns the stage of the partial results."""
     if stage.combiner is None or stage.attach_point or stage.schedule.attached_to(stage):
         stage.refuse("rfactor", "it is no reduction, or already shares loops", "Take rfactor before compute_at")
+    if stage.decay:
+        stage.refuse("rfactor", "it follows a running maximum", "Leave out one of the steps")
     kept = tuple(loop for loop in stage.loops if loop in stage.reducing and loop not in inner)
     partial = _reduce_first(stage, "partial", stage.axes + kept, inner, stage.combiner)
     stage.copy_from(partial, [loop for loop in stage.loops if loop not in inner])

@@ -16,7 +16,7 @@ from ingot.ir.funcs import Func, Scan
 from ingot.ir.fusion import domain
 from ingot.machines import Cpu, Machine
 from ingot.schedule.steps import step
-from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Split, Transform, ancestry
+from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Split, Transform, Zigzag, ancestry
 
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
@@ -92,6 +92,14 @@ class LoopNest:
     def reverse(self, position: int) -> None:
         """Runs a loop from its last iteration to its first."""
         self.apply(Reverse(self._free_loop(position, "reverse")))
+
+    @step
+    def zigzag(self, position: int, run: int) -> None:
+        """Reverses every other run of so many iterations, so that work of falling size is dealt out evenly."""
+        loop = self._free_loop(position, "zigzag")
+        if not 0 < run < 2**31:
+            self.refuse(f"zigzag loop {position}", f"a run has {run} iterations", "Give a positive number below 2**31")
+        self.apply(Zigzag(loop, run))
 
     @step
     def align(self, position: int, buffer: str, lanes: int) -> None:
@@ -181,9 +189,9 @@ class LoopNest:
             if (first := transform.sources[0]) not in order:
                 continue
             span = slice(order.index(first), order.index(first) + len(transform.sources))
-            if isinstance(transform, Reverse | Drop) or tuple(order[span]) != transform.sources:
+            if isinstance(transform, Reverse | Zigzag | Drop) or tuple(order[span]) != transform.sources:
                 reason = "its elements would no longer come in order"
-                self.refuse(f"reverse, drop or merge loop {first}", reason, "Leave out that step")
+                self.refuse(f"reverse, zigzag, drop or merge loop {first}", reason, "Leave out that step")
             order[span] = transform.results
         return [loop for loop in order if loop in self.ordered]
 

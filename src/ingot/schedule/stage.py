@@ -17,6 +17,7 @@ from ingot.ir.values import Load, Read, Value, read
 from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
 from ingot.schedule.loop_nest import UNROLL, LoopNest
+from ingot.schedule.online import go_online
 from ingot.schedule.steps import step
 from ingot.schedule.sums import absorbable
 from ingot.schedule.transforms import Drop, ancestry
@@ -55,6 +56,9 @@ class Stage(LoopNest):
         self.combiner: Combiner | None = func.combiner if isinstance(func, Reduce) else None
         self.running: Combiner | None = func.combiner if isinstance(func, Scan) else None
         self.initial: tuple[Value, ...] = ()  # what a reduction or a scan starts from, if not its identity
+        self.decay: tuple[Value, ...] = ()  # what `online` has a sum multiplied by, before each block
+        self.decays_along: Var | None = None  # the loop over those blocks
+        self.skipping: list[Var] = []  # the loops whose hidden iterations do not run
         self.attach_point: LoopsOf | None = None  # that this stage sits in
         self.memory = Memory.REGISTERS
         self.storage_order: LoopsOf | None = None
@@ -62,6 +66,7 @@ class Stage(LoopNest):
         self.tensorized: Tensorized | None = None
         self.slots = 0  # of the ring, if it is pipelined
         self.deferred: Var | None = None  # the loop whose iterations run between the next tile's steps
+        self.staggered: Var | None = None  # the loop in which warp groups take turns at the tensor cores
         self.resident = 0  # how many blocks of its launch share an SM's registers, if that is settled
         self.prefetched: dict[str, tuple[Stage, Var]] = {}  # a buffer's name, and the loop that asks for it
         self.ahead: dict[str, tuple[int, int]] = {}  # a buffer's name, and the distance and pages of `read_ahead`
@@ -83,6 +88,14 @@ class Stage(LoopNest):
                 reason = "it is not a reduction loop"
                 self.refuse(f"rfactor loop {position}", reason, "Choose among those marked `reduce`")
         return factor_reduction(self, factored)
+
+    @step
+    def online(self, position: int) -> list[Stage]:
+        """Lets the sums of a softmax use this maximum as it grows along a loop over blocks, and rescale when it does.
+
+        Returns four new stages: each block's own maximum, that of the earlier blocks, that of both, and the factor.
+        """
+        return go_online(self, self._free_loop(position, "go online along"))
 
     @step
     def absorb(self, addition: Value | str) -> None:
@@ -118,6 +131,17 @@ class Stage(LoopNest):
         self.follow(other, shared if self.history or self.bindings else other.loops)
         self.attach_point = LoopsOf(other, shared)
 
+    @step
+    def skip(self, position: int) -> None:
+        """Leaves out the iterations of a loop in which a mask hides all the work, for every stage that shares it.
+
+        Those in which it hides nothing run without the mask.
+        """
+        loop = self._free_loop(position, "skip iterations of")
+        if self._on_cpu:
+            self.refuse(f"skip iterations of loop {position}", "that takes a GPU", "Leave out the step")
+        self.skipping.append(loop)
+
     # Storage
 
     @step
@@ -125,7 +149,7 @@ class Stage(LoopNest):
         """Removes a loop that the values do not depend on. Every reader then shares the one copy."""
         loop = self._free_loop(position, "drop")
         axes = ancestry(self.history, self.roots)[loop]
-        needed = {leaf for body in self.bodies + self.initial for leaf in body.leaves}
+        needed = {leaf for body in self.values for leaf in body.leaves}
         needed.update(axis for transform in self.history for axis in transform.given)
         if self.outputs or not axes <= set(self.axes) - needed:
             self.refuse(f"drop loop {position}", "its iterations differ, or are all stored", "Keep the loop")
@@ -237,8 +261,8 @@ class Stage(LoopNest):
 
         The stage goes into a ring in shared memory, with zeros wherever a ragged split runs out of range.
         """
-        if self._on_cpu or slots < 2:
-            self.refuse(f"be pipelined over {slots} slots", "that takes a GPU and two slots", "Use compute_at alone")
+        if self._on_cpu or slots < 1:
+            self.refuse(f"be pipelined over {slots} slots", "that takes a GPU and a slot", "Use compute_at alone")
         self.memory = Memory.SHARED
         self.slots = slots
 
@@ -251,6 +275,14 @@ class Stage(LoopNest):
         if self._on_cpu or self.is_parallel(loop):
             self.refuse(f"defer loop {position}", "that takes a GPU and a loop of one thread", "Leave out the step")
         self.deferred = loop
+
+    @step
+    def stagger(self, position: int) -> None:
+        """Has the warp groups take turns at the wgmmas of a pipelined loop. One's run beside the others' other work."""
+        loop = self.loop_at(position, "stagger")
+        if self._on_cpu or self.is_parallel(loop):
+            self.refuse(f"stagger loop {position}", "that takes a GPU and a loop of one thread", "Leave out the step")
+        self.staggered = loop
 
     # Hints, which change no loop and no value
 
@@ -304,8 +336,13 @@ class Stage(LoopNest):
     # What the steps are made of
 
     @property
+    def values(self) -> tuple[Value, ...]:
+        """All that it computes."""
+        return self.bodies + self.initial + self.decay
+
+    @property
     def reads(self) -> list[Read]:
-        return [value for value in walk(self.bodies + self.initial) if isinstance(value, Read)]
+        return [value for value in walk(self.values) if isinstance(value, Read)]
 
     def plain_loads(self, buffer: str) -> list[Load]:
         """Its loads from the input of that name, but for gathers."""
@@ -318,7 +355,7 @@ class Stage(LoopNest):
     def overwrites(self, other: Stage) -> bool:
         """Whether this stage stores to a buffer whose old contents `other` loads."""
         written = {output.buffer for output in self.outputs} & self.schedule.fusion.updated
-        values = walk(other.bodies + other.initial) if written else []
+        values = walk(other.values) if written else []
         return any(isinstance(value, Load) and value.buffer in written for value in values)
 
     def copy_from(self, source: Stage, loops: list[Var]) -> None:

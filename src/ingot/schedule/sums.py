@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def absorbable(stage: Stage, addition: Value) -> tuple[Value, Value] | None:
     """What `stage` could start from, and what `addition` then becomes. Nothing else may need the plain sum."""
-    is_plain_sum = stage.combiner is not None and stage.combiner.name == "add" and not stage.initial
+    is_plain_sum = stage.combiner is not None and stage.combiner.name == "add" and not stage.initial + stage.decay
     if not is_plain_sum or stage.outputs or not isinstance(addition, Apply) or addition.op != "add":
         return None
     stages = stage.schedule.stages

@@ -146,6 +146,34 @@ class Reverse(Transform):
 
 
 @node
+class Zigzag(Transform):
+    """The same loop in whole runs, of which every other one goes backwards: 0 1 2, 5 4 3, 6 7 8."""
+
+    loop: Var
+    run: int
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.loop,)
+
+    @cached_property
+    def results(self) -> tuple[Var]:
+        return (Var(f"({self.loop}~{self.run})", ceildiv(self.loop.extent, self.run) * self.run),)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        number = sources[0] // self.run
+        within = sources[0] % self.run
+        mirrored = within + number % 2 * (self.run - 1 - 2 * within)
+        return (number * self.run + mirrored % self.run,)  # the remainder only tells the algebra its range
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        return self.forward(results)
+
+    def guard(self, values: Mapping[Var, Expr]) -> Predicate:
+        return ALWAYS if self.results[0].extent is self.loop.extent else less(values[self.loop], self.loop.extent)
+
+
+@node
 class Shift(Transform):
     """`axis == loop - lead`, where the lead depends on other axes."""
 

@@ -47,6 +47,12 @@ def reversed_loop(stage: Stage, loop: Var) -> Var:
     return stage.loops[at]
 
 
+def zigzagged(stage: Stage, loop: Var, run: int) -> Var:
+    at = stage.loops.index(loop)
+    stage.zigzag(at, run)
+    return stage.loops[at]
+
+
 def split(stage: Stage, loop: Var, *factors: int) -> list[Var]:
     """Splits a loop into what is left over, and then one loop for each factor, outermost first."""
     at = stage.loops.index(loop)

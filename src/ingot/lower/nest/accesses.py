@@ -4,13 +4,15 @@ total[i] = sum of added[i, r]    ->    added[k] if k*32 + thread < 100        a 
                                        out[block] = ... if thread <= 0        a store, by one of those who hold it
 """
 
-from ingot.index import ALWAYS, Expr, Predicate, as_expr, at_most, product, provably_within
+from typing import NamedTuple
+
+from ingot.index import ALWAYS, Expr, Predicate, Var, as_expr, at_most, maximum, minimum, product, provably_within
 from ingot.ir.dtypes import DType
 from ingot.ir.fusion import Output, scattered_address
 from ingot.ir.loops import Block, Store
 from ingot.ir.memory import Memory
-from ingot.ir.rewrite import index_from, rewrite
-from ingot.ir.values import Cast, Checked, Load, Read, Value, apply, cast, const, load, select, truth
+from ingot.ir.rewrite import index_from, rewrite, walk
+from ingot.ir.values import Cast, Checked, Holds, Load, Read, Value, apply, cast, const, load, read, select, truth
 from ingot.lower import build
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.guards import GuardedPoint, guarded_point
@@ -19,6 +21,11 @@ from ingot.lower.nest.tree import Counters
 from ingot.lower.passes.small_integers import convert_cheaply
 from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, THREAD_AXES, Schedule, Stage
+
+
+class Padding(NamedTuple):
+    along: frozenset[Var]
+    value: Value  # of a stage, wherever those axes are out of range
 
 
 class Accesses:
@@ -31,7 +38,16 @@ class Accesses:
         self.on_gpu = isinstance(schedule.machine, Gpu)
         self.margins: set[Expr] = set()  # of every guard so far, which tells them from the program's own masks
         products = [stage for stage in schedule.stages if stage.tensorized and stage.combiner]
-        self._operands = {operand for stage in products for operand in schedule.producers(stage)}
+        self.padded: dict[Stage, Padding] = {}  # `padding` fills in these two
+        self.needs_no_guard: dict[Stage, frozenset[Var]] = {}  # along these axes, since its padding changes no sum
+        self._zeroed: dict[Stage, set[object]] = {}  # the operands of tensor cores, and along which axes
+        for stage in products:
+            for operand in schedule.producers(stage):
+                # A result's rows stay apart in the next product, so only what is summed needs zeros.
+                is_result = any(each in products for each in schedule.ancestors(operand))
+                is_in_step = read(operand.func, tuple(axis * 1 for axis in operand.axes)) in stage.reads
+                kept = set(stage.axes) if is_result and (is_in_step or stage.decay) else set()
+                self._zeroed.setdefault(operand, set()).update(set(operand.roots) - kept)
 
     @property
     def gpu(self) -> Gpu:
@@ -49,7 +65,11 @@ class Accesses:
         # Of the threads that hold an element which is updated in place, only the one that stores it may load it.
         elected = self.grid.elect(stage) if stage.overwrites(stage) else ALWAYS
 
+        tables = {leaf.source for value in walk(bodies) if isinstance(value, Holds) for leaf in value.loaded}
+
         def guarded(old: Value, new: Value) -> Value:
+            if isinstance(new, Load) and old in tables:
+                return _clamped(new, point)
             if isinstance(new, Checked):
                 return new.with_mask(new.mask & point.in_range & elected)
             if isinstance(new, Load):
@@ -68,6 +88,8 @@ class Accesses:
         is_filled = kept.is_padded and product(loop.extent for loop in kept.stored) is buffer.size
         if buffer.memory is Memory.REGISTERS and is_filled and provably_within(address, buffer.size):
             return load(buffer, address)
+        if kept.stage.slots and kept.is_padded and provably_within(address, buffer.size) and access.mask is ALWAYS:
+            return load(buffer, address)  # a slot is filled whole, with zeros where it is out of range
         # An axis of one element leaves no trace in an index, but its padding is as unwritten as any other.
         units = [axis for axis in access.func.axes if axis.extent.constant == 1]
         return load(buffer, address, access.mask & point.in_range_along({*access.leaves, *units}))
@@ -75,8 +97,13 @@ class Accesses:
     def store(self, point: GuardedPoint, values: tuple[Value, ...]) -> Block:
         """Puts a stage's results where its readers find them, and into its outputs."""
         stage = point.stage
-        if stage in self._operands or stage.slots:
+        if stage.slots:
             values = tuple(_zero_unless(point.in_range, value) for value in values)
+        elif stage in self._zeroed:
+            in_range = point.in_range_along(self._zeroed[stage] - self.needs_no_guard.get(stage, set()))
+            values = tuple(_zero_unless(in_range, value) for value in values)
+        elif padding := self.padded.get(stage):
+            values = (select(truth(point.in_range_along(set(padding.along))), values[0], padding.value),)
         stores = self._keep(point, values) if stage in self.storage else []
         stores += [self._output(output, point, values) for output in stage.outputs]
         return build.at_once(stores) if len(values) > 1 else tuple(stores)
@@ -108,6 +135,14 @@ class Accesses:
         if output.scatter != "set" and not self.on_gpu:
             value = apply(output.scatter, load(output.buffer, address, mask), value)
         return Store(output.buffer, address, value, mask)
+
+
+def _clamped(entry: Load, point: GuardedPoint) -> Value:
+    """An entry of a table that a mask depends on. A guard would make it differ between the threads of a tile."""
+    index = entry.index.substitute({axis: point.values[axis] for axis in point.stage.roots})
+    if not provably_within(index, entry.buffer.size):
+        index = maximum(minimum(index, entry.buffer.size - 1), 0)
+    return load(entry.buffer, index, entry.mask)
 
 
 def _zero_unless(holds: Predicate, value: Value) -> Value:

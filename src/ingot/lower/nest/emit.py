@@ -4,13 +4,14 @@ from itertools import count
 
 from ingot.index import ZERO, Expr, Var
 from ingot.ir.instructions import Place
-from ingot.ir.loops import Block, Declare, LoopKind, Statement
+from ingot.ir.loops import Block, Declare, For, LoopKind, Statement
 from ingot.ir.memory import Memory
 from ingot.lower import build
 from ingot.lower.nest.accesses import Accesses
 from ingot.lower.nest.guards import GuardedPoint
 from ingot.lower.nest.prefetch import prefetch_during, read_ahead_of
 from ingot.lower.nest.tree import Level, Nest, Phase, Work, works_in
+from ingot.lower.passes.loop_partition import assume
 from ingot.lower.passes.unswitch import skip_idle
 from ingot.lower.pipelining.tma import lower_tma_store
 from ingot.lower.reductions.accumulators import Accumulator
@@ -56,6 +57,15 @@ class Emitter:
         stage = self.tensorized_at(item)
         return self._loop(item) if stage is None else self._instruction(stage)
 
+    def repeated(self, level: Level, body: Block) -> Block:
+        """The loop of a level, given one iteration."""
+        if (skip := level.skip) is None:
+            return build.loop(level.counter, level.kind, body)
+        body = build.when(skip.test, assume(body, set(skip.known)))
+        if (skip.start, skip.stop) == (ZERO, level.counter.extent):
+            return build.loop(level.counter, level.kind, body)
+        return (For(level.counter, level.kind, body, (skip.start, skip.stop)),)
+
     def margins(self, stage: Stage) -> set[Expr]:
         """What must not be negative for a stage to have any effect."""
         return set(self._point(stage).in_range.margins)
@@ -78,6 +88,8 @@ class Emitter:
         point = self._point(work.stage)
         if work.phase is Phase.START:
             return self._accumulators[stage].start()
+        if work.phase is Phase.RESCALE:
+            return self._accumulators[stage].rescale()
         if work.phase is Phase.FINISH:
             return self._accumulators[stage].finish()
         values = self.accesses.evaluate(stage.bodies, point)
@@ -91,7 +103,7 @@ class Emitter:
         body = self.emit(level)
         if level.kind is LoopKind.SERIAL and not self.accesses.on_gpu:
             body = skip_idle(level, body, [self._needs(work, level) for work in works_in(level)])
-        block = (*read_ahead_of(level, self.nest), *build.loop(level.counter, level.kind, body))
+        block = (*read_ahead_of(level, self.nest), *self.repeated(level, body))
         for accumulator in self._accumulators.values():
             if accumulator.batch is not None and accumulator.batch.level is level:
                 block = (*map(Declare, accumulator.batch.buffers.values()), *block, *accumulator.add_batch())
@@ -119,7 +131,7 @@ class Emitter:
         tile = Tile(stage, counters, first, self.storage)
         if instruction == "mma":
             return lower_mma(tile, self.grid.thread)
-        return lower_wgmma(tile, self.grid.thread, self.accesses.gpu)
+        return lower_wgmma(tile, self.grid.thread, self.accesses.gpu, accumulator.is_overwritten)
 
     def _point(self, stage: Stage) -> GuardedPoint:
         if stage not in self._points:

@@ -43,6 +43,10 @@ class GuardedPoint(Point):
         """The same point for work outside the reduction loops."""
         return replace(self, guards=tuple(guard for guard in self.guards if guard.covers_result))
 
+    def without(self, axes: frozenset[Var]) -> "GuardedPoint":
+        """The same point, unguarded along these axes."""
+        return replace(self, guards=tuple(guard for guard in self.guards if not guard.axes <= axes))
+
     def in_range_along(self, axes: set[object]) -> Predicate:
         return _all(guard for guard in self.guards if not guard.axes.isdisjoint(axes))
 

@@ -62,9 +62,20 @@ def _order(nest: Nest, level: Level, works: list[Work], edges: list[Edge], stage
             first.stage.refuse(f"share loop {tie.loop}", reason, "Choose a loop outside the reduction loops")
 
 
-def _rank(works: list[Work], stages: list[Stage]) -> tuple[bool, int, int]:
-    """What only fetches into shared memory goes first, so that it lands while other work runs."""
-    return not all(_only_fetches(work.stage) for work in works), stages.index(works[0].stage), works[0].phase.value
+def _rank(works: list[Work], stages: list[Stage]) -> tuple[bool, bool, int, int]:
+    """What is asynchronous goes first, so that it runs beside the other work: fetches, and then products."""
+    fetches = all(_only_fetches(work.stage) for work in works)
+    issues = all(_issues_chained_product(work) for work in works)
+    return not fetches, not issues, stages.index(works[0].stage), works[0].phase.value
+
+
+def _issues_chained_product(work: Work) -> bool:
+    """A wgmma of pipelined operands that does its whole reduction at once. Its result is first needed to finish it."""
+    stage = work.stage
+    if not stage.tensorized or stage.tensorized.instruction != "wgmma" or work.phase is Phase.FINISH:
+        return False
+    is_whole = stage.reducing <= set(stage.tensorized.loops)
+    return is_whole and all(operand.slots for operand in stage.schedule.producers(stage))
 
 
 def _only_fetches(stage: Stage) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
 
-from ingot.index import ONE, Expr, Var
+from ingot.index import ONE, Expr, Predicate, Var
 from ingot.ir.loops import LoopKind
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Read
@@ -24,14 +24,25 @@ from ingot.schedule.loop_nest import UNROLL, VECTOR
 
 class Phase(Enum):
     START = 0
-    COMPUTE = 1
-    FINISH = 2
+    RESCALE = 1  # of a sum that follows a running maximum, once in each block
+    COMPUTE = 2
+    FINISH = 3
 
 
 @dataclass(frozen=True)
 class Work:
     stage: Stage
     phase: Phase
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Which iterations of a loop run."""
+
+    start: Expr
+    stop: Expr
+    test: Predicate  # in each iteration between those
+    known: frozenset[Expr]  # the margins that are not negative in any that runs
 
 
 @dataclass(eq=False)
@@ -42,6 +53,7 @@ class Level:
     counter: Var  # as the kernel does
     kind: LoopKind
     items: list[Level | Work] = field(default_factory=list)  # `ordering` fills them in
+    skip: Skip | None = None  # and `skipping` this
 
 
 Path = tuple[Level, ...]
@@ -64,9 +76,10 @@ class Nest:
 
     def reads(self, stage: Stage) -> list[tuple[Stage, Work]]:
         """The stages that it reads, each with the work that does so."""
+        by_phase = {Phase.COMPUTE: stage.bodies, Phase.START: stage.initial, Phase.RESCALE: stage.decay}
         return [
             (stage.schedule.stage_of(value.func), Work(stage, phase))
-            for values, phase in ((stage.bodies, Phase.COMPUTE), (stage.initial, Phase.START))
+            for phase, values in by_phase.items()
             for value in walk(values)
             if isinstance(value, Read)
         ]
@@ -78,6 +91,10 @@ class Nest:
 
 def works_in(item: Level | Work) -> list[Work]:
     return [item] if isinstance(item, Work) else [work for inner in item.items for work in works_in(inner)]
+
+
+def levels_in(level: Level) -> list[Level]:
+    return [each for item in level.items if isinstance(item, Level) for each in (item, *levels_in(item))]
 
 
 def common_prefix(paths: list[Path]) -> Path:
@@ -117,6 +134,8 @@ def build_nest(stages: list[Stage], grid: Grid) -> Nest:
             nest.paths[Work(stage, Phase.START)] = _around_reduction(stage, path)
         if stage.combiner:
             nest.paths[Work(stage, Phase.FINISH)] = nest.paths[Work(stage, Phase.START)]
+        if stage.decay:
+            nest.paths[Work(stage, Phase.RESCALE)] = _down_to_blocks(stage, path)
         _check_vector_is_innermost(stage, path)
         _check_order(stage, path)
         return path
@@ -158,6 +177,14 @@ def _around_reduction(stage: Stage, path: Path) -> Path:
             reason = "it has no such loop, so it would count each element repeatedly"
             stage.refuse(f"accumulate inside loop {level.loop}", reason, "Choose an outer loop")
     return path[:depth]
+
+
+def _down_to_blocks(stage: Stage, path: Path) -> Path:
+    outside = _around_reduction(stage, path)
+    if len(outside) == len(path) or path[len(outside)].loop is not stage.decays_along:
+        reason = f"its outermost reduction loop must be {stage.decays_along}, and bound to no hardware"
+        stage.refuse("follow a running maximum", reason, "Split its reduced axis as that of the maximum")
+    return path[: len(outside) + 1]
 
 
 def _check_vector_is_innermost(stage: Stage, path: Path) -> None:

@@ -86,5 +86,5 @@ def _invariants(loop: For) -> list[Value]:
 def _certain(block: list[Statement] | Block) -> Iterator[Statement]:
     for statement in block:
         yield statement
-        if isinstance(statement, For) and statement.var.extent.lo > 0:
+        if isinstance(statement, For) and statement.always_runs:
             yield from _certain(statement.body)

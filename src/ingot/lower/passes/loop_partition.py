@@ -11,19 +11,20 @@ The test is the same for all threads of a block, so barriers and shuffles may li
 from itertools import groupby
 from typing import Any
 
-from ingot.index import NEVER, Counted, Expr, Leaf, Predicate, Var, extreme, nonnegative
+from ingot.index import NEVER, Counted, Expr, Leaf, Loaded, Predicate, Var, nonnegative
+from ingot.ir.instructions import Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from ingot.ir.loops import Block, Declare, For, If, Let, LoopKind, Statement, Store, statements
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Holds, Masked, Value, truth
-from ingot.lower.visit import map_block, map_statement, margins
+from ingot.lower.visit import extreme_over, map_block, map_statement, margins
 
 
 def partition_loops(block: Block, guards: set[Expr], thread: Var) -> Block:
     if not guards:
         return block
     body: list[Statement] = []
-    for loops_serially, run in groupby(block, _has_serial_loop):
-        if loops_serially:
+    for stays_whole, run in groupby(block, _stays_whole):
+        if stays_whole:
             body += [
                 map_statement(statement, block=lambda inner: partition_loops(inner, guards, thread))
                 for statement in run
@@ -33,9 +34,13 @@ def partition_loops(block: Block, guards: set[Expr], thread: Var) -> Block:
     return tuple(body)
 
 
-def _has_serial_loop(statement: Statement) -> bool:
-    loops = [inner for inner in statements([statement]) if isinstance(inner, For)]
-    return any(loop.kind is LoopKind.SERIAL and loop.var.extent.hi > 1 for loop in loops)
+def _stays_whole(statement: Statement) -> bool:
+    """A wgmma must not be written out twice either: the assembler would make it wait where the two sides meet."""
+    return any(
+        isinstance(each, Wgmma | WgmmaFence | WgmmaCommit | WgmmaWait)
+        or (isinstance(each, For) and each.kind is LoopKind.SERIAL and each.var.extent.hi > 1)
+        for each in statements([statement])
+    )
 
 
 def _separate(run: Block, guards: set[Expr], thread: Var) -> Block:
@@ -43,12 +48,12 @@ def _separate(run: Block, guards: set[Expr], thread: Var) -> Block:
     used = [margins((statement,)) & guards for statement in run]
     least: dict[Expr, Expr] = {}
     for margin in set().union(*used):
-        bound = extreme(margin, lambda leaf: leaf is thread or leaf in unrolled, upper=False)
+        bound = extreme_over(margin, {thread, *unrolled}, upper=False)
         # A test of sizes alone would have every block take the same side, and so gain little for twice the code.
         varies = bound is not None and any(isinstance(leaf, Counted) for leaf in bound.leaves)
         if bound is not None and varies and nonnegative([bound]) is not NEVER:
             least[margin] = bound
-    if all(unrolled.isdisjoint(margin.leaves) for margin in least):
+    if not any(leaf in unrolled or isinstance(leaf, Loaded) for margin in least for leaf in margin.leaves):
         return run
     touched = [at for at, own in enumerate(used) if not own.isdisjoint(least)]
     start = touched[0]

@@ -10,20 +10,16 @@ from dataclasses import replace
 from ingot.index import Expr, Predicate
 from ingot.ir.loops import Block, For, If, LoopKind, Statement
 from ingot.lower import build
-from ingot.lower.nest.tree import Level
+from ingot.lower.nest.tree import Level, levels_in
 from ingot.lower.passes.loop_partition import assume
 from ingot.lower.visit import map_statement
 
 
 def skip_idle(level: Level, body: Block, needs: list[set[Expr]]) -> Block:
     """The body of a serial loop. Each item of work in it has no effect where a margin that it `needs` is negative."""
-    inner = {each.counter for each in _levels_in(level)}
+    inner = {each.counter for each in levels_in(level)}
     decided = [m for m in set.intersection(*needs) if level.counter in m.leaves and inner.isdisjoint(m.leaves)]
     return build.when(Predicate(tuple(sorted(decided, key=str))), assume(body, set(decided))) if decided else body
-
-
-def _levels_in(level: Level) -> list[Level]:
-    return [each for item in level.items if isinstance(item, Level) for each in (item, *_levels_in(item))]
 
 
 def unswitch_loops(block: Block) -> Block:

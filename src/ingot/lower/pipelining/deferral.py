@@ -54,7 +54,7 @@ def _only_loads(item: Level | Work) -> bool:
     return not any(work.stage.reads or work.stage.outputs for work in works_in(item))
 
 
-def find_deferral(nest: Nest, ring: Ring | None, storage: dict[Stage, Storage]) -> Deferral | None:
+def find_deferral(nest: Nest, rings: list[Ring], storage: dict[Stage, Storage]) -> Deferral | None:
     stages = [stage for stage in nest.counters if stage.deferred is not None]
     if not stages:
         return None
@@ -62,6 +62,7 @@ def find_deferral(nest: Nest, ring: Ring | None, storage: dict[Stage, Storage]) 
     path = nest.path(stages[0])
     if len(stages) > 1:
         _refuse(stages[1], f"`{stage.name}` defers a loop too", "Defer one loop, and nest the other stages in it")
+    ring = rings[0] if len(rings) == 1 and rings[0].has_closed_form else None
     if ring is None or ring.around.loop is ONCE or len(ring.stages) > 1 or ring.turns > 1:
         reason = "that takes one pipelined loop, inside a loop over tiles at which no warp groups take turns"
         _refuse(stage, reason, "Leave out the step")
@@ -71,7 +72,7 @@ def find_deferral(nest: Nest, ring: Ring | None, storage: dict[Stage, Storage]) 
         _refuse(stage, "it is not among the loops that end a tile's work", "Nest the later stages in this one")
     replaced = {loop for work in works_in(subtiles[0]) if work.stage.tensorized for loop in work.stage.tensorized.loops}
     for level in subtiles:
-        if level.kind is LoopKind.VECTOR or level.loop in replaced or not level.loop.extent.constant:
+        if level.kind is LoopKind.VECTOR or level.skip or level.loop in replaced or not level.loop.extent.constant:
             _refuse(stage, f"loop {level.loop} has no constant number of separate iterations", "Choose an outer loop")
     kept = [storage[each] for each in _carried(stage, nest, ring)]
     return Deferral(subtiles, frozenset(b for each in kept for b in each.buffers if b.memory is Memory.REGISTERS))

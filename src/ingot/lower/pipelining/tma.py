@@ -11,7 +11,7 @@ from typing import NoReturn
 from ingot.index import ALWAYS, ONE, ZERO, Expr, Predicate, Var, as_expr, flatten, separate, stride_of, unflatten
 from ingot.ir.instructions import SWIZZLE_BYTES, Place, TensorMap, TmaStore
 from ingot.ir.loops import Block
-from ingot.ir.memory import ALIGNED, Buffer
+from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.values import Read, read
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.storage import Point, Storage
@@ -26,7 +26,10 @@ BOX_LOOPS = 2
 
 @dataclass(frozen=True)
 class Boxes:
-    """The last two of a stage's tensorized loops span a box, and those before them count boxes."""
+    """The last two of a stage's tensorized loops span a swizzled box, and those before them count boxes.
+
+    A single loop is a plain run of elements.
+    """
 
     tensor: TensorMap
     counters: tuple[Var, ...]
@@ -63,8 +66,11 @@ def find_boxes(
     counting = list(own.values())[:-BOX_LOOPS]
     sides = list(own.values())[-BOX_LOOPS:]
     box = [int(side.extent) for side in reversed(sides)]
-    if len(box) < BOX_LOOPS or box[0] * buffer.dtype.size != SWIZZLE_BYTES or box[1] > LONGEST_SIDE:
+    is_swizzled = len(box) == BOX_LOOPS
+    if is_swizzled and (box[0] * buffer.dtype.size != SWIZZLE_BYTES or box[1] > LONGEST_SIDE):
         _refuse(stage, f"its last two loops must be at most {LONGEST_SIDE} rows of {SWIZZLE_BYTES} bytes")
+    if not box or box[0] * buffer.dtype.size % ALIGNED or box[0] > LONGEST_SIDE:
+        _refuse(stage, f"a single loop must have a multiple of {ALIGNED} bytes, in at most {LONGEST_SIDE} elements")
     point = Point.at(stage, counters | {loop: counter * 1 for loop, counter in own.items()})
     shared = _place_of_box(point, sides, kept)
 
@@ -83,10 +89,10 @@ def find_boxes(
             reason = f"loop {transform.sources[0]} is split raggedly, and only the tensor's own edge can end a box"
             _refuse(stage, reason)
 
-    box += [1] * (len(axes) - BOX_LOOPS)
+    box += [1] * (len(axes) - len(box))
     extents = tuple(axis.extent for axis in axes)
     steps = tuple(strides[axis] for axis in axes)
-    tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, steps, tuple(box), rounds)
+    tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, steps, tuple(box), rounds, is_swizzled)
     corner = tuple(point.values[axis].substitute(dict.fromkeys(sides, ZERO)) for axis in axes)
     return Boxes(tensor, tuple(counting), corner, shared, in_range)
 
@@ -94,10 +100,15 @@ def find_boxes(
 def _place_of_box(point: Point, sides: list[Var], kept: Storage) -> Place:
     start, within = separate(kept.linear_address(point.stage.axes, point), sides)
     is_dense = within is flatten(sides, [side.extent for side in sides])
-    starts_pattern = start.divisor * kept.buffers[0].dtype.size % (8 * SWIZZLE_BYTES) == 0
-    if not (is_dense and kept.has_hardware_swizzle and starts_pattern):
-        swizzle = f"with the {SWIZZLE_BYTES}-byte swizzle"
-        _refuse(point.stage, f"`{kept.stage.name}` does not hold each box whole in shared memory, {swizzle}")
+    offset = math.gcd(start.divisor * kept.buffers[0].dtype.size, kept.buffers[0].alignment)
+    if len(sides) == BOX_LOOPS:
+        is_in_place = kept.has_hardware_swizzle and offset % (8 * SWIZZLE_BYTES) == 0
+        how = f"with the {SWIZZLE_BYTES}-byte swizzle"
+    else:
+        is_in_place = kept.stage.memory is Memory.SHARED and not kept.stage.swizzled and offset % SWIZZLE_BYTES == 0
+        how = f"unswizzled and from a multiple of {SWIZZLE_BYTES} bytes"
+    if not (is_dense and is_in_place):
+        _refuse(point.stage, f"`{kept.stage.name}` does not hold each box whole in shared memory, {how}")
     return Place(kept.buffers[0], start)
 
 

@@ -9,7 +9,7 @@ for j < 4: out[j] = acc[j]                   finish, once threads and blocks hav
 from collections.abc import Callable
 from functools import cached_property
 
-from ingot.index import Expr, Predicate, flatten, product
+from ingot.index import ZERO, Expr, Predicate, flatten, product
 from ingot.ir.funcs import Scan
 from ingot.ir.loops import Barrier, Block, Declare, LoopKind
 from ingot.ir.memory import Buffer, Memory
@@ -52,9 +52,19 @@ class Accumulator:
     def cell(self, counters: Counters) -> Expr:
         return flatten([counters[loop] for loop in self._cell_loops], self._shape)
 
+    @cached_property
+    def is_overwritten(self) -> bool:
+        """Whether one run of wgmmas does the whole reduction. The first of them then needs no zeros to add to."""
+        stage = self.stage
+        if stage.tensorized is None or stage.tensorized.instruction != "wgmma" or stage.initial:
+            return False
+        return all(level.loop in stage.tensorized.loops for level in self._nest.accumulating(stage))
+
     def start(self) -> Block:
         stage = self.stage
         declared = tuple(map(Declare, self.buffers))
+        if self.is_overwritten:
+            return declared
         if stage.initial and (
             bound := [loop for loop in stage.loops if loop in stage.reducing and stage.is_parallel(loop)]
         ):
@@ -71,6 +81,19 @@ class Accumulator:
             return self.combiner.identity
         return self._accesses.evaluate(self.stage.initial, self._accesses.locate(self.stage, counters).of_result)
 
+    def rescale(self) -> Block:
+        def one_cell(counters: Counters) -> Block:
+            cell = self.cell(counters)
+            (decay,) = self._accesses.evaluate(self.stage.decay, self._at_block(counters))
+            return build.stores(self.buffers, cell, (apply("mul", *build.loads(self.buffers, cell), decay),))
+
+        return self._each_cell(one_cell)
+
+    def _at_block(self, counters: Counters) -> GuardedPoint:
+        """The first element of the current block stands for it."""
+        within = {loop: ZERO for loop in self.stage.reducing if loop is not self.stage.decays_along}
+        return self._accesses.locate(self.stage, counters | within).of_result
+
     def add(self, point: GuardedPoint, element: State) -> Block:
         if self.batch is not None:
             return self.batch.keep(self.counters, element)
@@ -81,7 +104,8 @@ class Accumulator:
             combined: State = (apply("fma", *term.operands, state[0]),)
         else:
             combined = self.combiner(state, element)
-        return build.update(self.buffers, cell, build.either(truth(point.counts), combined, state))
+        counts = point.without(self._accesses.needs_no_guard.get(self.stage, frozenset())).counts
+        return build.update(self.buffers, cell, build.either(truth(counts), combined, state))
 
     def add_batch(self) -> Block:
         assert self.batch is not None
@@ -95,7 +119,8 @@ class Accumulator:
         """Stores one result, and carries the state on to the next."""
         assert isinstance(self.stage.func, Scan)
         cell = self.cell(self.counters)
-        element = build.either(truth(point.in_range), element, self.combiner.identity)
+        counts = point.in_range_along(set(self.stage.ordered_axes))
+        element = build.either(truth(counts), element, self.combiner.identity)
         step = advance(self.stage, build.loads(self.buffers, cell), element, self._accesses.grid)
         result = step.before if self.stage.func.is_exclusive else self.combiner(step.before, element)
         return step.exchange + self._accesses.store(point, result) + build.update(self.buffers, cell, step.after)

@@ -50,7 +50,7 @@ def _insert(block: Block, pending: Uses) -> tuple[Block, Uses]:
                 inner = _insert(inner, end)[0]
             kind = LoopKind.UNROLLED if statement.kind is LoopKind.VECTOR else statement.kind
             statement = replace(statement, kind=kind, body=inner)
-            pending = end if statement.var.extent.lo > 0 else end | pending
+            pending = end if statement.always_runs else end | pending
         elif isinstance(statement, If) and uses.conflicts(uses):
             then, after_then = _insert(statement.then, pending)
             otherwise, after_otherwise = _insert(statement.otherwise, pending)

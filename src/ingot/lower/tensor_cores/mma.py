@@ -7,11 +7,11 @@ for step:
 """
 
 from ingot.index import ZERO, Expr, Var, as_expr, separate
-from ingot.ir.instructions import WORD_BYTES, Ldmatrix, Mma, Place
+from ingot.ir.instructions import Ldmatrix, Mma, Place
 from ingot.ir.loops import Block, Declare, LoopKind
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.lower import build
-from ingot.lower.tensor_cores.tile import Operand, Tile
+from ingot.lower.tensor_cores.tile import Operand, Tile, own_words
 from ingot.machines import WARP
 
 
@@ -29,14 +29,14 @@ def lower_mma(tile: Tile, thread: Var) -> Block:
     load_left: Block = ()
     load_right: Block = ()
     if tile.left.in_registers:
-        left = _own_words(tile, tile.left, rows_again * 1, ZERO, step, thread)
+        left = own_words(tile, tile.left, rows_again * 1, ZERO, step, thread)
     else:
         fragments.append(held := Buffer(f"{name}_left", tile.dtype, rows.extent * fetched, Memory.REGISTERS, ALIGNED))
         left = Place(held, rows_again * fetched).words(4)
         fetch = _ldmatrix(tile, tile.left, Place(held, rows * fetched), rows * 1, ZERO, step, thread)
         load_left = _unrolled(rows, (fetch,))
     if tile.right.in_registers:
-        right = _own_words(tile, tile.right, ZERO, columns * 8, step, thread)
+        right = own_words(tile, tile.right, ZERO, columns * 8, step, thread)
     else:
         fragments.append(held := Buffer(f"{name}_right", tile.dtype, as_expr(fetched), Memory.REGISTERS, ALIGNED))
         right = Place(held, ZERO).words(4)
@@ -50,26 +50,6 @@ def lower_mma(tile: Tile, thread: Var) -> Block:
 
 def _unrolled(counter: Var, body: Block) -> Block:
     return build.loop(counter, LoopKind.UNROLLED, body)
-
-
-def _own_words(
-    tile: Tile, operand: Operand, row_tile: Expr, first_column: Expr, step: Var, thread: Var
-) -> tuple[Place, ...]:
-    """The words of its own registers that a lane gives the instruction. Storage refuses those of other lanes."""
-    x, y = (tile.counters[tile.threads[axis]] for axis in ("thread.x", "thread.y"))
-    packed = WORD_BYTES // tile.dtype.size
-    is_left = operand is tile.left
-    part = Var("part", as_expr(packed))
-    other = Var("other", as_expr(8 if is_left else 16))
-    words = []
-    for k_half in range(2):
-        k = step * tile.step + (x + 4 * k_half) * packed + part
-        for row, column in [(y, other * 1), (y + 8, other * 1)] if is_left else [(other * 1, first_column + y)]:
-            start = tile.address(operand, tile.counters_at(row_tile, row, column, k)) - part
-            if start.divisor % packed or not start.leaves.isdisjoint({part, other, thread}):
-                tile.refuse(f"`{operand.name}` is not in whole words of fixed registers, as mma reads it")
-            words.append(Place(operand.buffer, start))
-    return tuple(words)
 
 
 def _ldmatrix(

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from ingot.index import ALWAYS, Expr, Var, as_expr, product, unflatten
 from ingot.ir.contractions import before_tf32, factors, unrounded
-from ingot.ir.instructions import Place
+from ingot.ir.instructions import WORD_BYTES, Place
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Apply, Read, Value
 from ingot.lower.nest.storage import Point, Storage
@@ -64,7 +64,6 @@ class Tile:
             self.refuse(f"no {self._family} multiplies {' by '.join(str(each.access.dtype) for each in operands)}")
         self.instruction = instruction
         self.step = instruction.k
-        self._require_places(operands)
 
         self._depth = [loop for loop in self._loops if loop in stage.reducing]
         plain = [loop for loop in self._loops if loop not in stage.reducing]
@@ -73,6 +72,7 @@ class Tile:
             self.refuse(f"its reduction loops must come to a multiple of {self.step}")
         *tiles, self._row_half, self._column_of_pair = plain
         self.left, self.right = sorted(operands, key=lambda operand: not self._depends(operand, self._row_half))
+        self._require_places()
         self._rows = [loop for loop in tiles if loop.extent.constant == 1 or self._depends(self.left, loop)]
         self._columns = [loop for loop in tiles if loop not in self._rows]
         is_column = [loop in self._columns for loop in tiles if loop.extent.constant != 1]
@@ -116,11 +116,12 @@ class Tile:
             self.refuse("it must multiply two cached operands of 16 bits, or of TF32 where torch's setting allows that")
         return [Operand(storage[self.stage.schedule.stage_of(access.func)], access) for access in reads]
 
-    def _require_places(self, operands: list[Operand]) -> None:
+    def _require_places(self) -> None:
         """ldmatrix serves an instruction that takes registers from a pipelined operand."""
-        takes_registers = Memory.REGISTERS in self.instruction.rhs_in
-        if not all(operand.storage.stage.slots or (takes_registers and operand.in_registers) for operand in operands):
-            self.refuse("its operands must be pipelined" + (", or cached in registers" if takes_registers else ""))
+        for operand, places in ((self.left, self.instruction.lhs_in), (self.right, self.instruction.rhs_in)):
+            takes_registers = Memory.REGISTERS in places
+            if not (operand.storage.stage.slots or (takes_registers and operand.in_registers)):
+                self.refuse(f"`{operand.name}` must be pipelined" + ", or cached in registers" * takes_registers)
 
     def _factors(self) -> tuple[Value, ...]:
         """Once operands of TF32 are cached, the rounding that marks them is in their own stages."""
@@ -169,6 +170,26 @@ class Tile:
         point = self._point({loop: probe * 1})
         found = (kept.coordinate(own, operand.access.indices, point) for own in kept.stage.loops)
         return any(at is not None and probe in at.leaves for at in found)
+
+
+def own_words(
+    tile: Tile, operand: Operand, row_tile: Expr, first_column: Expr, step: Var, thread: Var
+) -> tuple[Place, ...]:
+    """The words of its own registers that a lane gives the instruction. Storage refuses those of other lanes."""
+    x, y = (tile.counters[tile.threads[axis]] for axis in ("thread.x", "thread.y"))
+    packed = WORD_BYTES // tile.dtype.size
+    is_left = operand is tile.left
+    part = Var("part", as_expr(packed))
+    other = Var("other", as_expr(8 if is_left else 16))
+    words = []
+    for k_half in range(2):
+        k = step * tile.step + (x + 4 * k_half) * packed + part
+        for row, column in [(y, other * 1), (y + 8, other * 1)] if is_left else [(other * 1, first_column + y)]:
+            start = tile.address(operand, tile.counters_at(row_tile, row, column, k)) - part
+            if start.divisor % packed or not start.leaves.isdisjoint({part, other, thread}):
+                tile.refuse(f"`{operand.name}` is not in whole words of fixed registers, as tensor cores read it")
+            words.append(Place(operand.buffer, start))
+    return tuple(words)
 
 
 def _iterations(loops: Iterable[Var]) -> int:

@@ -1,20 +1,29 @@
-"""A tile as wgmma instructions. Each takes 64 rows and all the columns through one step of K, from shared memory.
+"""A tile as wgmma instructions. Each takes 64 rows and all the columns through one step of K.
 
-An operand lies in swizzled lines of 128 bytes, one way or the other:
+The left operand may be in registers, as the result of an earlier product is. Otherwise an operand lies in shared
+memory, in swizzled lines of 128 bytes, one way or the other:
 
     K-major:    a line is K of one row           address = row * line + k
     MN-major:   a line is rows at one k          address = row // line * stride + k * line + row % line
 """
 
+from dataclasses import replace
+
 from ingot.index import ZERO, Expr, Var, as_expr
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP, Matrix, Place, Wgmma
 from ingot.ir.loops import Block, Statement
-from ingot.lower.tensor_cores.tile import Operand, Tile
+from ingot.lower.tensor_cores.tile import Operand, Tile, own_words
+from ingot.lower.visit import substituted
 from ingot.machines import Gpu
 from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 
 REGISTER_GRANULE = 8  # a thread's registers come in multiples of this
 SPARE_REGISTERS = 26  # that ptxas demands beside one instruction's accumulators, which it cannot spill
+
+
+def least_registers(columns: int) -> int:
+    """Of each thread of a kernel that has a wgmma so wide."""
+    return -(-(columns // 2 + SPARE_REGISTERS) // REGISTER_GRANULE) * REGISTER_GRANULE
 
 
 def most_columns(instruction: MatrixInstruction, consumers: Var, gpu: Gpu) -> int:
@@ -24,7 +33,7 @@ def most_columns(instruction: MatrixInstruction, consumers: Var, gpu: Gpu) -> in
     return min(instruction.n[-1], 2 * (registers - SPARE_REGISTERS) // 8 * 8)
 
 
-def lower_wgmma(tile: Tile, consumers: Var, gpu: Gpu) -> Block:
+def lower_wgmma(tile: Tile, consumers: Var, gpu: Gpu, overwrites: bool) -> Block:
     instruction = tile.instruction
     warps = tile.threads.get("thread.z")
     columns = tile.column_tiles * 8
@@ -38,13 +47,18 @@ def lower_wgmma(tile: Tile, consumers: Var, gpu: Gpu) -> Block:
     column = Var("column", as_expr(columns))
     k = Var("k", as_expr(tile.step))
     counters = tile.counters_at(row_tile * 1, row * 1, column * 1, step * tile.step + k) | {warps: row // 16}
-    left = _matrix(tile, tile.left, tile.linear_address(tile.left, counters), row, column, k)
+    left: Matrix | tuple[Place, ...]
+    if tile.left.in_registers:
+        left = own_words(tile, tile.left, row_tile * 1, ZERO, step, consumers)
+    else:
+        left = _matrix(tile, tile.left, tile.linear_address(tile.left, counters), row, column, k)
     right = _matrix(tile, tile.right, tile.linear_address(tile.right, counters), column, row, k)
-    products = []
+    any_step = Wgmma((tile.registers(row_tile * 1),), left, right, columns)
+    products: list[Statement] = []
     for each_step in range(tile.steps):
+        one_step = replace(any_step, overwrites=overwrites and each_step == 0)
         for each_tile in range(tile.row_tiles):
-            at = {step: as_expr(each_step), row_tile: as_expr(each_tile)}
-            products.append(Wgmma((tile.registers(each_tile),), _at(left, at), _at(right, at), columns))
+            products += substituted((one_step,), {step: as_expr(each_step), row_tile: as_expr(each_tile)})
     return tuple(products)
 
 
@@ -62,10 +76,6 @@ def _matrix(tile: Tile, operand: Operand, address: Expr, own: Var, other: Var, k
     if not operand.storage.has_hardware_swizzle or not (is_k_major or (is_mn_major and can_transpose)):
         tile.refuse(f"`{operand.name}` is not in swizzled lines of {SWIZZLE_BYTES} bytes, as wgmma reads it")
     return Matrix(Place(operand.buffer, start), None if is_k_major else stride or pattern)
-
-
-def _at(matrix: Matrix, counters: dict[Var, Expr]) -> Matrix:
-    return Matrix(Place(matrix.start.buffer, matrix.start.index.substitute(counters)), matrix.stride)
 
 
 def merge_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
@@ -92,7 +102,7 @@ def _merged(first: Statement, second: Statement, consumers: Var, gpu: Gpu) -> Wg
     is_beside = second.right == Matrix(Place(start.buffer, start.index + distance), stride)
     is_as_wide = first.columns == second.columns * len(first.accumulators)
     has_whole_lines = stride is None or second.columns % line == 0
-    instruction = matrix_instruction("wgmma", first.left.start.buffer.dtype, start.buffer.dtype)
+    instruction = matrix_instruction("wgmma", first.left_buffer.dtype, start.buffer.dtype)
     assert instruction is not None
     if is_beside and is_as_wide and has_whole_lines and columns <= most_columns(instruction, consumers, gpu):
         return Wgmma(first.accumulators + second.accumulators, first.left, first.right, columns)

@@ -231,6 +231,7 @@ ELEMENTARY: dict[str, Callable[..., Reg]] = {
     "log10": lambda x: _logarithm(x, 10),
     "log1p": log1p,
     "tanh": tanh,
+    "fast_tanh": tanh,
     "erf": erf,
     "sin": sin,
     "cos": cos,

@@ -47,6 +47,7 @@ _FUNCTIONS = (
     "double max_f64(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }",
     "double min_f64(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }",
     _asm("float", "fast_exp2(float x)", "ex2.approx.ftz.f32 %0, %1", '"f"(x)'),
+    _asm("float", "fast_tanh(float x)", "tanh.approx.f32 %0, %1", '"f"(x)'),
     _asm("float", "fast_reciprocal(float x)", "rcp.approx.ftz.f32 %0, %1", '"f"(x)'),
     "T floor_div(T a, T b) { T q = b ? a / b : 0; return q - (q * b != a && (a < 0) != (b < 0)); }",
     "T floor_mod(T a, T b) { return a - floor_div<T>(a, b) * b; }",

@@ -6,10 +6,11 @@ from ingot.index import Expr, Var
 from ingot.ir import instructions as gpu
 from ingot.ir.instructions import SWIZZLE_BYTES, WORD_BYTES, Instruction, Matrix, Place
 from ingot.ir.loops import Kernel
+from ingot.ir.memory import Buffer
 from ingot.machines import Gpu
 from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 from ingot.targets.cuda.indices import guarded, index
-from ingot.targets.cuda.registers import RegisterLayouts
+from ingot.targets.cuda.registers import Packing, RegisterLayouts
 
 PROXY_FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
 AWAIT_TMA_STORES = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
@@ -32,8 +33,21 @@ def _ints(expressions: Sequence[Expr]) -> list[str]:
     return [f'"r"((int)({index(e)}))' for e in expressions]
 
 
-def _record(family: str, lhs: Place, rhs: Place) -> MatrixInstruction:
-    record = matrix_instruction(family, lhs.buffer.dtype, rhs.buffer.dtype)
+def _pinned(buffers: Sequence[Buffer], registers: RegisterLayouts) -> Iterator[str]:
+    """Keeps the compiler from moving their reads and writes past this point."""
+    for buffer in buffers:
+        is_packed = registers.packing(buffer) is Packing.WORDS
+        count = int(buffer.size) * buffer.dtype.size // WORD_BYTES
+        yield "#pragma unroll"
+        yield f"for (int n = 0; n < {count}; n++) " + ptx("", outputs=[f'"+{"r" if is_packed else "f"}"({buffer}[n])'])
+
+
+def _words(places: Sequence[Place], registers: RegisterLayouts) -> list[str]:
+    return [registers.words(each.buffer, each.index, WORD_BYTES // each.buffer.dtype.size)[0] for each in places]
+
+
+def _record(family: str, lhs: Buffer, rhs: Buffer) -> MatrixInstruction:
+    record = matrix_instruction(family, lhs.dtype, rhs.dtype)
     assert record is not None
     return record
 
@@ -85,17 +99,16 @@ class Instructions:
             case gpu.RemoteLoad(destination, source, rank):
                 fetched = f"*in_block(&{source.buffer}[{index(source.index)}], {index(rank)})"
                 yield registers.assignment_from_memory(destination.buffer, destination.index, fetched)
-            case gpu.WgmmaFence():
+            case gpu.WgmmaFence(held):
+                yield from _pinned(held, registers)
                 yield ptx("wgmma.fence.sync.aligned;")
             case gpu.Wgmma():
-                yield self._wgmma(instruction)
+                yield self._wgmma(instruction, registers)
             case gpu.WgmmaCommit():
                 yield ptx("wgmma.commit_group.sync.aligned;")
-            case gpu.WgmmaWait(pending, accumulators):
+            case gpu.WgmmaWait(pending, held):
                 yield ptx(f"wgmma.wait_group.sync.aligned {pending};")
-                for buffer in accumulators:  # this keeps the compiler from using them any earlier
-                    yield "#pragma unroll"
-                    yield f"for (int n = 0; n < {buffer.size}; n++) " + ptx("", outputs=[f'"+f"({buffer}[n])'])
+                yield from _pinned(held, registers)
             case gpu.Ldmatrix(destination, source, transposed):
                 words = registers.words(destination.buffer, destination.index, 16 // source.buffer.dtype.size)
                 text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_numbered(0, 4)}, [%4];"
@@ -104,11 +117,8 @@ class Instructions:
                 yield self._mma(instruction, registers)
 
     def _mma(self, mma: gpu.Mma, registers: RegisterLayouts) -> str:
-        record = _record("mma", mma.left[0], mma.right[0])
-        words = [
-            registers.words(word.buffer, word.index, WORD_BYTES // word.buffer.dtype.size)[0]
-            for word in (*mma.left, *mma.right)
-        ]
+        record = _record("mma", mma.left[0].buffer, mma.right[0].buffer)
+        words = _words((*mma.left, *mma.right), registers)
         first = mma.accumulator
         sums = [f'"+f"({registers.element(first.buffer, first.index + n)})' for n in range(4)]
         operands = ", ".join(_numbered(start, count) for start, count in ((0, 4), (4, 4), (8, 2), (0, 4)))
@@ -127,21 +137,29 @@ class Instructions:
         moves = "cp.async.mbarrier.arrive.shared.b64 [%0]; " * arrive.after_moves
         return ptx(f"{{ .reg .b64 state; {moves}mbarrier.arrive.shared.b64 state, [%0]; }}", address)
 
-    def _wgmma(self, product: gpu.Wgmma) -> str:
-        record = _record("wgmma", product.left.start, product.right.start)
-        count = product.columns // 2
-        parts = len(product.accumulators)
-        transposed = [int(matrix.stride is not None) for matrix in (product.left, product.right)]
-        name = f"wgmma_{record.lhs.ptx}_{parts}x{product.columns // parts}_{transposed[0]}{transposed[1]}"
-        text = f"{record.ptx(product.columns)} "
-        transposes = f", {transposed[0]}, {transposed[1]}" if record.transposes else ""
-        text += f"{_numbered(0, count)}, %{count}, %{count + 1}, 1, 1, 1{transposes};"  # it adds, and negates nothing
-        sums = [f'"+f"(d{part}[{n}])' for part in range(parts) for n in range(count // parts)]
-        parameters = "".join(f"float* d{part}, " for part in range(parts))
-        body = ptx(text, ['"l"(a)', '"l"(b)'], sums, memory=False)
-        self.helpers[name] = f"void {name}({parameters}u64 a, u64 b) {{ {body} }}"
-        accumulators = [f"&{place.buffer}[{index(place.index)}]" for place in product.accumulators]
-        return f"{name}({', '.join([*accumulators, *map(self._descriptor, (product.left, product.right))])});"
+    def _wgmma(self, wgmma: gpu.Wgmma, registers: RegisterLayouts) -> str:
+        record = _record("wgmma", wgmma.left_buffer, wgmma.right.start.buffer)
+        count = wgmma.columns // 2
+        parts = len(wgmma.accumulators)
+        matrices = [operand for operand in (wgmma.left, wgmma.right) if isinstance(operand, Matrix)]
+        words = _words(wgmma.left_words, registers)
+        transposed = [str(int(matrix.stride is not None)) for matrix in matrices]
+        name = f"wgmma_{record.lhs.ptx}_{parts}x{wgmma.columns // parts}_{''.join(transposed)}"
+        name += "_first" * wgmma.overwrites
+
+        inputs = [(f"a{n}", "u32", "r") for n in range(len(words))] or [("a", "u64", "l")]
+        inputs.append(("b", "u64", "l"))
+        left = _numbered(count, len(words)) if words else f"%{count}"
+        adds = int(not wgmma.overwrites)
+        flags = [str(adds), "1", "1", *(transposed if record.transposes else ())]  # it negates neither operand
+        text = f"{record.ptx(wgmma.columns)} {_numbered(0, count)}, {left}, %{count + len(inputs) - 1}, "
+        sums = [f'"{"+" if adds else "="}f"(d{part}[{n}])' for part in range(parts) for n in range(count // parts)]
+        body = ptx(f"{text}{', '.join(flags)};", [f'"{code}"({each})' for each, _, code in inputs], sums, memory=False)
+        parameters = [*(f"float* d{part}" for part in range(parts)), *(f"{kind} {each}" for each, kind, _ in inputs)]
+        self.helpers[name] = f"void {name}({', '.join(parameters)}) {{ {body} }}"
+
+        accumulators = [f"&{place.buffer}[{index(place.index)}]" for place in wgmma.accumulators]
+        return f"{name}({', '.join([*accumulators, *words, *map(self._descriptor, matrices)])});"
 
     def _descriptor(self, matrix: Matrix) -> str:
         """In units of 16 bytes: the start, the stride along M or N, and that of 8 lines. Then the swizzle."""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ingot.index import ALWAYS, Var, as_expr
+from ingot.index import ALWAYS, ZERO, Var, as_expr
 from ingot.ir.instructions import WARP_GROUP, TmaStore
 from ingot.ir.loops import (
     Barrier,
@@ -69,7 +69,7 @@ class _Printer:
         parameters += [f"const {index_type(symbol)} {symbol}" for symbol in kernel.symbols]
         parameters += [f"const __grid_constant__ TensorMap {tensor}" for tensor in kernel.tensor_maps]
         # Trading registers between roles needs a known count to start from, which the second bound fixes.
-        resident = 1 if self.is_specialised else kernel.resident
+        resident = kernel.resident or int(self.is_specialised)
         bounds = f"__launch_bounds__({kernel.thread.extent}{f', {resident}' * bool(resident)})"
         bounds += f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
         head = f'extern "C" __global__ void {bounds}\n{kernel.name}'
@@ -195,16 +195,17 @@ class _Printer:
         walk = ring_walk(loop, outside)
         start, step = (walk.start, walk.step) if walk else ("", "")
         yield "#pragma unroll" + " 1" * (loop.kind is LoopKind.SERIAL)
-        yield f"for ({index_type(var.extent)} {var} = 0{start}; {var} < ({index(var.extent)}); {var}++{step}) {{"
+        first, stop = map(index, loop.bounds or (ZERO, var.extent))
+        yield f"for ({index_type(var.extent)} {var} = {first}{start}; {var} < ({stop}); {var}++{step}) {{"
         self.instructions.cheaper = outside | {var: walk.counter} if walk else outside
         yield from self._indented(loop.body)
         self.instructions.cheaper = outside
         yield "}"
 
     def _barrier(self, barrier: Barrier) -> Iterator[str]:
-        if self.copies_asynchronously:
+        if self.copies_asynchronously and barrier.orders_copies:
             yield ptx("cp.async.wait_all;")
-        if self.has_tma_stores:
+        if self.has_tma_stores and barrier.orders_copies:
             yield from (AWAIT_TMA_STORES, PROXY_FENCE)
         if barrier.cluster and barrier is self.kernel.body[-1] and not self.is_specialised:
             # No thread reads after it, so it need not wait for the stores to land.

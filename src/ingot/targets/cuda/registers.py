@@ -4,7 +4,7 @@ from enum import Enum
 
 from ingot.index import Expr
 from ingot.ir.dtypes import DType
-from ingot.ir.instructions import Ldmatrix
+from ingot.ir.instructions import Ldmatrix, Wgmma
 from ingot.ir.loops import Block, Let, Move, Store, statements
 from ingot.ir.memory import Buffer
 from ingot.ir.values import Cast, Load, Value
@@ -25,6 +25,7 @@ class RegisterLayouts:
         self._defined: dict[Value, Value] = {let.temp: let.value for let in everything if isinstance(let, Let)}
         self._filled = {move.destination for move in everything if isinstance(move, Move)}
         self._filled.update(each.destination.buffer for each in everything if isinstance(each, Ldmatrix))
+        self._filled.update(word.buffer for each in everything if isinstance(each, Wgmma) for word in each.left_words)
         self._exact = {value.buffer for value in self._defined.values() if isinstance(value, Load)}
         self._exact.update(s.buffer for s in everything if isinstance(s, Store) and self._unrounded(s.value) is None)
 

@@ -22,6 +22,8 @@ class RingWalk:
 
 def ring_walk(loop: For, known: Mapping[Var, Expr]) -> RingWalk | None:
     """If the loop waits for one slot after another. A ring of a power of two has no need of it."""
+    if loop.bounds is not None:
+        return None
     for place in (each.mbarrier.index.substitute(known) for each in loop.body if isinstance(each, MbarrierWait)):
         if not isinstance(place, Mod) or stride_of(place.left, loop.var) is not ONE or not place.left.fits_32_bits:
             continue

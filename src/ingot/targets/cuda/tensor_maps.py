@@ -14,6 +14,7 @@ MOST_REMEMBERED = 1024  # descriptors, which bounds their memory
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType by size: a copy only moves bits
 _TF32 = 11
 _NO_INTERLEAVE = 0
+_NO_SWIZZLE = 0
 _SWIZZLE_128 = 3
 _PROMOTE_256 = 3
 _FILL_ZEROS = 0
@@ -73,6 +74,7 @@ class Encoder:
         strides = array(tensor.strides[1:], size)
         box = words(*tensor.box)
         steps = words(*[1] * len(tensor.box))
-        self._layout = (extents, strides, box, steps, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_256, _FILL_ZEROS)
+        swizzle = _SWIZZLE_128 if tensor.is_swizzled else _NO_SWIZZLE
+        self._layout = (extents, strides, box, steps, _NO_INTERLEAVE, swizzle, _PROMOTE_256, _FILL_ZEROS)
         self._offset = evaluate(tensor.offset, values) * size
         self._sizes = sizes

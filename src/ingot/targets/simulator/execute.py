@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from ingot.errors import SimulationError
+from ingot.index import ZERO
 from ingot.ir import instructions as special
 from ingot.ir.dtypes import DType, to_bits
 from ingot.ir.instructions import WARP_GROUP, Instruction, TensorMap
@@ -81,15 +83,15 @@ class Executor:
         return [None]
 
     def _loop(self, loop: For, scope: Scope) -> Group:
-        extents = _per_block(scope, scope.index(loop.var.extent))
-        done = 0
-        for end in sorted(set(extents[extents > 0].tolist())):  # blocks drop out as their loops end
-            running = scope.of_blocks(extents >= end)
-            for counter in range(done, end):
-                inner = running.nested()
-                inner.names[loop.var] = np.int64(counter)
-                yield from self.run(loop.body, inner)
-            done = end
+        bounds = (_per_block(scope, scope.index(bound)) for bound in loop.bounds or (ZERO, loop.var.extent))
+        starts, stops = np.broadcast_arrays(*bounds)
+        for first, stop in pairwise(sorted({*starts.tolist(), *stops.tolist()})):  # blocks join and drop out
+            if (chosen := (starts <= first) & (stop <= stops)).any():
+                running = scope.of_blocks(chosen)
+                for counter in range(first, stop):
+                    inner = running.nested()
+                    inner.names[loop.var] = np.int64(counter)
+                    yield from self.run(loop.body, inner)
 
 
 class ClusterExecutor(Executor):

@@ -89,21 +89,22 @@ class Synchroniser:
         width = cluster.lanes.size if barrier.cluster else barrier.threads or cluster.threads
         if width % WARP:
             raise scope.misbehaviour(f"waits for {width} threads, which are not whole warps")
-        if self.barriers_fence:
+        if self.barriers_fence and barrier.orders_copies:
             cluster.fence(lanes)
         firsts = lanes - (lanes if barrier.cluster else lanes % cluster.threads) % width
-        joined = [self._join(first, width, lanes[firsts == first]) for first in np.unique(firsts).tolist()]
+        joined = [self._join(barrier, first, width, lanes[firsts == first]) for first in np.unique(firsts).tolist()]
         yield None
         for meeting in joined:
             while not meeting.over:
                 yield scope.misbehaviour(f"waits for {width} threads, of which {sum(map(len, meeting.present))} came")
 
-    def _join(self, first: int, width: int, lanes: Integers) -> Meeting:
+    def _join(self, barrier: Barrier, first: int, width: int, lanes: Integers) -> Meeting:
         meeting = self.meetings[first, width]
         meeting.present.append(lanes)
         if sum(map(len, meeting.present)) == width:
             everyone = np.concatenate(meeting.present)
-            self.cluster.acquire(everyone, self.cluster.release(everyone, (Agent.MOVE, Agent.TMA_SOURCE)))
+            copiers = (Agent.MOVE, Agent.TMA_SOURCE) if barrier.orders_copies else ()
+            self.cluster.acquire(everyone, self.cluster.release(everyone, copiers))
             self.cluster.advance(everyone)
             self.meetings.pop((first, width)).over = True
         return meeting

@@ -8,7 +8,7 @@ from ingot.ir.memory import Buffer
 from ingot.targets.simulator.storage import Bits, SimulatedMemory, fresh
 from ingot.targets.simulator.wave import Integers, MemoryAccess, Misbehaviour, Wave
 
-# Who has an element. A positive number is the group of the last wgmma that added to it.
+# Who has an element. A positive number is the group of the last wgmma that used it.
 ORDINARY = 0
 OFFERED = -1
 _LENT = "which a product may still be using: no WgmmaWait has handed it back"
@@ -62,12 +62,23 @@ class Registers(SimulatedMemory):
         holder = self.holder[:, lanes]
         holder[holder == ORDINARY] = OFFERED
 
-    def accumulate(self, lanes: slice, start: int, terms: Any, group: int) -> None:
+    def accumulate(self, lanes: slice, start: int, terms: Any, group: int, overwrites: bool) -> None:
         at = self._rows(lanes, start, len(terms), "adds to")
-        self._refuse_rows(at, ~self.written[at], "adds to", "which is unwritten")
-        unoffered = self.written[at] if self.holder is None else self.holder[at] == ORDINARY
-        self._refuse_rows(at, unoffered, "adds to", "with no WgmmaFence since ordinary code had it")
+        if overwrites:
+            self.rows[at] = 0
+            self.written[at] = True
+        self._hand_over(at, group, "adds to")
         self.rows.view(np.float32)[at] += terms
+
+    def lend(self, lanes: slice, start: int, count: int, group: int) -> Bits:
+        at = self._rows(lanes, start, count, "multiplies")
+        self._hand_over(at, group, "multiplies")
+        return self.rows[at]
+
+    def _hand_over(self, at: tuple[slice, slice], group: int, verb: str) -> None:
+        self._refuse_rows(at, ~self.written[at], verb, "which is unwritten")
+        unoffered = self.written[at] if self.holder is None else self.holder[at] == ORDINARY
+        self._refuse_rows(at, unoffered, verb, "with no WgmmaFence since ordinary code had it")
         self.holder[at] = group
 
     def take_back(self, lanes: slice, finished: int) -> None:

@@ -50,17 +50,28 @@ def mma(product: Mma, scope: Scope) -> None:
     record = _record("mma", product.left[0].buffer, product.right[0].buffer, (product.accumulator,), scope)
     packed = WORD_BYTES // record.lhs.dtype.size
     scope.require_whole_warps()
-
-    def words(places: tuple[Place, ...]) -> Any:
-        held = [_registers(place, scope) for place in places]
-        return np.concatenate([each.read_rows(scope.span, start, packed) for each, start in held])
-
-    # A lane is [warp, lane // 4, lane % 4]. K is in the same order on both sides: [word, lane % 4, part of the word].
-    left = words(product.left).reshape(2, 2, packed, -1, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(-1, 16, 8 * packed)
-    right = words(product.right).reshape(2, packed, -1, 8, 4).transpose(2, 0, 4, 1, 3).reshape(-1, 8 * packed, 8)
+    left = _left_operand(product.left, scope)
+    right = _words(product.right, scope).reshape(2, packed, -1, 8, 4)
+    right = right.transpose(2, 0, 4, 1, 3).reshape(-1, 8 * packed, 8)
     registers, start = _registers(product.accumulator, scope)
     sums = registers.read_rows(scope.span, start, 4).view(np.float32) + _fragments(record.meaning(left, right))
     registers.write_rows(scope.span, start, sums.view(np.uint32))
+
+
+def _left_operand(places: tuple[Place, ...], scope: Scope, lent_to: int = 0) -> Any:
+    """As [warp, 16 rows, K]. A lane is [warp, lane // 4, lane % 4], and K is [word, lane % 4, part of the word]."""
+    packed = WORD_BYTES // places[0].buffer.dtype.size
+    words = _words(places, scope, lent_to).reshape(2, 2, packed, -1, 8, 4)
+    return words.transpose(3, 1, 4, 0, 5, 2).reshape(-1, 16, 8 * packed)
+
+
+def _words(places: tuple[Place, ...], scope: Scope, lent_to: int = 0) -> Any:
+    """`lent_to` is the group of the wgmma that reads them, which has them until it finishes."""
+    packed = WORD_BYTES // places[0].buffer.dtype.size
+    held = [_registers(place, scope) for place in places]
+    if lent_to:
+        return np.concatenate([each.lend(scope.span, start, packed, lent_to) for each, start in held])
+    return np.concatenate([each.read_rows(scope.span, start, packed) for each, start in held])
 
 
 @dataclass
@@ -80,22 +91,25 @@ class TensorCores:
 
     def fence(self, scope: Scope) -> None:
         for storage in scope.storage.values():
-            if isinstance(storage, Registers) and storage.buffer.dtype is DType.F32:
+            if isinstance(storage, Registers) and storage.buffer.dtype.is_float:
                 storage.offer(scope.span)
 
     def multiply(self, wgmma: Wgmma, scope: Scope) -> None:
-        record = _record("wgmma", wgmma.left.start.buffer, wgmma.right.start.buffer, wgmma.accumulators, scope)
+        record = _record("wgmma", wgmma.left_buffer, wgmma.right.start.buffer, wgmma.accumulators, scope)
         shares = len(wgmma.accumulators)
         if wgmma.columns not in record.n or wgmma.columns % (8 * shares):
             raise scope.misbehaviour(f"multiplies into {wgmma.columns} columns")
         for warp_group in scope.warp_groups():
-            left = self._operand(wgmma.left, record.m, warp_group)
+            number = len(self.groups[warp_group.span.start].committed) + 1
+            if isinstance(wgmma.left, Matrix):
+                left = self._operand(wgmma.left, record.m, warp_group)
+            else:
+                left = _left_operand(wgmma.left, warp_group, lent_to=number).reshape(record.m, -1)
             right = self._operand(wgmma.right, wgmma.columns, warp_group)
             terms = _fragments(record.meaning(left, right.T).reshape(WARP_GROUP // WARP, 16, -1))
-            number = len(self.groups[warp_group.span.start].committed) + 1
             for place, share in zip(wgmma.accumulators, terms.reshape(shares, -1, WARP_GROUP), strict=True):
                 registers, start = _registers(place, warp_group)
-                registers.accumulate(warp_group.span, start, share, number)
+                registers.accumulate(warp_group.span, start, share, number, wgmma.overwrites)
 
     def commit(self, scope: Scope) -> None:
         for lanes in (warp_group.span for warp_group in scope.warp_groups()):
@@ -112,7 +126,7 @@ class TensorCores:
                 column = cluster.column(cluster.stamps[lanes.start] + Agent.WGMMA * MOST_THREADS)
                 warps = slice(lanes.start // WARP, lanes.stop // WARP)
                 cluster.clocks[warps, SEEN, column] = groups.committed[groups.finished - 1]
-            for buffer in wait.accumulators:
+            for buffer in wait.registers:
                 warp_group.registers(buffer).take_back(lanes, groups.finished)
 
     def _operand(self, matrix: Matrix, rows: int, group: Scope) -> Any:

@@ -55,8 +55,10 @@ class EncodedTensorMap:
             yield f"has the strides {self.strides}, which are not 1 and then multiples of {ALIGNED} bytes"
         if not all(0 < extent <= 2**32 for extent in self.extents):
             yield f"has the extents {self.extents}"
-        if box[0] * size != SWIZZLE_BYTES or not all(0 < side <= 256 for side in box):
-            yield f"has the box {box}, whose sides are not {SWIZZLE_BYTES} bytes and then at most 256"
+        if self.map.is_swizzled and box[0] * size != SWIZZLE_BYTES:
+            yield f"has the box {box}, whose swizzled lines are not {SWIZZLE_BYTES} bytes"
+        if box[0] * size % ALIGNED or not all(0 < side <= 256 for side in box):
+            yield f"has the box {box}, whose sides are not a multiple of {ALIGNED} bytes and then at most 256"
         if self.map.rounds and self.map.buffer.dtype is not DType.F32:
             yield f"rounds {self.map.buffer.dtype} to TF32"
 
@@ -132,23 +134,26 @@ class Copier:
         active = scope.holds(copy.mask)
         dtype = place.buffer.dtype
         scope.require_dtype(copy.tensor.buffer.dtype, dtype)
+        alignment = PATTERN_BYTES if copy.tensor.is_swizzled else SWIZZLE_BYTES
         columns = [scope.lanes, *map(scope.index, (place.index, *copy.corner))]
         for lane, start, *corner in zip(*(scope.where(active, column).tolist() for column in columns), strict=True):
-            require_swizzlable(place.buffer, lane)
-            if start * dtype.size % PATTERN_BYTES:
+            if copy.tensor.is_swizzled:
+                require_swizzlable(place.buffer, lane)
+            if start * dtype.size % alignment or place.buffer.alignment % alignment:
                 where = f"{place.buffer}[{start}]"
-                raise Misbehaviour(lane, f"has a box at {where}, which is misaligned for {PATTERN_BYTES} bytes")
+                raise Misbehaviour(lane, f"has a box at {where}, which is misaligned for {alignment} bytes")
             if corner[0] * dtype.size % ALIGNED:
                 raise Misbehaviour(lane, f"copies from the corner {corner}, which is misaligned for {ALIGNED} bytes")
             if isinstance(copy, TmaStore) and min(corner) < 0:
                 raise Misbehaviour(lane, f"stores a box at the negative corner {corner}")
-            box = start + _dense_box(prod(copy.tensor.box), dtype)
+            box = start + _dense_box(prod(copy.tensor.box), dtype, copy.tensor.is_swizzled)
             yield np.array([lane]), *self.tensors[copy.tensor].box_at(corner), box
 
 
 @lru_cache(maxsize=64)
-def _dense_box(size: int, dtype: DType) -> Integers:
-    return swizzled(np.arange(size), dtype)[:, None]
+def _dense_box(size: int, dtype: DType, is_swizzled: bool) -> Integers:
+    elements = np.arange(size)
+    return (swizzled(elements, dtype) if is_swizzled else elements)[:, None]
 
 
 def _to_tf32(bits: Bits) -> Bits:
