@@ -18,10 +18,13 @@ LESSONS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.py")
 def checked_kernels(name, device, target, small=False):
     """The arguments of a lesson, and a kernel that matches eager for each of its schedules and the automatic one."""
     lesson = SimpleNamespace(**runpy.run_path(str(LESSONS[name])))
+    taught = lesson.CPU if target == "cpu" else lesson.GPU
     torch.manual_seed(0)
     args = lesson.inputs(lesson.SMALL if small else lesson.SHAPE, device)
+    if not taught:
+        return args, {}
     schedules = {}
-    for steps in lesson.CPU if target == "cpu" else lesson.GPU:
+    for steps in taught:
         schedules[steps.__name__] = s = getattr(lesson, "START", ingot.Schedule)(lesson.f, *args, target=target)
         s.restart()
         steps(s)
@@ -39,6 +42,8 @@ def main(names):
     print(torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads")
     for name in names or LESSONS:
         args, kernels = checked_kernels(name, device, target)
+        if not kernels:
+            continue
         print(f"\n| {name}, {' x '.join(map(str, args[0].shape))} {args[0].dtype} | µs |\n|---|--:|")
         for title, kernel in kernels.items():
             print(f"| `{title}` | {kernel.time(*args) * 1e6:.1f} |", flush=True)

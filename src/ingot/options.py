@@ -15,6 +15,7 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune-no-cudagraphs": {"autotune": True},
 }
 
+_BACKENDS = ("auto", "ingot", "library")
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -27,6 +28,7 @@ class Options:
 
     target: str = "auto"  # "auto" follows the tensors; a GPU target with CPU tensors runs in the simulator
     matmul: str = "auto"  # our tensor-core kernels, or the library's; "auto" chooses by rule
+    attention: str = "auto"  # our chained kernels, or the library's; "auto" chooses by rule
     force_shape_pad: bool = False  # pad every M, N and K that is unaligned, whatever it costs
     k_threshold_to_pad: int = 8388608  # before Hopper, the K from which a bfloat16 product with an odd N is padded
     cache_dir: str = field(default="", repr=False)  # empty for the user's cache folder
@@ -62,7 +64,7 @@ def _parse(name: str, kind: Any, value: Any) -> Any:
         parsed = int(value)
     if type(parsed) is not kind:
         raise OptionError(f"the option {name!r} takes {'an' if kind is int else 'a'} {kind.__name__}, not {value!r}")
-    choices = {"matmul": ("auto", "ingot", "library"), "target": targets()}.get(name)
+    choices = {"matmul": _BACKENDS, "attention": _BACKENDS, "target": targets()}.get(name)
     if choices and parsed not in choices:
         raise OptionError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
     return parsed

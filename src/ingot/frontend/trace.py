@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from ingot.frontend import private
 from ingot.frontend.analysis.nodes import Runner
+from ingot.frontend.attention.rewrite import mark_attention, mark_joint_attention
 from ingot.frontend.autograd.pooling import save_less_for_pooling
 from ingot.frontend.autograd.recompute import forward_nodes, recompute_beside_sources
 from ingot.frontend.autograd.saved_tensors import Pairing
@@ -40,9 +41,10 @@ class Traced:
     graph: Graph  # the same program, as Funcs
 
 
-def _edit_joint(graph: torch.fx.Graph, forward_ends: Sequence[torch.fx.Node]) -> None:
+def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[torch.fx.Node]) -> None:
     drop_snapshots(graph)
     isolate_cudnn_attention(graph)
+    mark_joint_attention(graph, forward_ends, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 
@@ -76,7 +78,8 @@ def trace(
         return private.boxed((guard_backward if phase == "backward" else guard_twins)(module, run))
 
     def compile_module(phase: Phase, module: GraphModule, inputs: Sequence[Any]) -> Runner:
-        spell_out_flex_attention(module)
+        spell_out_flex_attention(module, faults.options, partial(compile_module, "subgraph"))
+        mark_attention(module, faults.options)
         # Autograd itself joins a backward with the streams around it.
         joined = join_streams(module) if phase in ("inference", "forward") else lambda run: run
         compile_subgraphs(module, partial(compile_module, "subgraph"))
@@ -99,6 +102,8 @@ def trace(
     compilers = (partial(compile_phase, phase) for phase in phases)
     table = decompositions() | ({} if eager_random else {torch.ops.aten.native_dropout.default: native_dropout})
     # Tracing makes many objects and frees few, so each collection is a vain pass over all.
-    with faults.tracing(), collection_paused(), simplified_attention(gm, eager_random):
-        run = private.trace_autograd(gm, example_inputs, table, _edit_joint, note_split, *compilers)
+    with faults.tracing(), collection_paused(), simplified_attention(gm, faults.options):
+        run = private.trace_autograd(
+            gm, example_inputs, table, partial(_edit_joint, faults.options), note_split, *compilers
+        )
     return guard_zeros(example_inputs, run)

@@ -1,8 +1,8 @@
 """The matrix instructions of tensor cores. Lowering, the CUDA printer and the simulator all work from these records.
 
-Each adds the product of an `m` by `k` and a `k` by `n` operand to accumulators in registers. A new operand type is one
-more record in `MATRIX_INSTRUCTIONS`. A new family also needs its statement in `ir/instructions.py`, which says which
-lane holds which element, and that statement's code in `lower/tensor_cores`, the printer and the simulator.
+Each adds the product of an `m` by `k` and a `k` by `n` operand to accumulators in registers. A family's statement in
+`ir/instructions.py` says which lane holds which element. docs/internals/extending.md lists what a new operand type or
+a new family needs besides its records.
 """
 
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ def _wgmma(operand: OperandType, k: int) -> MatrixInstruction:
         m=64,
         n=range(8, 257, 8),
         k=k,
-        lhs_in=(Memory.SHARED,),
+        lhs_in=(Memory.SHARED, Memory.REGISTERS),
         rhs_in=(Memory.SHARED,),
         transposes=operand.dtype.bits == 16,
         opcode="wgmma.mma_async.sync.aligned",

@@ -5,8 +5,9 @@ from functools import cached_property
 from hashlib import sha256
 
 from ingot.ir.dtypes import DType
+from ingot.machines.costs.chain import ChainCosts
 from ingot.machines.costs.cpu import CpuKernelCosts, CpuRates
-from ingot.machines.costs.frontend import FrontendCosts
+from ingot.machines.costs.frontend import AttentionCosts, FrontendCosts
 from ingot.machines.costs.gemm import CpuGemmCosts, GemmCosts
 from ingot.machines.costs.gpu import GpuKernelCosts, GpuRates
 from ingot.machines.costs.planning import PlanningCosts
@@ -83,6 +84,8 @@ class Gpu(_Processor):
     rates: GpuRates
     kernels: GpuKernelCosts
     gemm: GemmCosts
+    chain: ChainCosts
+    attention: AttentionCosts
     planning: PlanningCosts
     frontend: FrontendCosts
 

@@ -33,6 +33,8 @@ def _why_library(matmul: Matmul, was_tried: bool, context: Context) -> str:
         return "a kernel of Ingot's, with all that would fuse into it, was not estimated to be faster"
     if not matmul.dtype.is_half and not fits_tensor_cores(matmul):
         return "Ingot's matmuls need tensor cores, and so 16-bit operands, or float32 ones with TF32 allowed"
+    if not fits_tensor_cores(matmul):
+        return "its operands differ in type or device, or its alpha is zero, or alpha or beta is symbolic"
     if not by_rule:
         return "the option `matmul`, or autotuning, chose the library"
     if not machine.has_wgmma:

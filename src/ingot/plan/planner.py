@@ -1,5 +1,6 @@
 """The planner's passes, in order.
 
+    chain_products        chain/         attention's products, with the softmax between them, become one kernel
     rewrite_graph         rewrites/      algebra on Funcs
     paddable_outputs      layout/        which saved tensors a backward can take with padded strides
     forced_padding        matmul/        the padding that the options ask for
@@ -27,6 +28,7 @@ from ingot.ir.plan import Plan
 from ingot.machines import Machine
 from ingot.options import Options
 from ingot.plan import notes
+from ingot.plan.chain import chain_products
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.editing import with_strides
 from ingot.plan.fusion.boundary import Boundary
@@ -57,7 +59,7 @@ def make_plan(
 ) -> Plan:
     """`machine_of` tells what runs the kernels of a device. `backends` overrides the options for single matmuls."""
     context = Context(machine_of, Sizes(graph.hints), options or Options(), backends or {})
-    graph = rewrite_graph(graph, context)
+    graph = rewrite_graph(chain_products(graph, context), context)
     saved = paddable_outputs(graph, context)
     graph = with_strides(graph, strides_of_padded_arguments(graph, context))
     forced = forced_padding(graph, context)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ingot.index import ZERO
 from ingot.ir.funcs import Func, Input, View
-from ingot.ir.graph import Argument, Bind, Call, Handle, Scatter, map_operands
+from ingot.ir.graph import Argument, Bind, Call, Chain, ChainResult, Handle, Scatter, map_operands
 from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Strided, Tensor
 from ingot.plan.context import Context
 from ingot.plan.fusion.boundary import Boundary
@@ -26,6 +26,10 @@ def list_steps(boundary: Boundary, tasks: list[Task], context: Context, memo: Me
             writer.launch(task, stored)
         elif isinstance(task, Scatter):
             writer.scatter(task)
+        elif isinstance(task, Chain):
+            writer.chain(task)
+        elif isinstance(task, ChainResult):
+            writer.pick(task)
         elif isinstance(task, Call):
             writer.call(task)
         else:
@@ -55,6 +59,7 @@ class _Writer:
         self.memo = memo
         self.steps: list[Step] = []
         self.handles: dict[Handle | Part, Handle] = {}  # what stands in the plan for the graph's calls and Funcs
+        self.results: dict[Chain, list[Tensor]] = {}
 
     def call(self, call: Call) -> None:
         step = call.mapped(self.for_host, View | Handle)
@@ -85,6 +90,21 @@ class _Writer:
         self.steps.append(Launch(extracted.fusion, operands, updates.device, tuple(definition.origins), roots=roots))
         self.handles[scatter] = destination
 
+    def chain(self, chain: Chain) -> None:
+        exposed = {view: self.boundary.exposed[view] for view in chain.args}
+        inputs = [
+            self._tensor(exposed[view].func, for_kernels=True) if exposed[view].is_whole else self.for_host(view)
+            for view in chain.args
+        ]
+        outputs = [Tensor(each.name, each.shape, each.layout, each.dtype, each.device) for each in chain.results]
+        self.results[chain] = outputs
+        origins = tuple(filter(None, [chain.origin]))
+        roots = tuple(each.name for each in chain.results)
+        self.steps += [*outputs, Launch(chain.fusion, (*inputs, *outputs), outputs[0].device, origins, roots=roots)]
+
+    def pick(self, result: ChainResult) -> None:
+        self.handles[result] = self.results[result.args[0]][result.position]
+
     def for_host(self, tree: Any, returned: bool = False) -> Any:
         def convert(operand: View | Handle) -> Handle:
             if isinstance(operand, Handle):
@@ -106,7 +126,7 @@ class _Writer:
 
     def _tensor(self, func: Func, part: int = 0, for_kernels: bool = False) -> Handle:
         """The memory of a stored Func. It is allocated, or checked, when it is first asked for."""
-        if isinstance(func, Input) and isinstance(func.handle, Scatter):
+        if isinstance(func, Input) and isinstance(func.handle, Scatter | ChainResult):
             return self.handles[func.handle]
         if isinstance(func, Input) and func in self.boundary.aliases:
             return func.handle

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ingot.ir.fusion import Fusion
 from ingot.machines import Cpu, Gpu, Machine
 from ingot.schedule import Schedule
-from ingot.strategies import cpu, gemm, gpu, limits
+from ingot.strategies import chain, cpu, gemm, gpu, limits
 from ingot.strategies.limits import can_revisit
 from ingot.strategies.problem import Problem
 from ingot.strategies.proposal import Objection, Placed, Proposal
@@ -20,7 +20,7 @@ __all__ = ["Recipe", "automatic", "can_revisit", "is_gemm", "objections", "recip
 
 def recipes(fusion: Fusion, machine: Machine) -> list[Recipe]:
     """The schedules of a fusion that are worth timing. The first is the rule's choice."""
-    if not isinstance(machine, Cpu) and (tiled := gemm.recipes(fusion, machine)):
+    if not isinstance(machine, Cpu) and (tiled := chain.recipes(fusion, machine) or gemm.recipes(fusion, machine)):
         return tiled
     problem = Problem(fusion)
     return cpu.recipes(problem, machine) if isinstance(machine, Cpu) else gpu.recipes(problem, machine)

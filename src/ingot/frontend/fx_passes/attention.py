@@ -7,22 +7,29 @@ Dynamo's graph has aliases and writes, so it only suggests which tensors to look
 ops that have been traced up to the call, which are functional.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import permutations
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import count, permutations
+from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ingot.frontend import private
 from ingot.frontend.analysis.nodes import value_of
+from ingot.frontend.attention import sdpa
+from ingot.frontend.attention.choice import gpu_of
+from ingot.frontend.attention.sdpa import Arguments
 from ingot.frontend.fx_passes import constant_folding
 from ingot.frontend.fx_passes.constant_folding import is_static
+from ingot.frontend.fx_passes.splicing import laid_like
+from ingot.options import Options
 
 aten = torch.ops.aten
 
-Arguments = dict[str, Any]  # of a call of `scaled_dot_product_attention`, by name
 Order = tuple[int, ...]  # of a tensor's dims
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -34,38 +41,45 @@ NO_WEIGHT = -1e30  # added to a score, this leaves nothing after a softmax
 
 
 @contextmanager
-def simplified_attention(module: fx.GraphModule, eager_random: bool) -> Iterator[None]:
+def simplified_attention(module: fx.GraphModule, options: Options) -> Iterator[None]:
     """Inside, the graph calls attention through a simplifier.
 
     With `eager_random`, calls with dropout stay as they are, since another kernel would draw another mask.
     """
-    calls = {node: (node.target, node.args, node.kwargs) for node in _calls_in(module)}
-    simplifier = _Simplifier()
+    nodes = list(_nodes_in(module))
+    calls = {node: (node.target, node.args, node.kwargs) for node in nodes if node.target is private.stock_attention}
+    simplifier = Simplifier(options)
 
     def attend(given: Arguments, made_from: dict[str, list[Any]]) -> Tensor:
         return simplifier.attend(given, made_from)
 
     for call in calls:
         given: Arguments = dict(zip(_PARAMETERS, call.args, strict=False)) | dict(call.kwargs)
-        if not (eager_random and given.get("dropout_p")):
+        if not (options.eager_random and given.get("dropout_p")):
             made_from = {name: _chain_to(given[name]) for name in ("key", "value")}
             made_from["attn_mask"] = _choices(given.get("attn_mask"))
             _retarget(call, attend, (given, made_from), {})
     _recompile(calls)
     try:
-        yield
+        with simplifier.intercepting() if any(map(_may_hide_a_call, nodes)) else nullcontext():
+            yield
     finally:
         for call, original in calls.items():
             _retarget(call, *original)
         _recompile(calls)
 
 
-def _calls_in(module: fx.GraphModule) -> Iterator[fx.Node]:
+def _may_hide_a_call(node: fx.Node) -> bool:
+    """Whether it runs Python that Dynamo has not traced into, and that may call attention."""
+    is_users = isinstance(node.target, FunctionType) and (node.target.__module__ or "").split(".")[0] != "torch"
+    return is_users or node.op == "call_module" or node.target is F.multi_head_attention_forward
+
+
+def _nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in module.graph.nodes:
-        if node.target is private.stock_attention:
-            yield node
-        elif private.higher_order_name(node.target) == "tag_activation_checkpoint":  # which is traced in place
-            yield from _calls_in(module.get_submodule(str(node.all_input_nodes[0].target)))  # type: ignore[arg-type]
+        yield node
+        if private.higher_order_name(node.target) == "tag_activation_checkpoint":  # which is traced in place
+            yield from _nodes_in(module.get_submodule(str(node.all_input_nodes[0].target)))  # type: ignore[arg-type]
 
 
 def _retarget(call: fx.Node, target: Any, args: Any, kwargs: Any) -> None:
@@ -92,33 +106,75 @@ def _choices(mask: Any) -> list[Any]:
     return list(mask.args) if is_choice else []
 
 
-class _Simplifier:
-    def __init__(self) -> None:
+class Simplifier:
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.values = constant_folding.KnownValues()
         self.kinds: dict[object, str | None] = {}  # layers share a mask, and repeat their heads alike
         self.orders: dict[object, Order | None] = {}
+        self.serials = count()
+
+    def intercepting(self) -> AbstractContextManager[object]:
+        """Inside, it gets the calls of `F.scaled_dot_product_attention`, unless the program has replaced that."""
+
+        def attend(*args: Any, **kwargs: Any) -> Tensor:
+            given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+            is_complete = len(given) == len(args) + len(kwargs) and given.keys() >= set(_PARAMETERS[:3])
+            if not is_complete or (self.options.eager_random and given.get("dropout_p")):
+                return private.stock_attention(*args, **kwargs)
+            return self.attend(given, {"key": [], "value": [], "attn_mask": []})
+
+        is_stock = F.scaled_dot_product_attention is private.stock_attention
+        return private.replaced(F, "scaled_dot_product_attention", attend) if is_stock else nullcontext()
 
     def attend(self, given: Arguments, made_from: dict[str, list[Any]]) -> Tensor:
         tensors = [each for each in given.values() if isinstance(each, Tensor)]
-        if not all(private.traced_node(each) and not each.is_nested for each in tensors):
+        if not all(private.traced_node(each) and not each.is_nested for each in tensors) or private.is_in_a_transform():
             return private.stock_attention(**given)
         simple = dict(given)
-        if (mask := given.get("attn_mask")) is not None and not given.get("is_causal"):
-            if kind := self._kind(mask, given["query"].shape[-2], given["key"].shape[-2]):
-                simple |= {"attn_mask": None, "is_causal": kind == "causal"}
-            else:
-                simple["attn_mask"] = _compact_mask(mask, made_from["attn_mask"])
+        is_masked = given.get("attn_mask") is not None and not given.get("is_causal")
+        if is_masked and not self._is_too_large(given) and (kind := self._kind(given)):
+            simple |= {"attn_mask": None, "is_causal": kind == "causal"}
+        if sdpa.is_ours(simple, self.options):
+            return self._written_out(simple, given)
+        if is_masked and simple["attn_mask"] is not None:
+            simple["attn_mask"] = _compact_mask(simple["attn_mask"], made_from["attn_mask"])
         if simple.get("attn_mask") is None and not given.get("enable_gqa") and _can_share_heads(simple):
             simple |= self._unrepeated(given, made_from)
         result = private.stock_attention(**simple)
         if all(simple[name] is given.get(name) for name in simple):
             return result
         # Another kernel may save its result or lay it out differently, and the graph goes on to write to views of it.
-        return _laid_like(_snapshot(result), private.untraced_result(private.stock_attention, given))
+        return laid_like(
+            _snapshot(result, result.requires_grad), private.untraced_result(private.stock_attention, given)
+        )
 
-    def _kind(self, mask: Tensor, queries: Any, keys: Any) -> str | None:
+    def _written_out(self, simple: Arguments, given: Arguments) -> Tensor:
+        """Eager's fused kernels save their operands and their result. Without one, the program may write to those."""
+        model = private.untraced_result(private.stock_attention, given)  # which raises what eager would
+        is_fused = "ScaledDotProduct" in type(model.grad_fn).__name__
+        result = laid_like(sdpa.written_out(simple, next(self.serials), model.requires_grad and not is_fused), model)
+        if is_fused and (node := private.traced_node(result)) is not None:
+            node.meta[sdpa.SAVED_IN_EAGER] = True
+        return result
+
+    def _is_too_large(self, given: Arguments) -> bool:
+        """To evaluate the mask. Our kernel never stores it, so there may be no room for it."""
+        mask = given["attn_mask"]
+        gpu = gpu_of(mask.device, self.options)
+        sizes = private.hinted(
+            [size for size, stride in zip(mask.shape, mask.stride(), strict=True) if private.hinted(stride)]
+        )
+        return (
+            gpu is not None
+            and math.prod(sizes) > gpu.attention.most_folded_scores
+            and sdpa.is_ours(given, self.options)
+        )
+
+    def _kind(self, given: Arguments) -> str | None:
         """Returns "full" or "causal", if the mask is known to be."""
-        node = private.traced_node(mask)
+        node = private.traced_node(given["attn_mask"])
+        queries, keys = (given[name].shape[-2] for name in ("query", "key"))
         if node is None or not (isinstance(queries, int) and isinstance(keys, int)):
             return None
         if (key := (node, queries, keys)) not in self.kinds:
@@ -128,12 +184,13 @@ class _Simplifier:
         return self.kinds[key]
 
     def _unrepeated(self, given: Arguments, made_from: dict[str, list[Any]]) -> Arguments:
-        keys, values = (self._heads(given[name], made_from[name]) for name in ("key", "value"))
+        trains = torch.is_grad_enabled() and any(given[name].requires_grad for name in _PARAMETERS[:3])
+        keys, values = (self._heads(given[name], made_from[name], trains) for name in ("key", "value"))
         if keys is None or values is None or keys.shape != values.shape:
             return {}
         return {"key": keys, "value": values, "enable_gqa": True}
 
-    def _heads(self, repeated: Tensor, candidates: Sequence[Any]) -> Tensor | None:
+    def _heads(self, repeated: Tensor, candidates: Sequence[Any], trains: bool) -> Tensor | None:
         """A view of one of the candidates, of which `repeated` has each head several times in a row."""
         fewer = [x for x in candidates if is_static(x) and x.dim() == 4 and 0 < x.numel() < repeated.numel()]
         if not fewer or fewer[0].requires_grad != repeated.requires_grad:
@@ -145,12 +202,12 @@ class _Simplifier:
         key = heads.shape, heads.stride(), *((node.target, str(node.args[1:]), str(node.kwargs)) for node in chain)
         if key not in self.orders:
             self.orders[key] = _order_of_heads(chain)
-        return None if (order := self.orders[key]) is None else _snapshot(heads).permute(order)
+        return None if (order := self.orders[key]) is None else _snapshot(heads, trains).permute(order)
 
 
-def _snapshot(x: Tensor) -> Tensor:
+def _snapshot(x: Tensor, is_saved: bool) -> Tensor:
     """Autograd would object if the program went on to change what we have it save. `drop_snapshots` undoes the copy."""
-    if not x.requires_grad:
+    if not is_saved:
         return x
     node = private.traced_node(copy := x.clone())
     assert node is not None
@@ -162,14 +219,6 @@ def drop_snapshots(joint: fx.Graph) -> None:
     for node in [node for node in joint.nodes if node.meta.get(_SNAPSHOT)]:
         node.replace_all_uses_with(node.all_input_nodes[0])
         joint.erase_node(node)
-
-
-def _laid_like(result: Tensor, model: Tensor) -> Tensor:
-    with private.real_tensors():  # the trace does not know the model's sizes
-        if private.same_strides(result, model):
-            return result
-    order = sorted(range(model.dim()), key=lambda dim: -private.hinted(model.stride(dim)))
-    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _compact_mask(mask: Tensor, choices: list[Any]) -> Tensor:

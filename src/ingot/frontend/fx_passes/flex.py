@@ -1,89 +1,127 @@
 """Spells flex attention out as ATen ops, so that its score and mask functions fuse with its softmax.
 
-The spelling is PyTorch's own reference, traced. It stores the scores, so its memory is quadratic in the length.
+Where it is ours, that is the form that the planner chains. Elsewhere it is PyTorch's own reference, which stores the
+scores, and so takes long sequences in chunks.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.analysis.nodes import value_of
+from ingot.frontend.analysis.nodes import Runner, outputs_of, value_of
+from ingot.frontend.attention import flex, flex_chunks
+from ingot.frontend.attention.choice import can_chain, prefers_ours
+from ingot.frontend.attention.flex_blocks import following_lists
+from ingot.frontend.costs import costs_on
 from ingot.frontend.decompositions import decompositions
+from ingot.frontend.fx_passes.splicing import splice
+from ingot.options import Options
 
-_NO_BLOCKS = 1 << 30  # the size of a block, where the call has no BlockMask
+Build = Callable[[fx.GraphModule, Sequence[Any]], Runner]  # compiles a graph for its traced arguments
 
 
-def spell_out_flex_attention(module: fx.GraphModule) -> None:
+def spell_out_flex_attention(module: fx.GraphModule, options: Options, build: Build) -> None:
     """Edits a graph of ATen ops."""
     calls = [node for node in module.graph.nodes if private.flex_reference(node) is not None]
-    for call in calls:
-        _spell_out(module, call)
+    for node in calls:
+        call = _Call(module, node)
+        if call.is_ours(options):
+            call.replace_with(call.spelt(flex.backward if call.is_backward else flex.forward))
+        elif (rows := call.chunk_rows()) is None:
+            call.replace_with(call.spelt(private.flex_reference(node)))
+        else:
+            call.replace_with(call.looped(rows, build))
     if calls:
         module.graph.eliminate_dead_code()  # what makes the lists of blocks
         module.recompile()
 
 
-def _spell_out(module: fx.GraphModule, call: fx.Node) -> None:
-    graph = module.graph
-    reference = private.flex_reference(call)
-    constants = {n: operator.attrgetter(str(n.target))(module) for n in call.all_input_nodes if n.op == "get_attr"}
-    operands = [node for node in call.all_input_nodes if not isinstance(constants.get(node), fx.GraphModule)]
-    picks = list(_picks(call, ()))
-    results = [(node, path) for node, path in picks if isinstance(value_of(node), Tensor)]
+class _Call:
+    def __init__(self, module: fx.GraphModule, node: fx.Node) -> None:
+        self.node = node
+        inputs = node.all_input_nodes
+        attributes = {each: operator.attrgetter(str(each.target))(module) for each in inputs if each.op == "get_attr"}
+        self.graphs = {each: found for each, found in attributes.items() if isinstance(found, fx.GraphModule)}
+        self.operands = [each for each in inputs if each not in self.graphs]
+        self.picks = list(_picks(node, ()))
+        self.results = [(pick, path) for pick, path in self.picks if isinstance(value_of(pick), Tensor)]
+        self.is_backward = private.higher_order_name(node.target) == "flex_attention_backward"
+        self.query, self.key, self.value = map(value_of, node.args[:3])
+        self.table = decompositions() | {private.flex_scatter(): flex.scattered_sum}
+        if self.is_backward:
+            self._forget_absent_gradients()
 
-    def whole(*values: Any) -> list[Tensor]:
-        args: list[Any] = list(fx.map_arg(call.args, (constants | dict(zip(operands, values, strict=True))).get))
-        at = private.block_mask_position(call)
-        args[at] = _following_block_lists(args[at], args[0], args[1])
-        everything = reference(*args)
-        return [_laid_out(_picked(everything, path), node.meta["val"]) for node, path in results]
+    def _forget_absent_gradients(self) -> None:
+        """Tracing gives every captured tensor a gradient, and the reference would then look for each."""
+        *gradients, traced = value_of(self.node)
+        joint: Any = self.node.args[8]
+        made = outputs_of(self.graphs[joint].graph)[5:]  # after those of the score and its four indices
+        kept = tuple(None if node is None else like for like, node in zip(traced, made, strict=True))
+        self.node.meta["val"] = (*gradients, kept)
 
-    traced = private.trace_aten(whole, [node.meta["val"] for node in operands], decompositions())
-    for node in traced.graph.nodes:
-        node.meta["stack_trace"] = call.meta.get("stack_trace")
-        if node.op == "get_attr":
-            name = f"{call.name}{node.target}"
-            module.register_buffer(name, getattr(traced, str(node.target)))
-            node.target = name
-    given = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
-    with graph.inserting_before(call):
-        made: Any = graph.graph_copy(traced.graph, given)
-    for (node, _), new in zip(results, made, strict=True):
-        node.replace_all_uses_with(new)
-    for node in [*reversed([node for node, _ in picks]), call]:
-        graph.erase_node(node)
+    def is_ours(self, options: Options) -> bool:
+        query, value = self.query, self.value
+        fits = query.dtype is self.key.dtype is value.dtype and can_chain(query, value, query.dtype)
+        return fits and prefers_ours(query.device, options)
 
+    def chunk_rows(self) -> int | None:
+        """None if all the scores are known to be few enough."""
+        *heads, queries, _ = self.query.shape
+        batch, count, keys, length = private.hinted((*heads, self.key.shape[2], queries))
+        rows = max(1, costs_on(self.query.device).lowering.most_flex_scores // max(1, batch * count * keys))
+        return None if isinstance(queries, int) and queries <= rows else min(rows, length)
 
-def _following_block_lists(block_mask: tuple[Any, ...], query: Tensor, key: Tensor) -> tuple[Any, ...]:
-    """The reference looks only at the mask function. A compiled kernel visits the blocks that are listed, and applies
-    that function to those that are not listed as full.
-    """
-    _, _, partial_counts, partial_blocks, full_counts, full_blocks, *_, rows, columns, mask_mod = block_mask
-    if isinstance(rows, int) and rows == columns == _NO_BLOCKS:
-        return block_mask
-    shape = (*query.shape[:2], -(-query.shape[2] // rows), -(-key.shape[2] // columns))
-    is_partial = _listed(partial_counts, partial_blocks, shape)
-    is_full = None if full_counts is None else _listed(full_counts, full_blocks, shape)
+    def _arguments(self, values: Sequence[Any]) -> list[Any]:
+        meanings: dict[fx.Node, Any] = self.graphs | dict(zip(self.operands, values, strict=True))
+        args: list[Any] = list(fx.map_arg(self.node.args, meanings.__getitem__))
+        at = private.block_mask_position(self.node)
+        args[at] = following_lists(args[at], args[1])
+        return args
 
-    def sees(b: Tensor, h: Tensor, m: Tensor, n: Tensor, *captured: Any) -> Tensor:
-        block = b, h, m // rows, n // columns
-        seen: Tensor = is_partial[block] & mask_mod(b, h, m, n, *captured)
-        return seen if is_full is None else seen | is_full[block]
+    def spelt(self, f: Callable[..., Any]) -> list[fx.Node]:
+        def whole(*values: Any) -> list[Tensor]:
+            everything = f(*self._arguments(values))
+            return self._laid_out(*(_picked(everything, path) for _, path in self.results))
 
-    return (*block_mask[:-1], sees)
+        return splice(whole, self.operands, self.node, table=self.table)
 
+    def looped(self, rows: int, build: Build) -> list[fx.Node]:
+        narrowed = flex_chunks.backward_chunk if self.is_backward else flex_chunks.forward_chunk
 
-def _listed(counts: Tensor, blocks: Tensor, shape: tuple[Any, ...]) -> Tensor:
-    """For each batch, head, block of queries and block of keys: whether the last is among the first `counts`."""
-    counted = torch.arange(blocks.shape[-1], device=blocks.device) < counts[..., None]
-    wanted = torch.arange(shape[3], device=blocks.device)
-    table = (counted[..., None, :] & (blocks[..., None, :] == wanted[:, None])).any(-1)
-    batches, heads = (torch.arange(shape[dim], device=blocks.device) % table.shape[dim] for dim in (0, 1))
-    return table[batches[:, None], heads]
+        def chunk(start: Tensor, *values: Any) -> list[Tensor]:
+            everything = private.flex_reference(self.node)(*narrowed(self._arguments(values), start, rows))
+            return [_picked(everything, path) for _, path in self.results]
+
+        traced = [self.query.new_empty((), dtype=torch.int64), *map(value_of, self.operands)]
+        run = build(private.trace_aten(chunk, traced, self.table), traced)
+        by_row = [not self.is_backward or path == (0,) for _, path in self.results]
+        add = self.node.graph.call_function
+        with self.node.graph.inserting_before(self.node):
+            loop = add(flex_chunks.chunk_loop(run, rows, by_row), (self.node.args[0], *self.operands))
+            wholes = [add(operator.getitem, (loop, at)) for at in range(len(by_row))]
+        for whole, (pick, _), has_rows in zip(wholes, self.results, by_row, strict=True):
+            like = value_of(pick)
+            whole.meta["val"] = like.new_empty(
+                like.shape, dtype=like.dtype if has_rows else flex_chunks.summed_type(like)
+            )
+        loop.meta = {"val": list(map(value_of, wholes)), "stack_trace": self.node.meta.get("stack_trace")}
+        return splice(self._laid_out, wholes, self.node)
+
+    def _laid_out(self, *results: Tensor) -> list[Tensor]:
+        """The graph goes on to take views that assume the traced strides."""
+        models = [value_of(pick) for pick, _ in self.results]
+        empty = (torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in models)
+        return [place.copy_(result) for place, result in zip(empty, results, strict=True)]
+
+    def replace_with(self, made: Sequence[fx.Node]) -> None:
+        for (pick, _), new in zip(self.results, made, strict=True):
+            pick.replace_all_uses_with(new)
+        for node in [*reversed([pick for pick, _ in self.picks]), self.node]:
+            node.graph.erase_node(node)
 
 
 def _picks(node: fx.Node, path: tuple[int, ...]) -> Iterator[tuple[fx.Node, tuple[int, ...]]]:
@@ -97,8 +135,3 @@ def _picks(node: fx.Node, path: tuple[int, ...]) -> Iterator[tuple[fx.Node, tupl
 
 def _picked(tree: Any, path: tuple[int, ...]) -> Any:
     return _picked(tree[path[0]], path[1:]) if path else tree
-
-
-def _laid_out(result: Tensor, like: Tensor) -> Tensor:
-    """The graph goes on to take views that assume the traced strides."""
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device).copy_(result)

@@ -10,6 +10,7 @@ from ingot.frontend.private.autograd import (
     is_plain_call,
     keep_in_backward,
     keep_saved_tensors,
+    primal_of,
     stock_decompositions,
     trace_autograd,
     wrappers_are_idle,
@@ -18,7 +19,9 @@ from ingot.frontend.private.autograd import (
 from ingot.frontend.private.dynamo import compiling_aside, numbered_stream, stream_number, uncompiled
 from ingot.frontend.private.higher_order import (
     block_mask_position,
+    flex_over_scores,
     flex_reference,
+    flex_scatter,
     protected_operands,
     without_protection,
 )
@@ -34,6 +37,7 @@ from ingot.frontend.private.operators import (
     scalar_parameters,
     synchronises,
 )
+from ingot.frontend.private.patching import replaced
 from ingot.frontend.private.sizes import (
     expression,
     fills_storage,
@@ -45,6 +49,7 @@ from ingot.frontend.private.sizes import (
     is_row_major,
     is_size,
     memory_format_of,
+    same_size,
     same_strides,
     symbol_values,
     value_range,
@@ -57,6 +62,7 @@ from ingot.frontend.private.tensors import (
     idle_card,
     in_forward_mode,
     is_fake,
+    is_in_a_transform,
     is_plain,
     map_tensors,
     real_tensors,
@@ -85,7 +91,9 @@ __all__ = [
     "fake_tensors",
     "fills_storage",
     "flatten",
+    "flex_over_scores",
     "flex_reference",
+    "flex_scatter",
     "has_hints",
     "has_no_memory",
     "higher_order_name",
@@ -96,6 +104,7 @@ __all__ = [
     "in_forward_mode",
     "is_compiling",
     "is_fake",
+    "is_in_a_transform",
     "is_one",
     "is_operator",
     "is_plain",
@@ -111,9 +120,12 @@ __all__ = [
     "mutates",
     "named_arguments",
     "numbered_stream",
+    "primal_of",
     "protected_operands",
     "qualified_name",
     "real_tensors",
+    "replaced",
+    "same_size",
     "same_strides",
     "scalar_parameters",
     "stock_attention",

@@ -119,6 +119,15 @@ def written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:
     return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in written]
 
 
+def primal_of(gradient: torch.fx.Node) -> torch.fx.Node | None:
+    """The argument of a joint graph whose gradient this output is."""
+    output = gradient.graph.output_node()
+    pairs = zip(tree_flatten(output.args)[0], tree_flatten(output.meta.get("desc", ()))[0], strict=False)
+    wanted = [getattr(role, "grad_of", None) for node, role in pairs if node is gradient]
+    primals = gradient.graph.find_nodes(op="placeholder")
+    return next((node for node in primals if node.meta.get("desc", node) in wanted), None)
+
+
 def keep_saved_tensors() -> None:
     """Stops AOTAutograd from refusing `retain_graph=True`. Our backward overwrites only what nothing else holds."""
     if (facts := _facts()) is not None:

@@ -1,6 +1,6 @@
 """What is inside the higher-order ops: those around a user's op that writes, and flex attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,3 +59,24 @@ def flex_reference(call: torch.fx.Node) -> Any:
 def block_mask_position(call: torch.fx.Node) -> int:
     """Among the arguments of flex attention or its backward."""
     return 4 if higher_order_name(call.target) == "flex_attention" else 9
+
+
+def flex_over_scores(
+    f: Callable[..., Any], scores: torch.Tensor, before: Sequence[Any], after: Sequence[Any], captured: Sequence[Any]
+) -> Any:
+    """`f(*before, b, h, m, n, *after, *captured)` at each score. One with an `after` is a score function's backward."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
+
+    positions = [torch.arange(size, device=scores.device) for size in scores.shape]
+    results: Any = [0, *[None] * (len(positions) + len(captured))] if after else 0
+    mapped = _vmap_for_bhqkv(f, (0,) * len(before), (0,) * len(after) + (None,) * len(captured), results)
+    with TransformGetItemToIndex():
+        return mapped(*before, *positions, *after, *captured)
+
+
+def flex_scatter() -> Any:
+    """The op with which a score function's backward sums the gradient of a tensor that it indexes."""
+    import torch._dynamo._trace_wrapped_higher_order_op  # which registers it
+
+    return torch.ops.flex_lib.zeros_and_scatter.default

@@ -30,6 +30,11 @@ def is_one(size: torch.SymInt) -> bool:
     return size.node.hint in (1, None) and statically_known_true(size == 1)
 
 
+def same_size(a: Any, b: Any) -> bool:
+    """Whether they provably are."""
+    return statically_known_true(a == b)
+
+
 def has_hints(tensor: torch.Tensor) -> bool:
     return all(isinstance(size, int) or hint(size) is not None for size in tensor.shape)
 

@@ -46,6 +46,11 @@ class watching_ops(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def is_in_a_transform() -> bool:
+    """Whether one of `torch.func` is under way, though it may have wrapped none of the tensors at hand."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def fake_tensors() -> AbstractContextManager[Any]:
     """The tensors that are made inside have no memory."""
     return FakeTensorMode(allow_non_fake_inputs=True)

@@ -17,6 +17,7 @@ from ingot.frontend.rules import (
     scans,
     scatters,
     searches,
+    softmax_weights,
     views,
     windows,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "scans",
     "scatters",
     "searches",
+    "softmax_weights",
     "views",
     "windows",
 ]

@@ -15,6 +15,7 @@ class LoweringCosts:
     most_widened_elements: int
     most_widened_per_update: int
     sparse_rows_per_token: int  # a larger embedding table, if too large to widen, gets a gradient of its used rows only
+    most_flex_scores: int  # that flex attention stores at a time, where it is not a chained kernel
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,26 @@ class InPlaceCosts:
 
     least_elements: int  # of the whole
     least_whole_per_part: int
+
+
+@dataclass(frozen=True)
+class PlainKeys:
+    """They are fewer in training, since the library's backward has five products to our seven."""
+
+    full: int
+    causal: int
+    full_trained: int
+    causal_trained: int
+
+
+@dataclass(frozen=True)
+class AttentionCosts:
+    """Of a GPU."""
+
+    most_plain_width: int  # SDPA with no mask, or a causal one, is the library's beyond this
+    most_plain_keys: PlainKeys  # and beyond these
+    least_biased_keys: int  # with fewer, written-out attention that trains with a bias is faster with stored scores
+    most_folded_scores: int  # a larger mask is not evaluated while compiling, if our kernel can take it as it is
 
 
 @dataclass(frozen=True)

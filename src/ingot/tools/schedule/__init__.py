@@ -36,9 +36,9 @@ class Schedule:
     def __init__(
         self, f: Callable[..., Any], *args: Any, target: str | None = None, dynamic: Dynamic | None = None
     ) -> None:
+        self._planned = False
         self._trace(f, args, target, dynamic)
         self._plan = plan_by_op(self._function.graph, list(self._function.tensors))
-        self._planned = False
         (launch,) = (step for step in self._plan.steps if isinstance(step, Launch))
         self._device = launch.device
         self._schedule = schedule.Schedule(launch.fusion, self._target_of(launch.device).machine)
@@ -54,9 +54,9 @@ class Schedule:
     ) -> "Schedule":
         """A kernel as `torch.compile` fuses and schedules it. If `f` has several, `kernel` picks one by position."""
         self = cls.__new__(cls)
+        self._planned = True
         self._trace(f, args, target, dynamic)
         self._plan = plan_graph(self._function.graph, self._options)
-        self._planned = True
         fusions: list[Fusion] = []
 
         def note(_: Target, fusion: Fusion) -> Future[Compiled]:
@@ -77,7 +77,7 @@ class Schedule:
     def _trace(self, f: Callable[..., Any], args: Sequence[Any], target: str | None, dynamic: Dynamic | None) -> None:
         self._options = Options.resolve(given={} if target is None else {"target": target})
         self._target_of = partial(target_for, name=self._options.target)
-        self._function = Function(f, args, dynamic or {})
+        self._function = Function(f, args, dynamic or {}, self._options if self._planned else None)
 
     @property
     def stages(self) -> list[Stage]:

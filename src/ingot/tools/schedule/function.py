@@ -1,6 +1,7 @@
 """Traces a function by itself, and afterwards checks that arguments are like those that it was traced with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from ingot.errors import Error, ScheduleError
 from ingot.frontend import private
+from ingot.frontend.attention.rewrite import mark_attention
 from ingot.frontend.decompositions import decompositions
+from ingot.frontend.fx_passes.attention import Simplifier
 from ingot.frontend.translate import translate
 from ingot.ir.funcs import Input
 from ingot.ir.graph import Constant
+from ingot.options import Options
 
 Dynamic = Mapping[tuple[int, int], int]  # an argument's position and a dim, to the largest size it will have
 
@@ -58,9 +62,12 @@ class Example:
 
 
 class Function:
-    """`graph` takes the tensors among the arguments, and gives a flat list. The other arguments are constants."""
+    """`graph` takes the tensors among the arguments, and gives a flat list. The other arguments are constants.
 
-    def __init__(self, f: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic) -> None:
+    With `options`, attention takes the form that `torch.compile` would give it under those.
+    """
+
+    def __init__(self, f: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic, options: Options | None) -> None:
         if not callable(f):
             raise ScheduleError(f"A schedule is for a function or a module, not {_kind(f)}.")
         self.args = [_example(at, arg, dynamic) for at, arg in enumerate(args)]
@@ -79,7 +86,8 @@ class Function:
 
         f = private.uncompiled(f)
         try:
-            module = self._tracer.trace(flat, fakes, decompositions())
+            with nullcontext() if options is None else Simplifier(options).intercepting():
+                module = self._tracer.trace(flat, fakes, decompositions())
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise ScheduleError(f"The function cannot be traced as one graph of these arguments ({reason})") from error
@@ -90,6 +98,8 @@ class Function:
                         f"Dim {dim} of argument {at} cannot be dynamic: the function needs it to be "
                         f"{example.shape[dim]}. Make the dims that it must match dynamic too."
                     )
+        if options is not None:
+            mark_attention(module, options)
         self.graph = translate(module, fakes)
         handles = [node.handle for node in self.graph.nodes if isinstance(node, Input)]
         self._captured = [(h.value, Example.of(h.value, {})) for h in handles if isinstance(h, Constant)]
