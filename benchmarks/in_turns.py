@@ -3,9 +3,12 @@
 A case has a `name`, a function `f`, and `arguments(t)`, which takes a `Make`. The timing is that of `scoreboard.py`.
 """
 
+import argparse
+import json
 import math
 import multiprocessing
 import os
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -14,6 +17,7 @@ from scoreboard import ROTATED_BYTES, compiled, error, race, sampler, size_of, t
 from workloads import Make
 
 JOBS = max(1, min(12, (os.cpu_count() or 1) * 3 // 4))
+MOST_SLOWDOWN = 1.03
 
 
 def card():
@@ -70,3 +74,38 @@ def time_cases(cases, contenders, jobs, prepare=prepare, measure=measure):
         share = partial(work, contenders=contenders, prepare=prepare, measure=measure, **turns)
         found = {row["name"]: row for rows in pool.map(share, [cases[at::jobs] for at in range(jobs)]) for row in rows}
     return [found[case.name] for case in cases]
+
+
+def compare_choices(description, option, cases, is_wrong, **hooks):
+    """The command line of a benchmark that holds an option's "auto" against its "library". Returns the exit status."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--against", nargs="+", default=[], choices=["auto", "library", "ingot"])
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of cases")
+    parser.add_argument("--jobs", type=int, default=JOBS)
+    parser.add_argument("--json", help="append a line per case to this file")
+    options = parser.parse_args()
+    choices = list(dict.fromkeys(["auto", "library", *options.against]))
+    cases = [case for case in cases if any(part in case.name for part in options.only)]
+    if not cases or options.jobs < 1:
+        parser.error("--only must match a case, and --jobs must be at least 1")
+
+    def verdict(row):
+        if "failure" in row:
+            return f"FAILED {row['failure']}"
+        if is_wrong(row["error"]):
+            return f"WRONG {row['error']}"
+        return "SLOWER" if row["us"]["auto"] > MOST_SLOWDOWN * row["us"]["library"] else ""
+
+    rows = time_cases(cases, {choice: f"ingot:{option}={choice}" for choice in choices}, options.jobs, **hooks)
+    print(f"{card()}, torch {torch.__version__}. Microseconds of {', '.join(choices)}; the speed-up of auto")
+    width = max(len(case.name) for case in cases)
+    for row in rows:
+        times = "".join(f"{us:10.1f}" for us in row.get("us", {}).values())
+        gain = f"{row['us']['library'] / row['us']['auto']:7.2f}" if "us" in row else ""
+        print(f"{row['name']:{width}}{times}{gain} {verdict(row)}".rstrip())
+    if gains := [row["us"]["library"] / row["us"]["auto"] for row in rows if "us" in row]:
+        print(f"geometric mean {statistics.geometric_mean(gains):.3f}, least {min(gains):.3f}, of {len(gains)} cases")
+    if options.json:
+        with open(options.json, "a") as file:
+            file.writelines(json.dumps(row | {"card": card()}) + "\n" for row in rows)
+    return any(map(verdict, rows))

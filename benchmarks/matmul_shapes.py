@@ -4,18 +4,13 @@
 is ever more than 3% slower. `--against auto library ingot` also shows what the rule passed over.
 """
 
-import argparse
-import json
-import statistics
 import sys
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 import torch.nn.functional as F
-from in_turns import JOBS, card, time_cases
+from in_turns import compare_choices
 
-MOST_SLOWDOWN = 1.03
 MOST_EXCESS_ERROR = 1.25  # as a multiple of the library's distance from float64
 
 
@@ -111,40 +106,9 @@ LAYERS = [
 ]
 
 
-def verdict(row):
-    if "failure" in row:
-        return f"FAILED {row['failure']}"
-    if max(row["error"].values()) > MOST_EXCESS_ERROR * row["error"]["library"]:
-        return f"WRONG {row['error']}"
-    return "SLOWER" if row["us"]["auto"] > MOST_SLOWDOWN * row["us"]["library"] else ""
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", nargs="+", default=[], choices=["auto", "library", "ingot"])
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of layers")
-    parser.add_argument("--jobs", type=int, default=JOBS)
-    parser.add_argument("--json", help="append a line per layer to this file")
-    options = parser.parse_args()
-    choices = list(dict.fromkeys(["auto", "library", *options.against]))
-    layers = [layer for layer in LAYERS if any(part in layer.name for part in options.only)]
-    if not layers or options.jobs < 1:
-        parser.error("--only must match a layer, and --jobs must be at least 1")
-
-    timed = time_cases(layers, {choice: f"ingot:matmul={choice}" for choice in choices}, options.jobs)
-    rows = [row | {"mnk": [layer.m, layer.n, layer.k]} for layer, row in zip(layers, timed)]
-    print(f"{card()}, torch {torch.__version__}. M, N, K; microseconds of {', '.join(choices)}; the speed-up of auto")
-    for row in rows:
-        times = "".join(f"{us:10.1f}" for us in row.get("us", {}).values())
-        gain = f"{row['us']['library'] / row['us']['auto']:7.2f}" if "us" in row else ""
-        print(f"{row['name']:24}{''.join(f'{size:7}' for size in row['mnk'])}{times}{gain} {verdict(row)}".rstrip())
-    if gains := [row["us"]["library"] / row["us"]["auto"] for row in rows if "us" in row]:
-        print(f"geometric mean {statistics.geometric_mean(gains):.3f}, least {min(gains):.3f}, of {len(gains)} layers")
-    if options.json:
-        with open(options.json, "a") as file:
-            file.writelines(json.dumps(row | {"card": card()}) + "\n" for row in rows)
-    return any(map(verdict, rows))
+def is_wrong(errors):
+    return max(errors.values()) > MOST_EXCESS_ERROR * errors["library"]
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(compare_choices(__doc__, "matmul", LAYERS, is_wrong))

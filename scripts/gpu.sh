@@ -14,6 +14,7 @@ usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
   zoo [NAME ...]          time the zoo of models, and say how far each is from float32
   compile-time [NAME ...] cold and warm compile times of workloads, groups or models
   shapes [NAME ...]       our choice of matmul against the library, on transformer layers
+  attention [NAME ...]    our choice of attention against the library's
   sizes                   a matmul at every size from 1481 to 1544, with a plot
   autotune-time [NAME ...] how long max-autotune takes, cold and in a second process
 
@@ -30,7 +31,7 @@ jobs=${JOBS:-$((($(nproc) + 3) / 4))}
 read -ra against <<<"${AGAINST:-eager ingot}"
 
 is_stage() { [[ $1 =~ ^(install|tests|regressions|sizes)$ ]] || takes_names "$1"; }
-takes_names() { [[ $1 =~ ^(scoreboard|models|zoo|compile-time|shapes|autotune-time)$ ]]; }
+takes_names() { [[ $1 =~ ^(scoreboard|models|zoo|compile-time|shapes|attention|autotune-time)$ ]]; }
 
 # Runs benchmarks/$1.py on the names that follow, into a fresh $1.jsonl.
 benchmark() {
@@ -54,6 +55,7 @@ run_stage() {
     zoo) flags+=(--jobs "$jobs") && benchmark zoo "$@" ;;
     models) benchmark models "$@" ;;
     shapes) flags=(--jobs "$jobs") && benchmark matmul_shapes "$@" ;;
+    attention) flags=(--jobs "$jobs") && benchmark attention_choice "$@" ;;
     sizes) flags=(--jobs "$jobs" --plot "$results/size_sweep.svg") && benchmark size_sweep ;;
     autotune-time) flags=() && benchmark autotune_time "$@" ;;
     compile-time)
@@ -81,7 +83,7 @@ run_all() {
   ((${#failed[@]} == 0))
 }
 
-(($#)) || set -- install tests regressions scoreboard models zoo compile-time shapes sizes autotune-time
+(($#)) || set -- install tests regressions scoreboard models zoo compile-time shapes attention sizes autotune-time
 stage=
 for word; do
   if [[ $word == -h || $word == --help ]]; then
