@@ -48,3 +48,9 @@ def test_tensor_core_cases_on_a_card():
 @pytest.mark.parametrize("first", range(0, 1000, 250))
 def test_a_thousand_tensor_core_cases(first):
     assert_tensor_cores_sound(range(first, first + 250), "simulator")
+
+
+def test_a_tile_that_is_all_padding_still_stores_its_partial_sums():
+    verdicts, failures = fuzz_tensor_cores.run([3561], "simulator")
+    assert not failures
+    assert count_accepted(verdicts) == 1

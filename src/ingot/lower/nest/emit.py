@@ -66,9 +66,17 @@ class Emitter:
             return build.loop(level.counter, level.kind, body)
         return (For(level.counter, level.kind, body, (skip.start, skip.stop)),)
 
-    def margins(self, stage: Stage) -> set[Expr]:
-        """What must not be negative for a stage to have any effect."""
-        return set(self._point(stage).in_range.margins)
+    def margins(self, work: Work, level: Level) -> set[Expr]:
+        """What must not be negative for some work to have an effect outside one iteration of a loop.
+
+        A reduction of no elements still stores its identity.
+        """
+        stage = work.stage
+        path = self.nest.paths[work]
+        kept = self.storage.get(stage)
+        point = self._point(stage)
+        stays_inside = not stage.outputs and kept is not None and kept.level in path[path.index(level) :]
+        return set((point if work.phase is Phase.COMPUTE or stays_inside else point.of_result).in_range.margins)
 
     def tensorized_at(self, level: Level) -> Stage | None:
         """The stage whose instruction replaces this loop and all inside it."""
@@ -102,23 +110,13 @@ class Emitter:
     def _loop(self, level: Level) -> Block:
         body = self.emit(level)
         if level.kind is LoopKind.SERIAL and not self.accesses.on_gpu:
-            body = skip_idle(level, body, [self._needs(work, level) for work in works_in(level)])
+            needs = [set() if work.stage.running else self.margins(work, level) for work in works_in(level)]
+            body = skip_idle(level, body, needs)
         block = (*read_ahead_of(level, self.nest), *self.repeated(level, body))
         for accumulator in self._accumulators.values():
             if accumulator.batch is not None and accumulator.batch.level is level:
                 block = (*map(Declare, accumulator.batch.buffers.values()), *block, *accumulator.add_batch())
         return block
-
-    def _needs(self, work: Work, level: Level) -> set[Expr]:
-        """What must not be negative for some work to have an effect outside one iteration of a loop."""
-        stage = work.stage
-        path = self.nest.paths[work]
-        if stage.running is not None:
-            return set()
-        kept = self.storage.get(stage)
-        point = self._point(stage)
-        stays_inside = not stage.outputs and kept is not None and kept.level in path[path.index(level) :]
-        return set((point if work.phase is Phase.COMPUTE or stays_inside else point.of_result).in_range.margins)
 
     def _instruction(self, stage: Stage) -> Block:
         assert stage.tensorized is not None

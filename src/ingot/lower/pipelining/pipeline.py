@@ -55,11 +55,12 @@ class Pipeline:
         grid = self.grid
         if trip is ONCE:
             return ALWAYS
-        stages = {work.stage for work in works_in(self.tiles) if not work.stage.slots}
+        works = [work for work in works_in(self.tiles) if not work.stage.slots]
+        stages = {work.stage for work in works}
         kept = [plain.storage[stage] for stage in stages if stage in plain.storage]
         if any(each.stage.memory is Memory.REGISTERS and each.level is plain.nest.root for each in kept):
             return ALWAYS  # a later loop reads those registers, padding and all
-        common = set.intersection(*(plain.margins(stage) for stage in stages))
+        common = set.intersection(*(plain.margins(work, self.tiles) for work in works))
         cluster = Var("cluster", grid.block.extent)
         group = Var("group", as_expr(self.turns))
         rank = Var("rank", as_expr(grid.cluster))
