@@ -81,6 +81,7 @@ def _hinted(sizes):
 def check(args, name):
     case = draw(seed := int(name), args.small)
     options = {"attention": "ingot", "target": "sm_80" if seed % 4 == 3 else "sm_90a"}
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # or SDPA is float32 where it has no fused kernel
     torch.manual_seed(seed)
     torch.compiler.reset()
     try:

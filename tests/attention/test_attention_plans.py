@@ -110,8 +110,9 @@ def test_written_out_attention_keeps_its_scores_where_that_is_faster(f, without_
     assert chains(explain_ours(f, *arguments))
 
 
-def test_training_with_one_query_is_the_librarys(without_nvrtc):
-    assert not chains(explained(Case(mask="padding", queries=1, keys=64), attention="ingot"))
+@pytest.mark.parametrize(("spelling", "count"), [("sdpa", 0), ("matmul", 0), ("flex", 1)])
+def test_the_backward_of_one_query_is_not_chained(spelling, count, without_nvrtc):
+    assert len(chains(explained(Case(spelling, "padding", queries=1, keys=64), attention="ingot"))) == count
 
 
 def test_probabilities_that_are_returned_are_stored(without_nvrtc):

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ingot.frontend import private
 from ingot.frontend.analysis.nodes import KEEP_VALUES, is_elementwise, op_of, value_of
-from ingot.frontend.attention.choice import can_chain, gpu_of, prefers_ours
+from ingot.frontend.attention.choice import can_chain, gpu_of, has_several, prefers_ours
 from ingot.frontend.attention.paths import ALIASES, REARRANGEMENTS, Factors, constant_of, factors_along, unaliased
 from ingot.options import Options
 
@@ -76,6 +76,8 @@ def _around(softmax: fx.Node, forward: Set[fx.Node], options: Options) -> Attent
     keys = weights.shape[-1]
     if not private.is_plain(values) or not private.same_size(left.shape[-1], keys):
         return None
+    if not has_several(left.shape[-2]) and len(forward) < len(softmax.graph.nodes):
+        return None  # the keys' gradients would be no products to chain, and would round the scores
     first = next((node for node in _first_products(softmax) if _suits(node, left, values)), None)
     if first is None or (factors := factors_along(path)) is None:
         return None

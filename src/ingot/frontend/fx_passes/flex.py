@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from ingot.frontend import private
 from ingot.frontend.analysis.nodes import Runner, outputs_of, value_of
 from ingot.frontend.attention import flex, flex_chunks
-from ingot.frontend.attention.choice import can_chain, prefers_ours
+from ingot.frontend.attention.choice import can_chain, has_several, prefers_ours
 from ingot.frontend.attention.flex_blocks import following_lists
 from ingot.frontend.costs import costs_on
 from ingot.frontend.decompositions import decompositions
@@ -66,7 +66,8 @@ class _Call:
     def is_ours(self, options: Options) -> bool:
         query, value = self.query, self.value
         fits = query.dtype is self.key.dtype is value.dtype and can_chain(query, value, query.dtype)
-        return fits and prefers_ours(query.device, options)
+        has_products = not self.is_backward or has_several(query.shape[2])  # for the keys' gradients
+        return fits and has_products and prefers_ours(query.device, options)
 
     def chunk_rows(self) -> int | None:
         """None if all the scores are known to be few enough."""
