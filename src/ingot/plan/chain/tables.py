@@ -18,6 +18,7 @@ from ingot.index import (
     at_most,
     axes_of,
     ceildiv,
+    extreme,
     less,
     minimum,
     nonnegative,
@@ -139,14 +140,13 @@ class TileTable:
         """A margin that is linear in the positions is greatest at one corner of a tile, and least at another."""
         inside = {axis: Var(f"{axis}_inside", as_expr(side)) for axis, side in self.sides.items()}
         places = {axis: self.tiles[axis] * each.extent + each for axis, each in inside.items()}
-        greatest, least = [], []
-        for margin in (margin.substitute(places) for margin in predicate.margins):
-            slopes = {each: stride_of(margin, each) for each in inside.values()}
-            if any(slope is None or slope.constant is None for slope in slopes.values()):
-                return None
-            rising = {each for each, slope in slopes.items() if slope is not None and slope.lo > 0}
-            greatest.append(margin.substitute({each: (each.extent - 1) * int(each in rising) for each in slopes}))
-            least.append(margin.substitute({each: (each.extent - 1) * int(each not in rising) for each in slopes}))
+        margins = [margin.substitute(places) for margin in predicate.margins]
+        varying = set(inside.values())
+        greatest = [each for margin in margins if (each := extreme(margin, varying.__contains__, True)) is not None]
+        least = [each for margin in margins if (each := extreme(margin, varying.__contains__, False)) is not None]
+        is_linear = all(stride_of(margin, each) is not None for margin in margins for each in varying)
+        if not is_linear or min(len(greatest), len(least)) < len(margins):
+            return None
         return truth(nonnegative(greatest)), truth(nonnegative(least))
 
     def _is_separable(self, a: Value, b: Value) -> bool:

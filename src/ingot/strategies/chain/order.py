@@ -13,7 +13,7 @@ from ingot.index import ALWAYS, Symbol, evaluate
 from ingot.machines import Gpu
 from ingot.strategies.chain.config import ChainConfig
 from ingot.strategies.chain.problem import ChainProblem
-from ingot.strategies.problem import count, likely_count
+from ingot.strategies.problem import count, factor_of, likely_count
 
 MOST_WEIGHED_TILES = 1 << 16  # beyond, any order evens out, and weighing them would cost compile time
 
@@ -21,9 +21,10 @@ MOST_WEIGHED_TILES = 1 << 16  # beyond, any order evens out, and weighing them w
 def section_size(problem: ChainProblem, config: ChainConfig, gpu: Gpu) -> int | None:
     """How many samples and heads a section has. None is all of them."""
     batch = likely_count(problem.batch)
-    common = np.prod([axis.extent.divisor for axis in problem.batch], dtype=int)
+    common = factor_of(problem.batch)
     sizes = sorted({batch, *(size for size in range(1, min(common, gpu.sms) + 1) if common % size == 0)})
-    fitting = [size for size in sizes if _streamed_bytes(problem) * size / batch <= _room(gpu)]
+    streamed = _streamed_bytes(problem)
+    fitting = [size for size in sizes if streamed * size / batch <= gpu.l2_bytes * gpu.chain.streamed_share_of_l2]
     best = max(fitting, default=1)
     if problem.mask is not ALWAYS and batch * likely_count([problem.rows]) <= MOST_WEIGHED_TILES * config.rows:
         # A section that outgrows the cache is still read from it, if enough blocks stream the same operands at a time.
@@ -33,10 +34,6 @@ def section_size(problem: ChainProblem, config: ChainConfig, gpu: Gpu) -> int | 
         times = {size: _busiest(steps, batch, size, gpu.sms) for size in {best, *fitting, *shared}}
         best = max(size for size, time in times.items() if time <= min(times.values()) * gpu.chain.most_unevenness)
     return None if best == batch else best
-
-
-def _room(gpu: Gpu) -> float:
-    return gpu.l2_bytes * gpu.chain.streamed_share_of_l2
 
 
 def _streamed_leaves(problem: ChainProblem) -> set[object]:
