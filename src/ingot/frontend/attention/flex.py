@@ -64,7 +64,11 @@ def backward(
     scores = (query @ keys.mT).float() * scale
     seen = private.flex_over_scores(block_mask[-1], scores, [], [], mask_captured)
     modified = private.flex_over_scores(score_mod, scores, [scores], [], captured)
-    weights = softmax_probability(torch.where(seen, modified.float(), -math.inf), offset)
+    masked = torch.where(seen, modified.float(), -math.inf)
+    if _may_fill_a_row(score_mod):  # whose log-sum-exp would not hold its weights
+        weights = marked_softmax(masked, is_safe=True).probabilities
+    else:
+        weights = softmax_probability(masked, offset)
     outer = score_gradient(weights, gradient @ values.mT, term)
     inner, _, _, _, _, *of_captured = private.flex_over_scores(joint, scores, [scores], [outer], captured)
     if any(node.op == "call_function" for node in score_mod.graph.nodes):  # it may give NaN where nothing is seen
@@ -74,6 +78,11 @@ def backward(
     of_keys = narrow.mT @ query
     of_values = weights.to(query.dtype).mT @ gradient
     return of_query, _summed_like(of_keys, key), _summed_like(of_values, value), of_captured
+
+
+def _may_fill_a_row(score_mod: fx.GraphModule) -> bool:
+    numbers = (each for node in score_mod.graph.nodes for each in node.args if isinstance(each, float))
+    return any(_ABSORBING < abs(number) < math.inf for number in numbers)
 
 
 def _offset(lse: Tensor) -> Tensor:
