@@ -132,11 +132,13 @@ def test_padded_rows_under_a_finite_flex_mask_leave_the_gradients_alone():
     assert_as_eager(compiled(f), f, operands(1, 1), then=lambda result: result[:, :, :20])
 
 
-def test_a_row_that_a_score_mod_fills_shares_its_gradient_among_the_values():
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_row_that_a_score_mod_fills_shares_its_gradient_among_the_values(is_captured):
     def f(q, k, v):
-        return flex_attention(q, k, v, lambda x, b, h, i, j: torch.where(i < 20, x, -1e9))
+        return flex_attention(q, k, v, lambda x, b, h, i, j: torch.where(i < 20, x, fill[i] if is_captured else -1e9))
 
     q, k, v = operands(1, 1)
+    fill = torch.full(q.shape[2:3], -1e9)
     (found,) = torch.autograd.grad(compiled(f)(q, k, v)[:, :, 20:].sum(), v)
     rows = q.shape[2]
     torch.testing.assert_close(found, torch.full_like(v, (rows - 20) / rows))

@@ -31,8 +31,8 @@ def results(f, arguments):
     return [first, *rest, *(torch.autograd.grad(first, wanted, tangent) if wanted else ())]
 
 
-def assert_as_eager(f, *arguments):
-    found = results(torch.compile(f, backend="ingot", options=OPTIONS), arguments)
+def assert_as_eager(f, *arguments, dynamic=None):
+    found = results(torch.compile(f, backend="ingot", options=OPTIONS, dynamic=dynamic), arguments)
     for got, want in zip(found, results(f, arguments), strict=True):
         assert (got.float() - want.float()).norm() <= 0.02 * want.float().norm()
 
@@ -113,26 +113,38 @@ def test_a_mask_is_as_it_was_when_it_was_made():
 
 
 @pytest.fixture
-def sums_over_groups(monkeypatch):
-    """Otherwise only a problem that fills the card does."""
+def small_card(monkeypatch):
+    """Otherwise only a problem that fills the card sums over a group of heads, or sorts its tiles."""
 
     def machine_for(device, options, stock=compiler.machine_for):
         machine = stock(device, options)
         if not isinstance(machine, Gpu):
             return machine
-        return replace(machine, chain=replace(machine.chain, least_rows_per_sm=0))
+        return replace(machine, sms=3, chain=replace(machine.chain, least_rows_per_sm=0, least_sorted_tiles=2))
 
     monkeypatch.setattr(compiler, "machine_for", machine_for)
 
 
-def test_work_on_repeated_heads_is_in_their_gradients(sums_over_groups):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tiles_that_data_makes_uneven_are_sorted(small_card, dynamic):
+    def f(q, k, v, document):
+        return sdpa(q, k, v, document[:, None, :, None] == document[:, None, None, :])
+
+    document = torch.stack([torch.bucketize(torch.arange(300), torch.tensor(ends)) for ends in ([9, 100], [200, 260])])
+    arguments = *halves(3, 2, 1, 300, 16, grad=True), document
+    chains = [kernel for kernel in ingot.explain(f, *arguments, target="sm_90a").kernels if "attention" in kernel.name]
+    assert [".sort(" in kernel.schedule for kernel in chains] == [True] * 3
+    assert_as_eager(f, *arguments, dynamic=dynamic)
+
+
+def test_work_on_repeated_heads_is_in_their_gradients(small_card):
     def f(q, k, v):
         return (q @ (k.repeat_interleave(2, 0) / 4).mT).softmax(-1) @ (v.repeat_interleave(2, 0) * 3)
 
     assert_as_eager(f, *halves(1, 4, 24, 16, grad=True), *halves(2, 2, 24, 16, grad=True))
 
 
-def test_a_sum_over_the_heads_of_the_result_stores_no_scores(sums_over_groups):
+def test_a_sum_over_the_heads_of_the_result_stores_no_scores(small_card):
     def f(q):
         return sdpa(q, q, q, is_causal=True).sum(1)
 

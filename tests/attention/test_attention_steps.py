@@ -40,6 +40,7 @@ def online_along_queries(s):
             "the one loop along which the operands are pipelined",
         ),
         (with_one_slot, "could wait in its turn for a slot"),
+        (lambda s: s["result6"].sort(1), "no table lists its iterations"),
         (lambda s: s["result6"].zigzag(1, 0), "a run has 0 iterations"),
     ],
 )

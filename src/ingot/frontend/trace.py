@@ -22,7 +22,7 @@ from ingot.frontend.fx_passes.channels_last import use_channels_last
 from ingot.frontend.fx_passes.collectives import overlap_collectives
 from ingot.frontend.fx_passes.convolution_bias import split_off_biases
 from ingot.frontend.fx_passes.cudnn_attention import isolate_cudnn_attention
-from ingot.frontend.fx_passes.flex import spell_out_flex_attention
+from ingot.frontend.fx_passes.flex import save_flex_statistics, spell_out_flex_attention
 from ingot.frontend.fx_passes.in_place import write_in_place
 from ingot.frontend.fx_passes.streams import join_streams
 from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
@@ -45,6 +45,7 @@ def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[
     drop_snapshots(graph)
     isolate_cudnn_attention(graph)
     mark_joint_attention(graph, forward_ends, options)
+    save_flex_statistics(graph, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 

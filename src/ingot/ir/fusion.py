@@ -43,12 +43,22 @@ def scattered_address(place: Value, buffer: Buffer) -> Expr:
 
 
 @dataclass(frozen=True)
+class TileOrder:
+    """Lists each tile of so many rows once, those with the most work first."""
+
+    rows: int
+    rank: Var
+    entry: Value  # a load of the tile with that rank. It may depend on the batch too
+
+
+@dataclass(frozen=True)
 class ChainTile:
     """The two axes of the tensor that a chain of products passes on, and never stores."""
 
     rows: Var
     columns: Var
     mask: Predicate = ALWAYS  # where that tensor may count for something
+    order: TileOrder | None = None  # where data decides how much work a tile is
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +127,8 @@ class Fusion:
                 body = f"running {func.combiner.name}({body} along {', '.join(map(str, func.along))})"
             lines.append(f"{func}[{_ranges(func.axes)}] = {body}")
         lines += map(str, self.outputs)
+        if order := self.tile and self.tile.order:
+            lines.append(f"the tiles of {order.rows} rows are in the order of {values_text([order.entry])[0][0]}")
         batches = f", in batches of {self.batch}" if self.batch > 1 else ""
         return "\n".join([f"fusion {self.name}{batches}", *lines])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ingot.index import ALWAYS, Expr, Symbol, Var
 from ingot.ir.funcs import Bundle, Func, Map, Reduce, Scan
-from ingot.ir.fusion import ChainTile, Fusion, Output, domain, scattered_address
+from ingot.ir.fusion import ChainTile, Fusion, Output, TileOrder, domain, scattered_address
 from ingot.ir.memory import Buffer
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Holds, Load, Read, Value, load, read, truth
@@ -59,7 +59,11 @@ def rebuilt(
 
     def moved_tile(tile: ChainTile) -> ChainTile:
         (mask,) = rewrite([truth(tile.mask)], relink, leaves)
-        return ChainTile(axes[tile.rows], axes[tile.columns], mask.predicate if isinstance(mask, Holds) else ALWAYS)
+        predicate = mask.predicate if isinstance(mask, Holds) else ALWAYS
+        if order := tile.order:
+            rank = Var(order.rank.name, order.rank.extent.substitute(symbols))
+            order = TileOrder(order.rows, rank, rewrite([order.entry], relink, leaves | {order.rank: rank})[0])
+        return ChainTile(axes[tile.rows], axes[tile.columns], predicate, order)
 
     return replace(
         fusion,

@@ -34,7 +34,7 @@ from ingot.lower.visit import contains
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.launches import launch_numbers
 from ingot.schedule.loop_nest import GRID_AXES
-from ingot.schedule.transforms import Reverse, Shift, Zigzag
+from ingot.schedule.transforms import Reverse, Shift, Sort, Zigzag
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _moved_within_tile(stage: Stage) -> list[Var]:
     inner = set(stage.tensorized.loops if stage.tensorized else ()) | stage.reducing
     inner.update(loop for loop, binding in stage.bindings.items() if binding not in GRID_AXES)
     moved = []
-    for transform in (each for each in stage.history if isinstance(each, Reverse | Zigzag | Shift)):
+    for transform in (each for each in stage.history if isinstance(each, Reverse | Zigzag | Sort | Shift)):
         derived = set(transform.results)
         for later in stage.history:
             if not derived.isdisjoint(later.sources):

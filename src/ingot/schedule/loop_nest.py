@@ -14,9 +14,10 @@ from ingot.index import ONE, ZERO, Loaded, Var, as_expr, ceildiv, stride_of
 from ingot.ir.contractions import Role
 from ingot.ir.funcs import Func, Scan
 from ingot.ir.fusion import domain
+from ingot.ir.values import Load
 from ingot.machines import Cpu, Machine
 from ingot.schedule.steps import step
-from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Split, Transform, Zigzag, ancestry
+from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Sort, Split, Transform, Zigzag, ancestry
 
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
@@ -100,6 +101,22 @@ class LoopNest:
         if not 0 < run < 2**31:
             self.refuse(f"zigzag loop {position}", f"a run has {run} iterations", "Give a positive number below 2**31")
         self.apply(Zigzag(loop, run))
+
+    @step
+    def sort(self, position: int) -> None:
+        """Runs the tiles of a chain's rows longest first, where a table on the device lists them so."""
+        loop = self._free_loop(position, "sort")
+        action = f"sort loop {position}"
+        tile = self.schedule.fusion.tile
+        if tile is None or (order := tile.order) is None:
+            self.refuse(action, "no table lists its iterations", "Leave out the step")
+        assert isinstance(order.entry, Load)
+        sort = Sort(loop, order.rank, order.entry)
+        if loop is not Split(tile.rows, order.rank.extent, as_expr(order.rows)).results[0]:
+            self.refuse(action, f"the table lists tiles of {order.rows} rows", f"Split {tile.rows} by that first")
+        if not self._can_apply(sort):
+            self.refuse(action, "the table differs along axes that are no longer loops", "Sort before you merge")
+        self.apply(sort)
 
     @step
     def align(self, position: int, buffer: str, lanes: int) -> None:
@@ -189,7 +206,7 @@ class LoopNest:
             if (first := transform.sources[0]) not in order:
                 continue
             span = slice(order.index(first), order.index(first) + len(transform.sources))
-            if isinstance(transform, Reverse | Zigzag | Drop) or tuple(order[span]) != transform.sources:
+            if isinstance(transform, Reverse | Zigzag | Sort | Drop) or tuple(order[span]) != transform.sources:
                 reason = "its elements would no longer come in order"
                 self.refuse(f"reverse, zigzag, drop or merge loop {first}", reason, "Leave out that step")
             order[span] = transform.results
@@ -231,6 +248,8 @@ class LoopNest:
                 self.bindings[loop] = binding
 
     def _can_apply(self, transform: Transform) -> bool:
+        if isinstance(transform, Sort):  # `unwind` then knows the given axes in time
+            return set(transform.given) <= set(self.loops) - self.reducing
         if not isinstance(transform, Shift):
             return len({(source in self.reducing, source in self.ordered) for source in transform.sources}) == 1
         # An accumulator must stand for the same result in every iteration of the reduction loops.

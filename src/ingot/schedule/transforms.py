@@ -7,21 +7,25 @@ axis hold the very same loop, and that is all it takes for them to share it.
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from ingot.errors import ScheduleError
 from ingot.index import (
     ALWAYS,
     ZERO,
     Expr,
     Interned,
+    Loaded,
     Predicate,
     Var,
     ceildiv,
     flatten,
     less,
+    minimum,
     node,
     product,
     unflatten,
     within,
 )
+from ingot.ir.values import Load, load
 
 
 class Transform(Interned):
@@ -174,6 +178,36 @@ class Zigzag(Transform):
 
 
 @node
+class Sort(Transform):
+    """The same loop, in the order of a table that lists each iteration once."""
+
+    loop: Var
+    rank: Var
+    entry: Load  # at that rank
+
+    @property
+    def sources(self) -> tuple[Var]:
+        return (self.loop,)
+
+    @cached_property
+    def given(self) -> tuple[Var, ...]:
+        return tuple(sorted((leaf for leaf in self.entry.leaves - {self.rank} if isinstance(leaf, Var)), key=str))
+
+    @cached_property
+    def results(self) -> tuple[Var]:
+        return (Var(f"sorted({self.loop})", self.loop.extent),)
+
+    def forward(self, sources: Sequence[Expr]) -> tuple[Expr, ...]:
+        reason = "only a stage that takes the same step can find an iteration"
+        raise ScheduleError(f"loop {self.loop} cannot be sorted: {reason}. Sort it in every stage.")
+
+    def backward(self, results: Sequence[Expr]) -> tuple[Expr, ...]:
+        table = self.entry.buffer
+        index = self.entry.index.substitute(dict(zip((self.rank, *self.given), results, strict=True)))
+        return (Loaded(load(table, minimum(index, table.size - 1)), self.loop.extent),)  # ragged splits run past it
+
+
+@node
 class Shift(Transform):
     """`axis == loop - lead`, where the lead depends on other axes."""
 
@@ -232,7 +266,7 @@ def unwind(history: Sequence[Transform], counters: Mapping[Var, Expr]) -> dict[V
     """The value of every loop that there has been, back to the axes, given the values of the final ones."""
     values = dict(counters)
     # A shift needs the other axes, and since it gives an axis itself, nothing needs it.
-    shifts_first = sorted(history, key=lambda transform: not transform.given)
+    shifts_first = sorted(history, key=lambda transform: not isinstance(transform, Shift))
     for transform in reversed(shifts_first):
         known = [values[loop] for loop in transform.results + transform.given]
         values.update(zip(transform.sources, transform.backward(known), strict=True))

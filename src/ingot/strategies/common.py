@@ -47,6 +47,12 @@ def reversed_loop(stage: Stage, loop: Var) -> Var:
     return stage.loops[at]
 
 
+def sorted_loop(stage: Stage, loop: Var) -> Var:
+    at = stage.loops.index(loop)
+    stage.sort(at)
+    return stage.loops[at]
+
+
 def zigzagged(stage: Stage, loop: Var, run: int) -> Var:
     at = stage.loops.index(loop)
     stage.zigzag(at, run)

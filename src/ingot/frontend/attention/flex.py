@@ -1,7 +1,7 @@
 """Flex attention and its backward in the planner's form. They take and give what PyTorch's higher-order ops do."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,15 @@ from torch import Tensor, fx
 
 from ingot.frontend import private
 from ingot.frontend.attention.flex_blocks import BlockMask
+from ingot.frontend.attention.matching import MODERATE
 from ingot.frontend.attention.sdpa import repeated_heads
-from ingot.frontend.attention.softmax import marked_softmax, row_term, score_gradient
-from ingot.frontend.rules.softmax_weights import softmax_probability
+from ingot.frontend.attention.softmax import marked_softmax, row_term, saved_probabilities, score_gradient
 from ingot.ir.softmax import LOG2_E
 
 Captured = Sequence[Any]  # by the score function, or by the mask function
 
-_ABSORBING = 2**24  # float32 has no fractions above this
+STATISTICS = "ingot_statistics"  # the key among the backward's kernel options of what the forward saved for it
+OFFSET, TOP, RECIPROCAL = range(3, 6)  # their places among the forward's results, after PyTorch's own
 
 
 def forward(
@@ -36,7 +37,8 @@ def forward(
     modified = private.flex_over_scores(score_mod, scores, [scores], [], captured)
     softmax = marked_softmax(torch.where(seen, modified.float(), -math.inf), is_safe=True)
     result = softmax.probabilities.to(query.dtype) @ _for_each_head(value, query)
-    return result, softmax.lse.squeeze(-1) * LOG2_E, softmax.top.squeeze(-1) * LOG2_E
+    rows = softmax.lse * LOG2_E, softmax.top * LOG2_E, softmax.offset, softmax.top, softmax.reciprocal
+    return result, *(each.squeeze(-1) for each in rows)
 
 
 def backward(
@@ -44,14 +46,14 @@ def backward(
     key: Tensor,
     value: Tensor,
     result: Tensor,
-    lse: Tensor,
+    _: Tensor,
     gradient: Tensor | None,
     lse_gradient: Tensor | None,
     score_mod: fx.GraphModule,
     joint: Callable[..., Any],
     block_mask: BlockMask,
     scale: float,
-    _: Any,
+    kernel_options: Mapping[str, Any],
     captured: Captured = (),
     mask_captured: Captured = (),
 ) -> tuple[Any, ...]:
@@ -59,16 +61,13 @@ def backward(
     term = row_term(result, gradient)
     if lse_gradient is not None:
         term = term - lse_gradient[..., None] * LOG2_E
-    offset = _offset(lse)[..., None]
     keys, values = (_for_each_head(x, query) for x in (key, value))
     scores = (query @ keys.mT).float() * scale
     seen = private.flex_over_scores(block_mask[-1], scores, [], [], mask_captured)
     modified = private.flex_over_scores(score_mod, scores, [scores], [], captured)
     masked = torch.where(seen, modified.float(), -math.inf)
-    if _may_fill_a_row(score_mod):  # whose log-sum-exp would not hold its weights
-        weights = marked_softmax(masked, is_safe=True).probabilities
-    else:
-        weights = softmax_probability(masked, offset)
+    saved = [each[..., None] for each in kernel_options.get(STATISTICS, ())]
+    weights = saved_probabilities(masked, saved) if saved else marked_softmax(masked, is_safe=True).probabilities
     outer = score_gradient(weights, gradient @ values.mT, term)
     inner, _, _, _, _, *of_captured = private.flex_over_scores(joint, scores, [scores], [outer], captured)
     if any(node.op == "call_function" for node in score_mod.graph.nodes):  # it may give NaN where nothing is seen
@@ -80,15 +79,11 @@ def backward(
     return of_query, _summed_like(of_keys, key), _summed_like(of_values, value), of_captured
 
 
-def _may_fill_a_row(score_mod: fx.GraphModule) -> bool:
-    numbers = (each for node in score_mod.graph.nodes for each in node.args if isinstance(each, float))
-    return any(_ABSORBING < abs(number) < math.inf for number in numbers)
-
-
-def _offset(lse: Tensor) -> Tensor:
-    """A row of scores such as -1e9 gets no weights. The rounding of its log-sum-exp could make them infinite."""
-    margin = torch.where(lse.abs() > _ABSORBING, lse.abs() * 2**-10, 0)
-    return torch.where(lse == -math.inf, 0, -lse - margin)
+def has_moderate_scores(score_mod: fx.GraphModule, captured: Captured) -> bool:
+    """Whether the score function is sure not to fill a row with a number that would absorb log(total)."""
+    numbers = (each for node in score_mod.graph.nodes for each in node.args if isinstance(each, int | float))
+    is_plain = not any(torch.is_tensor(each) and each.is_floating_point() for each in captured)
+    return is_plain and not any(MODERATE < abs(number) < math.inf for number in numbers)
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:

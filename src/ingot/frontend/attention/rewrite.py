@@ -14,10 +14,9 @@ from ingot.frontend.attention.matching import Attention, Backward, find_attentio
 from ingot.frontend.attention.paths import ALIASES, RESHAPES
 from ingot.frontend.attention.recompute import Recomputed, copy_for_backward, move_to_backward
 from ingot.frontend.attention.sdpa import SAVED_IN_EAGER
-from ingot.frontend.attention.softmax import marked_softmax, row_term, score_gradient
+from ingot.frontend.attention.softmax import marked_softmax, row_term, saved_probabilities, score_gradient
 from ingot.frontend.autograd.recompute import forward_nodes
 from ingot.frontend.fx_passes.splicing import splice
-from ingot.frontend.rules.softmax_weights import softmax_probability, softmax_weight
 from ingot.options import Options
 
 aten = torch.ops.aten
@@ -80,10 +79,7 @@ def _probabilities(attention: Attention, statistics: list[fx.Node]) -> list[fx.N
         statistic.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
     def again(scores: Tensor, *saved: Tensor) -> list[Tensor]:
-        if len(saved) == 1:
-            wide = softmax_probability(scores.float(), *saved)
-        else:
-            wide = softmax_weight(scores.float(), saved[0]) * saved[1]
+        wide = saved_probabilities(scores, saved)
         return [wide, wide.to(value_of(softmax).dtype)]
 
     return splice(again, [softmax.args[0], *statistics], softmax, move_to_backward)

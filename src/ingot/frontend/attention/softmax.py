@@ -1,12 +1,13 @@
 """Attention's softmax and its backward, in plain PyTorch around the two ops that mark it. All is in float32."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ingot.frontend.rules.softmax_weights import softmax_weight
+from ingot.frontend.rules.softmax_weights import softmax_probability, softmax_weight
 from ingot.ir.softmax import LOG2_E
 
 
@@ -33,6 +34,14 @@ def marked_softmax(scores: Tensor, is_safe: bool) -> Softmax:
         reciprocal = torch.where(total == 0, 0, reciprocal)
         offset = torch.where(lse == -math.inf, 0, offset)
     return Softmax(weights * reciprocal, top, reciprocal, offset, lse)
+
+
+def saved_probabilities(scores: Tensor, saved: Sequence[Tensor]) -> Tensor:
+    """From each row's offset, or from its top and its reciprocal."""
+    wide = scores.float()
+    is_one = len(saved) == 1
+    found: Tensor = softmax_probability(wide, *saved) if is_one else softmax_weight(wide, saved[0]) * saved[1]
+    return found
 
 
 def row_term(result: Tensor, gradient: Tensor) -> Tensor:

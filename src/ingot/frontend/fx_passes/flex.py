@@ -16,6 +16,7 @@ from ingot.frontend.analysis.nodes import Runner, outputs_of, value_of
 from ingot.frontend.attention import flex, flex_chunks
 from ingot.frontend.attention.choice import can_chain, has_several, prefers_ours
 from ingot.frontend.attention.flex_blocks import following_lists
+from ingot.frontend.attention.paths import unaliased
 from ingot.frontend.costs import costs_on
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.fx_passes.splicing import splice
@@ -38,6 +39,27 @@ def spell_out_flex_attention(module: fx.GraphModule, options: Options, build: Bu
     if calls:
         module.graph.eliminate_dead_code()  # what makes the lists of blocks
         module.recompile()
+
+
+def save_flex_statistics(graph: fx.Graph, options: Options) -> None:
+    """Edits a joint graph. A backward of ours needs more than the log-sum-exp, which a score of -1e9 absorbs."""
+    assert graph.owning_module is not None
+    for node in [node for node in graph.nodes if private.higher_order_name(node.target) == "flex_attention_backward"]:
+        call = _Call(graph.owning_module, node)
+        lse = unaliased(node.args[4])
+        if lse.target is not operator.getitem or not call.is_ours(options):
+            continue
+        forward: Any = lse.args[0]
+        score_mod: Any = node.args[7]
+        is_moderate = flex.has_moderate_scores(call.graphs[score_mod], fx.map_arg(node.args[12], value_of))
+        rows = value_of(lse)
+        forward.meta["val"] = (*value_of(forward)[:3], *(rows.new_empty(rows.shape) for _ in range(3)))
+        saved = []
+        for at in [flex.OFFSET] if is_moderate else [flex.TOP, flex.RECIPROCAL]:
+            with graph.inserting_after(lse):
+                saved.append(graph.call_function(operator.getitem, (forward, at)))
+            saved[-1].meta = lse.meta | {"val": value_of(forward)[at]}
+        node.update_arg(11, {flex.STATISTICS: saved})
 
 
 class _Call:

@@ -24,7 +24,15 @@ from ingot.ir.rewrite import walk
 from ingot.ir.softmax import is_weight
 from ingot.ir.values import Read
 from ingot.machines import Gpu
-from ingot.plan.chain.draft import Draft, draft_of, with_mask, with_packed_rows, with_split_batch, with_split_columns
+from ingot.plan.chain.draft import (
+    Draft,
+    draft_of,
+    has_tiles_to_sort,
+    with_mask,
+    with_packed_rows,
+    with_split_batch,
+    with_split_columns,
+)
 from ingot.plan.chain.kernel import ChainKernel
 from ingot.plan.chain.results import Results, statistic_place
 from ingot.plan.chain.rewiring import Placed, can_wait, live_nodes, rewired
@@ -108,7 +116,8 @@ class _Chainer:
         trial = Results(ChainKernel(packed, self.definitions), self.finder, self.definitions).finish(set())
         if (tile := strategy.tile_of(trial.fusion, gpu)) is None:
             return None
-        masked = with_packed_rows(with_mask(draft, tile, self.definitions), strategy.GROUP_ROWS)
+        sorts = has_tiles_to_sort(draft, tile[0], gpu, context.sizes)
+        masked = with_packed_rows(with_mask(draft, tile, self.definitions, sorts), strategy.GROUP_ROWS)
         split = with_split_batch(with_split_columns(masked, tile, gpu, context.sizes), tile, gpu, context.sizes)
         if split is None:
             return None

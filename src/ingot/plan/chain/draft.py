@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ingot.index import ALWAYS, ONE, Expr, Predicate, Var, as_expr, ceildiv, within
 from ingot.ir.funcs import Func, Reduce
+from ingot.ir.fusion import TileOrder
 from ingot.ir.rewrite import rewrite, substitute, walk
 from ingot.ir.softmax import is_weight, keeps_proportion, probability_parts, softmax_probability, weight_parts
 from ingot.ir.values import Holds, Read, Value, cast, const, select, truth
@@ -40,6 +41,7 @@ class Draft:
     softmax: Softmax | None
     scales: tuple[float, ...]  # of the sums, where the summands no longer have them
     mask: Predicate = ALWAYS
+    order: TileOrder | None = None  # of tiles that are not reframed afterwards
     split: Var | None = None  # the outer axis over parts of the sum
 
     @property
@@ -152,7 +154,7 @@ def _fold(access: Read, frame: Frame, finder: SinkFinder) -> tuple[str, Value | 
     return func.combiner.name, finder.expanded(substitute(func.elements[0], at), frame)
 
 
-def with_mask(draft: Draft, tile: tuple[int, int], definitions: Definitions) -> Draft:
+def with_mask(draft: Draft, tile: tuple[int, int], definitions: Definitions, sorts: bool) -> Draft:
     """Wraps the scores in the one mask that the kernel skips by, and spares whole tiles the rest."""
     frame = draft.frame
     (weight,) = filter(is_weight, walk(draft.summands))
@@ -160,13 +162,16 @@ def with_mask(draft: Draft, tile: tuple[int, int], definitions: Definitions) -> 
     dtype = next(iter(draft.products)).dtype
     simplify = Simplifier(draft.products.__contains__, frozenset({frame.rows, frame.columns}), dtype)
     live = ALWAYS
+    order = None
     known: dict[Value, Value] = {}
     if frame.columns in frame.summed and all(vanishes_with(summand, [weight]) for summand in draft.summands):
         keys = frame.rows if frame.columns in statistic.leaves else frame.columns
         mask = find_mask(score, simplify.is_score, frame, keys, dtype)
         live = mask.by_position
         if mask.by_table:
-            classes = TileTable(frame, *tile, definitions, draft.sinks[0].func.device).classify(mask)
+            table = TileTable(frame, *tile, definitions, draft.sinks[0].func.device)
+            classes = table.classify(mask, sorts)
+            order = classes.order
             live &= classes.visible
             known = {term.value: select(truth(classes.whole), term.neutral, term.value) for term in mask.by_table}
         known |= mask.settled
@@ -176,13 +181,21 @@ def with_mask(draft: Draft, tile: tuple[int, int], definitions: Definitions) -> 
 
     if softmax := draft.softmax:
         masked = replace(softmax, score=select(truth(live), settled(score), NO_WEIGHT))
-        return replace(draft, softmax=masked, mask=live)
+        return replace(draft, softmax=masked, mask=live, order=order)
 
     wide = rewrite([settled(cast(summand, F32)) for summand in draft.summands], _with_scale_in_exponent)
     unscaled, scales = zip(*map(_without_scale, wide), strict=True)
     shown = (select(truth(live), each, const(0, F32)) for each in unscaled)
     summands = tuple(cast(each, summand.dtype) for each, summand in zip(shown, draft.summands, strict=True))
-    return replace(draft, summands=summands, scales=scales, mask=live)
+    return replace(draft, summands=summands, scales=scales, mask=live, order=order)
+
+
+def has_tiles_to_sort(draft: Draft, tile_rows: int, gpu: Gpu, sizes: Sizes) -> bool:
+    """With few tiles, the order is free, and with very many for each block, any order evens out."""
+    frame = draft.frame
+    along = -(-sizes.of(frame.rows.extent) // tile_rows)
+    tiles = along * sizes.count(axis for axis in frame.outer if axis not in frame.summed)
+    return along >= gpu.chain.least_sorted_tiles and gpu.sms < tiles <= gpu.sms * gpu.chain.most_sorted_tiles_per_sm
 
 
 def _without_scale(summand: Value) -> tuple[Value, float]:

@@ -10,6 +10,8 @@
 That is a plain program of several passes. It is the schedule that makes them one.
 """
 
+from dataclasses import replace
+
 from ingot.index import ALWAYS, ONE, Expr, Var, dot, span
 from ingot.ir.combiners import folding
 from ingot.ir.funcs import Func, Map, Reduce
@@ -38,14 +40,16 @@ class ChainKernel:
         self.row_axes = (*self.frame.outer, self.frame.rows)
         self._define_products()
         self._hoist_row_values()
-        self._align_vectors()
+        self._align_addends()
         if draft.softmax:
             self._define_softmax()
         self.sums = self._define_sums()
+        self._order = draft.order and replace(draft.order, entry=self.lowered(draft.order.entry))
 
     def fusion(self) -> Fusion:
         mask = self.lowered(truth(self.draft.mask))
-        tile = ChainTile(self.frame.rows, self.frame.columns, mask.predicate if isinstance(mask, Holds) else ALWAYS)
+        predicate = mask.predicate if isinstance(mask, Holds) else ALWAYS
+        tile = ChainTile(self.frame.rows, self.frame.columns, predicate, self._order)
         parameters = (*self.inputs.values(), *(output.buffer for output in self.outputs))
         name = "ingot_attention" if self.draft.softmax else "ingot_attention_backward"
         return Fusion(name, parameters, tuple(self._funcs), tuple(self.outputs), tile=tile)
@@ -91,14 +95,16 @@ class ChainKernel:
             if frame.rows in access.leaves and frame.columns not in access.leaves:
                 self._known[access] = self._map("row", self.row_axes, self.lowered(access))
 
-    def _align_vectors(self) -> None:
-        """What each step loads along one side of its tile is laid out so that TMA can fetch it."""
+    def _align_addends(self) -> None:
+        """What each step loads is laid out so that TMA can fetch it, if it is a vector or a tile that many share."""
         frame = self.frame
         for access in self._elementwise_reads():
             sides = [side for side in (frame.rows, frame.columns) if side in access.leaves]
-            if len(sides) == 1 and access.leaves & frame.summed and not _lies_in_lines(access, frame.outer, *sides):
-                axes = [*(axis for axis in frame.outer if axis in access.leaves), *sides]
-                aligned = self._definitions.copied(access, axes, self.device, ALIGNED // access.dtype.size)
+            outer = [axis for axis in frame.outer if axis in access.leaves]
+            is_shared_tile = len(sides) == 2 and len(outer) < len(frame.outer) and access.dtype.is_float
+            is_fetched = (len(sides) == 1 or is_shared_tile) and access.leaves & frame.summed
+            if is_fetched and not any(_lies_in_lines(access, frame.outer, *order) for order in (sides, sides[::-1])):
+                aligned = self._definitions.copied(access, outer + sides, self.device, ALIGNED // access.dtype.size)
                 self._known[access] = self.lowered(aligned)
 
     def _elementwise_reads(self) -> list[Read]:

@@ -2,6 +2,7 @@
 
     kind[row tile, column tile]      1 if any of it is visible, plus 2 unless all of it is
     first[row tile], stop[row tile]  the range of the column tiles that are visible
+    order[rank]                      the row tiles, those with the longest range first
 
 Equal tables are one, so the layers that share a mask classify it once.
 """
@@ -28,6 +29,7 @@ from ingot.index import (
 from ingot.ir.combiners import folding
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Origin, Reduce
+from ingot.ir.fusion import TileOrder
 from ingot.ir.rewrite import substitute
 from ingot.ir.values import TRUE, Apply, Holds, Value, apply, cast, const, index_value, read, select, truth
 from ingot.plan.chain.frame import Frame
@@ -76,10 +78,9 @@ class Definitions:
 
 @dataclass(frozen=True)
 class Classes:
-    """Both are the same throughout a tile."""
-
-    visible: Predicate
+    visible: Predicate  # this and the next are the same throughout a tile
     whole: Predicate
+    order: TileOrder | None
 
 
 class TileTable:
@@ -90,7 +91,7 @@ class TileTable:
         self.definitions = definitions
         self.device = device
 
-    def classify(self, mask: Mask) -> Classes:
+    def classify(self, mask: Mask, sorts: bool) -> Classes:
         summaries = [self._summary(term) for term in mask.by_table]
         visible = _all(each for each, _ in summaries)
         whole = _all(each for _, each in summaries)
@@ -102,14 +103,30 @@ class TileTable:
 
         along = self.tiles[self.frame.columns]
         is_shown = apply("eq", apply("and", kind, const(1, I32)), const(1, I32))
+        summed = (kind.leaves | mask.by_position.leaves) & self.frame.summed - {self.frame.columns}
+        sorts = sorts and not summed and kind.leaves >= set(self.tiles.values())
+        if sorts and (corners := self._at_corners(mask.by_position)):  # so that the ranges tell the work
+            is_shown = apply("and", is_shown, corners[0])
         first = select(is_shown, index_value(along * 1, I32), index_value(along.extent, I32))
         stop = select(is_shown, index_value(along + 1, I32), const(0, I32))
-        start, end = (
-            self._index(self._stored(*each, along), along.extent + 1) for each in ((first, "min"), (stop, "max"))
-        )
+        first, stop = self._stored(first, "min", along), self._stored(stop, "max", along)
+        start, end = (self._index(each, along.extent + 1) for each in (first, stop))
         here = self.frame.columns // self.sides[self.frame.columns]
         code = self._index(kind, as_expr(4))
-        return Classes(at_most(start, here) & less(here, end) & at_most(1, code % 2), at_most(code, 1))
+        visible_here = at_most(start, here) & less(here, end) & at_most(1, code % 2)
+        return Classes(visible_here, at_most(code, 1), self._order(apply("sub", stop, first)) if sorts else None)
+
+    def _order(self, length: Value) -> TileOrder:
+        """A tile's rank is the number of those that go before it. Ties go by position, so that no two share a rank."""
+        tile = self.tiles[self.frame.rows]
+        other, rank = (Var(name, tile.extent) for name in ("other", "rank"))
+        theirs = substitute(length, {tile: other * 1})
+        is_before = select(truth(less(other * 1, tile * 1)), apply("le", length, theirs), apply("lt", length, theirs))
+        ranks = self._stored(cast(is_before, I32), "add", other)
+        listed = select(apply("eq", ranks, index_value(rank * 1, I32)), index_value(tile * 1, I32), const(0, I32))
+        axes = [*(axis for axis in self.frame.outer if axis in listed.leaves), rank]
+        entry = self.definitions.combined(listed, axes, self.device, "max", (tile,), _TILES)
+        return TileOrder(self.sides[self.frame.rows], rank, entry)
 
     def _summary(self, term: Term) -> tuple[Value, Value]:
         """Whether some of a tile may be visible, and whether all of it is sure to be neutral."""

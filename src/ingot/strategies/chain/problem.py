@@ -41,6 +41,7 @@ class ChainProblem:
         self.rows = fusion.tile.rows
         self.columns = fusion.tile.columns
         self.mask = fusion.tile.mask
+        self.is_sorted = fusion.tile.order is not None
         self.first: list[Product] = []
         self.second: list[Product] = []
         sums = [func for func in fusion.funcs if isinstance(func, Reduce)]

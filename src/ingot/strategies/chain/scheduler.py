@@ -25,7 +25,7 @@ from ingot.schedule.strided import is_mappable, tensor_view
 from ingot.strategies.chain.config import GROUP_ROWS, ChainConfig
 from ingot.strategies.chain.order import section_size
 from ingot.strategies.chain.problem import Addend, ChainProblem, Product
-from ingot.strategies.common import arrange, bind, merged, nest, reversed_loop, split, zigzagged
+from ingot.strategies.common import arrange, bind, merged, nest, reversed_loop, sorted_loop, split, zigzagged
 from ingot.strategies.problem import most
 
 MMA_K = 16  # of 16-bit operands. ldmatrix also fetches so many columns at a time
@@ -94,7 +94,11 @@ class _Cutter:
     def cut(self, stage: Stage) -> _Cut:
         problem = self.problem
         row_tiles, rows = split(stage, problem.rows, self.config.rows)
-        tiles = [reversed_loop(stage, row_tiles) if problem.grows_with_rows else row_tiles]  # the longest go first
+        if problem.is_sorted:  # either way, the longest go first
+            row_tiles = sorted_loop(stage, row_tiles)
+        elif problem.grows_with_rows:
+            row_tiles = reversed_loop(stage, row_tiles)
+        tiles = [row_tiles]
         streamed = [axis for axis in problem.streamed if axis in stage.roots and axis is not problem.columns]
         columns = None
         if problem.columns in stage.roots:
