@@ -1,7 +1,8 @@
 """Funcs: pure definitions of tensors, element by element.
 
 A broadcast is an index that omits a variable, a view is a substitution into a read, and a concatenation is a select
-whose reads are masked. So there are few kinds of Func: what is given, mapped, reduced or scanned.
+whose reads are masked. So there are few kinds of Func: what is given, mapped, reduced, scanned or
+scattered.
 """
 
 from __future__ import annotations
@@ -131,6 +132,32 @@ class Scan(Func):
     @property
     def dtypes(self) -> tuple[DType, ...]:
         return self.rounded_to or self.combiner.dtypes
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Scattered(Func):
+    """`base`, with each row's updates combined into that row in any order. Only fusions hold them.
+
+    A row runs `along` one axis, and has an update at each point of `reduced`. Nothing else may read `base`.
+    """
+
+    base: Func
+    along: Var
+    reduced: tuple[Var, ...]
+    op: str  # "set", or the scalar op that combines an update with what is there
+    parts: tuple[Value, ...]  # an update's value, its place in the row, and whether it counts
+
+    @property
+    def rows(self) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.axes if axis is not self.along)
+
+    @property
+    def bodies(self) -> tuple[Value, ...]:
+        return self.parts
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return self.base.dtypes
 
 
 @dataclass(frozen=True, eq=False)

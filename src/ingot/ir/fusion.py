@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ingot.index import ALWAYS, Expr, Predicate, Symbol, Var
-from ingot.ir.funcs import Func, Reduce, Scan
+from ingot.ir.funcs import Func, Reduce, Scan, Scattered
 from ingot.ir.memory import Buffer
 from ingot.ir.printer import buffer_text, values_text
 from ingot.ir.rewrite import index_from, walk
@@ -125,6 +125,8 @@ class Fusion:
                 body = f"{func.combiner.name}({body} for {_ranges(func.reduced)})"
             elif isinstance(func, Scan):
                 body = f"running {func.combiner.name}({body} along {', '.join(map(str, func.along))})"
+            elif isinstance(func, Scattered):
+                body = f"scatter {func.op}({body} for {_ranges(func.reduced)}) into {func.base} along {func.along}"
             lines.append(f"{func}[{_ranges(func.axes)}] = {body}")
         lines += map(str, self.outputs)
         if order := self.tile and self.tile.order:
@@ -135,6 +137,8 @@ class Fusion:
 
 def domain(func: Func) -> tuple[Var, ...]:
     """All the axes that a Func's bodies range over."""
+    if isinstance(func, Scattered):
+        return func.rows + func.reduced
     return func.axes + func.reduced if isinstance(func, Reduce) else func.axes
 
 

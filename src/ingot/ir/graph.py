@@ -139,6 +139,19 @@ class Scatter(Call):
 
     target: Any = None
     op: str  # "set", or the scalar op that combines an update with what is there
+    allocates: bool = False  # its result is fresh memory instead, which starts with anything
+
+
+@dataclass(eq=False, kw_only=True)
+class RowScatter(Scatter):
+    """A scatter that makes its whole result, row by row. Its first argument is what the rows start as.
+
+    That is shaped as the result lies in memory, with a row `along` one dim. The updates have its other dims first, and
+    their addresses count within the row.
+    """
+
+    along: int
+    allocates: bool = True
 
 
 @dataclass(eq=False, kw_only=True)

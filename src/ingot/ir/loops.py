@@ -64,10 +64,16 @@ class Let:
 
 @dataclass(frozen=True)
 class Store:
+    """With `scatter`, a GPU's threads may store to one element with no barrier between them.
+
+    Under "set" any of them wins. Under a scalar op, each value is combined with what is there, atomically.
+    """
+
     buffer: Buffer
     index: Expr
     value: Value
     mask: Predicate
+    scatter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,7 @@ class Move:
     count: int
     mask: Predicate
     lane: Var | None = None
+    scatter: str | None = None  # as in a Store, for each element
 
     @property
     def bytes(self) -> int:
@@ -157,9 +164,6 @@ class Kernel:
     batch: int = 1  # a power of two
     resident: int = 0  # so many blocks should fit an SM's registers, and no more need to; 0 leaves it open
     streamed: frozenset[Buffer] = frozenset()  # on the CPU, whole cache lines of these are stored past the cache
-    # GPU only. Threads may store to one element of these parameters, which are never loaded. With "set" any of them
-    # wins. With a scalar op, each Store and each element of a Move is combined with what is there, atomically.
-    scattered: tuple[tuple[Buffer, str], ...] = ()
 
     @property
     def shared_bytes(self) -> int:

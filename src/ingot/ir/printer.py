@@ -83,10 +83,11 @@ def block_lines(block: Block, indent: str = "") -> Iterator[str]:
                 yield indent + buffer_text(buffer)
             case Let(temp, value):
                 yield f"{indent}{temp} = {_node_text(value)}"
-            case Store(buffer, index, value, mask):
-                yield f"{indent}{buffer}[{index}] = {value}{_when(mask)}"
-            case Move(destination, to, source, start, count, mask):
-                yield f"{indent}{destination}[{to} :+ {count}] = {source}[{start} :+ {count}]{_when(mask)}"
+            case Store(buffer, index, value, mask, scatter):
+                yield f"{indent}{buffer}[{index}] {scatter or ''}= {value}{_when(mask)}"
+            case Move(destination, to, source, start, count, mask, scatter=scatter):
+                moved = f"{source}[{start} :+ {count}]{_when(mask)}"
+                yield f"{indent}{destination}[{to} :+ {count}] {scatter or ''}= {moved}"
             case Barrier(cluster=True):
                 yield f"{indent}barrier of the cluster"
             case Barrier(threads):

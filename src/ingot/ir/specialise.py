@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ingot.index import ALWAYS, Expr, Symbol, Var
-from ingot.ir.funcs import Bundle, Func, Map, Reduce, Scan
+from ingot.ir.funcs import Bundle, Func, Map, Reduce, Scan, Scattered
 from ingot.ir.fusion import ChainTile, Fusion, Output, TileOrder, domain, scattered_address
 from ingot.ir.memory import Buffer
 from ingot.ir.rewrite import rewrite
@@ -43,6 +43,10 @@ def rebuilt(
             funcs[func] = replace(func, axes=own, reduced=tuple(axes[axis] for axis in func.reduced), elements=bodies)
         elif isinstance(func, Scan):
             funcs[func] = replace(func, axes=own, along=tuple(axes[axis] for axis in func.along), elements=bodies)
+        elif isinstance(func, Scattered):
+            reduced = tuple(axes[axis] for axis in func.reduced)
+            base = funcs[func.base]
+            funcs[func] = replace(func, axes=own, base=base, along=axes[func.along], reduced=reduced, parts=bodies)
         elif isinstance(func, Bundle):
             funcs[func] = replace(func, axes=own, parts=bodies)
         else:

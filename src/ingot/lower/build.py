@@ -1,6 +1,7 @@
 """Small constructors for statements, and for the states of reductions, which have a buffer for each part."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from ingot.index import ALWAYS, Expr, Predicate, Var
 from ingot.ir.loops import Block, For, If, Let, LoopKind, Store
@@ -36,7 +37,7 @@ def at_once(stores: Sequence[Store]) -> Block:
     if len(stores) < 2:
         return tuple(stores)
     lets = [Let(Temp(f"next{at}", store.value.dtype), store.value) for at, store in enumerate(stores)]
-    return (*lets, *(Store(s.buffer, s.index, let.temp, s.mask) for s, let in zip(stores, lets, strict=True)))
+    return (*lets, *(replace(store, value=let.temp) for store, let in zip(stores, lets, strict=True)))
 
 
 def loads(buffers: Sequence[Buffer], index: Expr) -> State:

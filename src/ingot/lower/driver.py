@@ -28,6 +28,7 @@ from ingot.lower.pipelining.deferral import Deferral, find_deferral
 from ingot.lower.pipelining.pipeline import Pipeline
 from ingot.lower.pipelining.producer import Producer
 from ingot.lower.pipelining.stagger import find_stagger
+from ingot.lower.reductions.scatters import check_memories
 from ingot.lower.sync.barrier_scope import narrow_barriers, reach
 from ingot.lower.sync.barriers import insert_barriers
 from ingot.lower.visit import contains
@@ -45,6 +46,7 @@ class Lowered:
 
 
 def lower(schedule: Schedule) -> Lowered:
+    check_memories(schedule)
     launch = launch_numbers(schedule)
     storage: dict[Stage, Storage] = {}
     kernels = []
@@ -133,7 +135,7 @@ def _check_instructions(stages: list[Stage]) -> None:
         advice = "Leave out one of the steps"
         if moved := _moved_within_tile(stage):
             stage.refuse(action, f"its loop {moved[0]} is reversed or aligned", advice)
-        if stage.running or any(output.scatter for output in stage.outputs):
+        if stage.running or stage.scatter or any(output.scatter for output in stage.outputs):
             stage.refuse(action, "it is a scan or a scatter", "Leave out that step")
 
 

@@ -43,7 +43,6 @@ def make_kernel(name: str, body: Block, thread: Var, grid: Grid, schedule: Sched
         streamed=frozenset(out.buffer for stage in schedule.stages if stage.streams for out in stage.outputs),
         tensor_maps=tuple(dict.fromkeys(copy.tensor for copy in copies)),
         batch=min(fusion.batch, _most_sets(len(parameters) + len(symbols), grid.block)) if can_batch else 1,
-        scattered=tuple((out.buffer, out.scatter) for out in fusion.outputs if out.scatter and out.buffer in written),
     )
     _check_capacity(kernel, schedule.machine)
     return kernel

@@ -112,8 +112,8 @@ def map_statement(
             return statement
         case Let(temp, bound):
             return Let(temp, value(bound))
-        case Store(buffer, at, stored, mask):
-            return Store(buffer, reindex(at), value(stored), reindex(mask))
+        case Store(buffer, at, stored, mask, scatter):
+            return Store(buffer, reindex(at), value(stored), reindex(mask), scatter)
         case Move(to=to, start=start, mask=mask):
             return replace(statement, to=reindex(to), start=reindex(start), mask=reindex(mask))
         case Instruction():

@@ -11,7 +11,8 @@ from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Read, Value, read
 
 N = TypeVar("N", bound=Node)
-Replacements = dict[Node, Sequence[Node]]  # the last of each sequence stands for the key, and may use the others
+# The last of each sequence stands for the key, and may use the others. An empty one drops a key that nothing uses.
+Replacements = dict[Node, Sequence[Node]]
 
 
 class GraphEdit:
@@ -131,8 +132,8 @@ def with_replacements(graph: Graph, replacements: Replacements) -> Graph:
     edit = GraphEdit(graph)
     for node in graph.nodes:
         if node in replacements:
-            *_, last = (edit.keep(new) for new in replacements[node])
-            edit.substitute(node, last)
+            if kept := [edit.keep(new) for new in replacements[node]]:
+                edit.substitute(node, kept[-1])
         else:
             edit.keep(node)
     return edit.finish()

@@ -47,8 +47,8 @@ def _stored(boundary: Boundary, tasks: list[Task]) -> set[Part]:
         own = {member.func for member in group.members}
         reads = (access for member in group.members for access in reads_in(member.definition.bodies))
         stored.update((access.func, access.part) for access in reads if access.func not in own)
-    for updates in boundary.scattered.values():
-        stored.update((access.func, access.part) for access in reads_in(boundary.roots[updates].bodies))
+    for scatter in boundary.scattered:
+        stored.update((access.func, access.part) for access in boundary.reads_of(scatter))
     return stored
 
 
@@ -79,15 +79,19 @@ class _Writer:
 
     def scatter(self, scatter: Scatter) -> None:
         boundary = self.boundary
-        updates = boundary.scattered[scatter]
-        exposed = boundary.exposed[scatter.args[0]]
-        is_ours = exposed.is_whole and not scatter.overwrites
-        destination = self._tensor(exposed.func, for_kernels=True) if is_ours else self.for_host(scatter.args[0])
-        definition = boundary.roots[updates]
-        extracted = extract_scatter(scatter, updates, definition, self.context)
+        result = next(node for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
+        destination: Handle
+        if scatter.allocates:
+            self.steps.append(destination := Tensor(result.name, result.shape, result.layout, result.dtype, result.device))
+        elif (exposed := boundary.exposed[scatter.args[0]]).is_whole and not scatter.overwrites:
+            destination = self._tensor(exposed.func, for_kernels=True)
+        else:
+            destination = self.for_host(scatter.args[0])
+        definitions = {bundle: boundary.roots[bundle] for bundle in boundary.scattered[scatter]}
+        extracted = extract_scatter(scatter, definitions, result.dtype, self.context)
+        origins = tuple(dict.fromkeys(origin for each in definitions.values() for origin in each.origins))
         operands = (*self._operands(extracted), destination)
-        roots = tuple(node.name for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
-        self.steps.append(Launch(extracted.fusion, operands, updates.device, tuple(definition.origins), roots=roots))
+        self.steps.append(Launch(extracted.fusion, operands, result.device, origins, roots=(result.name,)))
         self.handles[scatter] = destination
 
     def chain(self, chain: Chain) -> None:

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ingot.index import ONE, Expr, Symbol, Var, as_expr, stride_of
-from ingot.ir.funcs import Reduce, Scan
+from ingot.ir.funcs import Reduce, Scan, Scattered
 from ingot.ir.fusion import Fusion, domain
 from ingot.ir.memory import Buffer
 from ingot.ir.specialise import specialise
@@ -133,6 +133,7 @@ def _size_classes(fusion: Fusion, symbol: Symbol) -> SizeClasses:
     """Only what can change the kernel tells variants apart: the length of a row, and factors that align vectors."""
     reduced = [axis.extent for func in fusion.funcs if isinstance(func, Reduce) for axis in func.reduced]
     reduced += [axis.extent for func in fusion.funcs if isinstance(func, Scan) for axis in func.axes]
+    reduced += [axis.extent for func in fusion.funcs if isinstance(func, Scattered) for axis in (func.along, *func.reduced)]
     addresses = [value.index for value in fusion.values if isinstance(value, Load)]
     addresses += [output.address for output in fusion.outputs]
     axes = {axis for func in fusion.funcs for axis in domain(func)}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ingot.errors import ScheduleError
 from ingot.index import ONE, ZERO, Loaded, Var, as_expr, ceildiv, stride_of
 from ingot.ir.contractions import Role
-from ingot.ir.funcs import Func, Scan
+from ingot.ir.funcs import Func, Scan, Scattered
 from ingot.ir.fusion import domain
 from ingot.ir.values import Load
 from ingot.machines import Cpu, Machine
@@ -40,12 +40,14 @@ class LoopNest:
         self.axes = func.axes  # what a read of the stage gives an index for
         self.roots = domain(func)  # what the bodies are written in, and the loops derive from
         self.loops = list(self.roots)
-        self.reducing = set(self.roots) - set(self.axes)
+        self.scatter = func.op if isinstance(func, Scattered) else None  # its loops over updates run in any order
+        self.reducing = set() if self.scatter else set(self.roots) - set(self.axes)
         # What must run in order: a scan's axes, and on the CPU those along which a scatter's updates can collide.
         self.ordered_axes = set(func.along if isinstance(func, Scan) else ())
         self.ordered = set(self.ordered_axes)  # the loops
         self.history: list[Transform] = []
         self.bindings: dict[Var, str] = {}  # a hardware axis, UNROLL or VECTOR
+        self.combined_along: Var | None = None  # the loop of `combine_runs`
 
     @step
     def split(self, position: int, factor: int, inner: bool = True) -> None:
@@ -176,6 +178,17 @@ class LoopNest:
         if not self.can_take(loop, VECTOR):
             self.refuse(action, "the lanes of a reduction loop share one accumulator", "Give each its own with rfactor")
         self.bindings[loop] = VECTOR
+
+    @step
+    def combine_runs(self, position: int) -> None:
+        """Combines a scatter's consecutive updates of one element in registers, so that each run takes one atomic."""
+        loop = self.loop_at(position, "combine runs along")
+        action = f"combine runs along loop {position}"
+        if self.scatter in (None, "set"):
+            self.refuse(action, "it is no scatter within rows that combines its updates", "Leave out the step")
+        if self.bindings.get(loop) not in (UNROLL, VECTOR):
+            self.refuse(action, "a run waits in registers, which takes an unrolled loop", "Unroll it first")
+        self.combined_along = loop
 
     # What the steps are made of
 

@@ -18,6 +18,7 @@ from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
 from ingot.schedule.loop_nest import UNROLL, LoopNest
 from ingot.schedule.online import go_online
+from ingot.schedule.scatters import destination
 from ingot.schedule.steps import step
 from ingot.schedule.sums import absorbable
 from ingot.schedule.transforms import Drop, ancestry
@@ -191,7 +192,7 @@ class Stage(LoopNest):
     @step
     def cache_write(self) -> Stage:
         """Returns a new stage that takes over the computing, with the loops so far. This stage then only copies."""
-        if self.combiner is not None:
+        if self.combiner is not None or self.scatter:
             return self.rfactor([at for at, loop in enumerate(self.loops) if loop in self.reducing])
         func = Bundle(name=self.schedule.fresh_name(f"{self.name}_staged"), axes=self.axes, parts=self.bodies)
         staged = self.schedule.insert(func, before=self)
@@ -338,7 +339,7 @@ class Stage(LoopNest):
     @property
     def values(self) -> tuple[Value, ...]:
         """All that it computes."""
-        return self.bodies + self.initial + self.decay
+        return self.bodies + self.initial + self.decay + destination(self)
 
     @property
     def reads(self) -> list[Read]:

@@ -10,12 +10,13 @@ from ingot.ir.fusion import Fusion
 from ingot.machines import Cpu, Gpu, Machine
 from ingot.schedule import Schedule
 from ingot.strategies import chain, cpu, gemm, gpu, limits
+from ingot.strategies.gpu.row_scatters import can_scatter_rows
 from ingot.strategies.limits import can_revisit
 from ingot.strategies.problem import Problem
 from ingot.strategies.proposal import Objection, Placed, Proposal
 from ingot.strategies.recipe import Recipe
 
-__all__ = ["Recipe", "automatic", "can_revisit", "is_gemm", "objections", "recipes"]
+__all__ = ["Recipe", "automatic", "can_revisit", "can_scatter_rows", "is_gemm", "objections", "recipes"]
 
 
 def recipes(fusion: Fusion, machine: Machine) -> list[Recipe]:

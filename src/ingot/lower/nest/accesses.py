@@ -21,6 +21,7 @@ from ingot.lower.nest.tree import Counters
 from ingot.lower.passes.small_integers import convert_cheaply
 from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, THREAD_AXES, Schedule, Stage
+from ingot.schedule.scatters import holder
 
 
 class Padding(NamedTuple):
@@ -82,7 +83,7 @@ class Accesses:
         return rewrite(rewrite(bodies, guarded), indices={axis: point.values[axis] for axis in stage.roots})
 
     def _load_of(self, access: Read, point: GuardedPoint) -> Value:
-        kept = self.storage[self.schedule.stage_of(access.func)]
+        kept = self.storage[holder(self.schedule.stage_of(access.func))]
         buffer = kept.buffers[access.part]
         address = kept.address(access.indices, point)
         is_filled = kept.is_padded and product(loop.extent for loop in kept.stored) is buffer.size
@@ -130,11 +131,16 @@ class Accesses:
             return Store(output.buffer, output.address.substitute(point.values), value, mask)
         place, writes = values[output.part + 1 : output.part + 3]
         address = scattered_address(place, output.buffer)
-        mask &= at_most(1, index_from(cast(writes, DType.I32), as_expr(2)))
-        # A GPU combines as it stores. On the CPU, updates that can collide come one after another.
-        if output.scatter != "set" and not self.on_gpu:
+        mask &= is_true(writes)
+        if self.on_gpu:
+            return Store(output.buffer, address, value, mask, output.scatter)
+        if output.scatter != "set":  # on the CPU, updates that can collide come one after another
             value = apply(output.scatter, load(output.buffer, address, mask), value)
         return Store(output.buffer, address, value, mask)
+
+
+def is_true(flag: Value) -> Predicate:
+    return at_most(1, index_from(cast(flag, DType.I32), as_expr(2)))
 
 
 def _clamped(entry: Load, point: GuardedPoint) -> Value:

@@ -15,6 +15,7 @@ from ingot.lower.passes.loop_partition import assume
 from ingot.lower.passes.unswitch import skip_idle
 from ingot.lower.pipelining.tma import lower_tma_store
 from ingot.lower.reductions.accumulators import Accumulator
+from ingot.lower.reductions.scatters import Updater
 from ingot.lower.tensor_cores.mma import lower_mma
 from ingot.lower.tensor_cores.tile import Tile
 from ingot.lower.tensor_cores.wgmma import lower_wgmma
@@ -34,6 +35,7 @@ class Emitter:
             for stage in nest.counters
             if stage.combiner or stage.running
         }
+        self._scatters = {stage: Updater(stage, nest, accesses) for stage in nest.counters if stage.scatter}
 
     def emit(self, level: Level | None = None) -> Block:
         """One iteration of a loop, or by default the whole nest."""
@@ -100,6 +102,8 @@ class Emitter:
             return self._accumulators[stage].rescale()
         if work.phase is Phase.FINISH:
             return self._accumulators[stage].finish()
+        if stage.scatter:
+            return self._scatters[stage].update(point)
         values = self.accesses.evaluate(stage.bodies, point)
         if stage.running is not None:
             return self._accumulators[stage].scan(point, values)
@@ -116,6 +120,9 @@ class Emitter:
         for accumulator in self._accumulators.values():
             if accumulator.batch is not None and accumulator.batch.level is level:
                 block = (*map(Declare, accumulator.batch.buffers.values()), *block, *accumulator.add_batch())
+        for updater in self._scatters.values():
+            if updater.run is level:
+                block = (*map(Declare, updater.waiting), *block, *updater.flush())
         return block
 
     def _instruction(self, stage: Stage) -> Block:

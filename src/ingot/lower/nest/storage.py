@@ -18,6 +18,7 @@ from ingot.ir.loops import LoopKind
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.lower.nest.tree import Counters, Level, Nest, Path, common_prefix
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Schedule, Stage
+from ingot.schedule.scatters import holder
 from ingot.schedule.stage import Swizzle
 from ingot.schedule.transforms import Merge, Split, Transform, unwind
 
@@ -132,7 +133,7 @@ def allocate(schedule: Schedule, stages: list[Stage], nest: Nest) -> dict[Stage,
     readers: dict[Stage, list[Stage]] = {}
     for reader in schedule.stages:
         for producer in schedule.producers(reader):
-            readers.setdefault(producer, []).append(reader)
+            readers.setdefault(holder(producer), []).append(reader)
     return {stage: _storage(stage, readers[stage], nest) for stage in stages if stage in readers}
 
 
@@ -160,7 +161,7 @@ def _storage(stage: Stage, readers: list[Stage], nest: Nest) -> Storage:
 
 def _scope(stage: Stage, readers: list[Stage], nest: Nest) -> Path:
     """The levels that hold both a stage and all its reads."""
-    works = [work for reader in readers for producer, work in nest.reads(reader) if producer is stage]
+    works = [work for reader in readers for producer, work in nest.reads(reader) if holder(producer) is stage]
     return common_prefix([nest.paths[work] for work in (nest.result_of(stage), *works)])
 
 

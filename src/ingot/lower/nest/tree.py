@@ -20,6 +20,7 @@ from ingot.ir.values import Read
 from ingot.lower.nest.grid import Grid
 from ingot.schedule import Stage
 from ingot.schedule.loop_nest import UNROLL, VECTOR
+from ingot.schedule.scatters import destination
 
 
 class Phase(Enum):
@@ -76,7 +77,8 @@ class Nest:
 
     def reads(self, stage: Stage) -> list[tuple[Stage, Work]]:
         """The stages that it reads, each with the work that does so."""
-        by_phase = {Phase.COMPUTE: stage.bodies, Phase.START: stage.initial, Phase.RESCALE: stage.decay}
+        computed = stage.bodies + destination(stage)
+        by_phase = {Phase.COMPUTE: computed, Phase.START: stage.initial, Phase.RESCALE: stage.decay}
         return [
             (stage.schedule.stage_of(value.func), Work(stage, phase))
             for phase, values in by_phase.items()

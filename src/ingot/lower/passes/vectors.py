@@ -11,7 +11,7 @@ as they do at the ragged end of a row.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, product
 
 from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, dot, polynomial, separate, stride_of
@@ -139,7 +139,7 @@ def _runs_of(loop: For, buffer: Buffer, index: Expr, mask: Predicate, gaps: bool
 def _as_copy(loop: For) -> Block:
     """Moves straight from source to destination, if the loop does nothing else."""
     match loop.body:
-        case (Store(buffer=destination, index=to, value=Load() as source, mask=mask),):
+        case (Store(buffer=destination, index=to, value=Load() as source, mask=mask, scatter=None),):
             pass
         case _:
             return ()
@@ -191,12 +191,14 @@ def _staged(loop: For, serials: Iterator[int], packed: frozenset[Buffer]) -> Blo
             body.append(Let(store.temp, value))
             continue
         is_moved = store.buffer.memory is not Memory.REGISTERS or (store.buffer in packed and store.mask is ALWAYS)
+        is_moved &= store.scatter is None or store.buffer.memory is Memory.GLOBAL
         runs = _runs_of(loop, store.buffer, store.index, store.mask) if is_moved else None
         if runs is None:
-            body.append(Store(store.buffer, store.index, value, store.mask))
+            body.append(replace(store, value=value))
             continue
         buffer = registers(store.buffer, runs)
         body.append(Store(buffer, runs.position, value, ALWAYS))
         for at, masked in enumerate(runs.masks(store.mask, loop.var)):
-            after.append(Move(store.buffer, runs.starts[at], buffer, as_expr(at * runs.width), runs.width, *masked))
+            start = as_expr(at * runs.width)
+            after.append(Move(store.buffer, runs.starts[at], buffer, start, runs.width, *masked, store.scatter))
     return (*before, For(loop.var, LoopKind.UNROLLED, tuple(body)), *after)

@@ -7,6 +7,7 @@ from ingot.ir.memory import Memory
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.storage import Point, Storage
 from ingot.lower.nest.tree import Nest
+from ingot.lower.sync.barriers import scattered_buffers
 from ingot.lower.visit import map_statement, stored_buffers
 from ingot.machines import WARP
 from ingot.schedule import THREAD_AXES, Stage
@@ -18,6 +19,8 @@ def reach(body: Block, storage: dict[Stage, Storage], nest: Nest, grid: Grid) ->
     """The least aligned run of threads within which all exchange through shared memory takes place."""
     everyone = int(grid.thread.extent)
     kept = {buffer: each for each in storage.values() for buffer in each.buffers}
+    for buffer in scattered_buffers(body):  # data decides which threads meet there
+        kept.pop(buffer, None)
     shared = [buffer for buffer in stored_buffers(body) if buffer.memory is Memory.SHARED]
     threads = max([1, *(_reach_of(kept[buffer], nest, grid) if buffer in kept else everyone for buffer in shared)])
     if WARP % threads == 0 and everyone % WARP == 0:

@@ -1,4 +1,4 @@
-"""Puts a barrier between any two uses of a shared buffer of which one is a write.
+"""Puts a barrier between any two uses of a shared buffer that are of different kinds: loads, stores or scatters.
 
 for k:                         for k:
     tile[thread] = ...   ->        barrier;  tile[thread] = ...         the last iteration may still be reading
@@ -6,8 +6,9 @@ for k:                         for k:
 """
 
 from dataclasses import dataclass, replace
+from itertools import permutations
 
-from ingot.ir.loops import Barrier, Block, For, If, LoopKind, Statement
+from ingot.ir.loops import Barrier, Block, For, If, LoopKind, Statement, Store, statements
 from ingot.ir.memory import Buffer, Memory
 from ingot.lower.visit import loaded_buffers, stored_buffers
 
@@ -16,21 +17,29 @@ from ingot.lower.visit import loaded_buffers, stored_buffers
 class Uses:
     loaded: frozenset[Buffer] = frozenset()
     stored: frozenset[Buffer] = frozenset()
+    scattered: frozenset[Buffer] = frozenset()
 
     @staticmethod
     def of(block: Block) -> "Uses":
-        loaded, stored = (
-            frozenset(buffer for buffer in buffers if buffer.memory is Memory.SHARED)
-            for buffers in (loaded_buffers(block), stored_buffers(block))
-        )
-        return Uses(loaded, stored)
+        plain = tuple(each for each in statements(block) if not isinstance(each, For | If) and not _scatters(each))
+        found = loaded_buffers(block), stored_buffers(plain), scattered_buffers(block)
+        return Uses(*(frozenset(buffer for buffer in buffers if buffer.memory is Memory.SHARED) for buffers in found))
 
     def __or__(self, other: "Uses") -> "Uses":
-        return Uses(self.loaded | other.loaded, self.stored | other.stored)
+        return Uses(self.loaded | other.loaded, self.stored | other.stored, self.scattered | other.scattered)
 
     def conflicts(self, later: "Uses") -> bool:
-        # A buffer has one writing stage, whose iterations write different elements until it has been read.
-        return bool(self.stored & later.loaded or self.loaded & later.stored)
+        # A buffer has one storing stage, whose iterations write different elements until it has been read.
+        kinds = permutations(("loaded", "stored", "scattered"), 2)
+        return any(getattr(self, first) & getattr(later, second) for first, second in kinds)
+
+
+def _scatters(statement: Statement) -> bool:
+    return isinstance(statement, Store) and statement.scatter is not None
+
+
+def scattered_buffers(block: Block) -> set[Buffer]:
+    return stored_buffers(tuple(filter(_scatters, statements(block))))
 
 
 def insert_barriers(block: Block) -> Block:

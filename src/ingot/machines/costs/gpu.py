@@ -197,10 +197,21 @@ class ScanCosts:
 
 @dataclass(frozen=True)
 class ScatterCosts:
-    """Scatters."""
+    """Scatters. All but the first two entries are for those that keep a tile of rows in shared memory."""
 
     threads: int
     thread_elements: int
+    most_places_per_update: int  # with more, a base that a kernel stores anyway is updated where it lies
+    most_lone_updates: int  # of a tile, if there are too few tiles to fill the machine
+    tile_elements: int
+    tile_bytes: int  # up to which a tile grows, to use whole lines of memory
+    least_blocks_per_sm: int  # for which tiles shrink
+    tile_thread_elements: int
+    most_tile_threads: int  # unless the tile leaves no room for a second block
+    most_held_places: int  # that a thread keeps in registers, for rows that share an index
+    trips: int  # rows that share an index, and that a block takes one after another
+    most_staged_loads: int  # that are all issued before the first atomic
+    most_staged_bytes: int  # of those, for each thread
 
 
 @dataclass(frozen=True)

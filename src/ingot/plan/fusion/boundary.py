@@ -5,9 +5,10 @@ from typing import Any
 from ingot.index import axes_of
 from ingot.ir.funcs import Bundle, Func, Input, Map, View
 from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.ir.values import Read
 from ingot.plan.context import Context
-from ingot.plan.fusion.inline import Inliner
-from ingot.plan.fusion.scatters import updates_of
+from ingot.plan.fusion.inline import Inliner, reads_in
+from ingot.plan.fusion.scatters import computed_by
 from ingot.plan.layout.host_views import Exposed, expose
 
 
@@ -18,11 +19,11 @@ class Boundary:
         self.graph = graph
         self.nodes: list[Node] = []  # the graph's, and the copies that the host needs
         self.exposed: dict[View, Exposed] = {}
-        self.scattered: dict[Call, Bundle] = {}  # the updates of each scatter, which only its own kernel computes
+        self.scattered: dict[Call, list[Bundle]] = {}  # what only the kernel of each scatter computes
         for node in graph.nodes:
             if isinstance(node, Scatter):
-                self._expose(node.args[0])
-                self.scattered[node] = updates_of(node)
+                self._expose(() if node.allocates else node.args[0])
+                self.scattered[node] = computed_by(node)
             elif isinstance(node, Call):
                 self._expose((node.args, node.kwargs))
             self.nodes.append(node)
@@ -32,7 +33,7 @@ class Boundary:
         self.updates: dict[Func, Input] = {_new_contents(each): each.destination for each in graph.mutations}
         self.aliases = self._aliases_of_mutated()
         funcs = [node for node in self.nodes if isinstance(node, Func)]
-        sinks = [*self.updates, *self.scattered.values()]
+        sinks = [*self.updates, *(bundle for bundles in self.scattered.values() for bundle in bundles)]
         self.roots = Inliner([*funcs, *sinks], self.required | graph.pinned | set(sinks), context).roots
 
     @property
@@ -41,8 +42,13 @@ class Boundary:
         return self.required | self.graph.pinned | set(self.updates)
 
     def host_operands(self, call: Call) -> list[Func | Handle]:
-        operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)
+        if isinstance(call, Scatter):
+            return [] if call.allocates else [self.exposed[call.args[0]].func]
+        operands = operands_in((call.args, call.kwargs), View | Handle)
         return [self.exposed[operand].func if isinstance(operand, View) else operand for operand in operands]
+
+    def reads_of(self, scatter: Call) -> list[Read]:
+        return [access for bundle in self.scattered[scatter] for access in reads_in(self.roots[bundle].bodies)]
 
     def _expose(self, tree: Any) -> None:
         for view in operands_in(tree, View):

@@ -40,7 +40,7 @@ class _OrderBuilder:
         boundary = self.boundary
         operands = boundary.host_operands(step) if isinstance(step, Call) else []
         if isinstance(step, Scatter):
-            operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
+            operands += [access.func for access in boundary.reads_of(step)]
         self._add(step, step, operands, [self.last_on_host])
         self.last_on_host = step
         if isinstance(step, Bind) or step.overwrites:

@@ -46,8 +46,27 @@ def extract(group: Group, stored: set[Part], context: Context) -> Extracted:
     for bundle in _bundles(writes, whole):
         builder.add_outputs(bundle)
     parameters = tuple(builder.buffers.values())
-    fusion = Fusion(_name(group.origins), parameters, tuple(builder.funcs), tuple(builder.outputs), columns)
+    fusion = Fusion(kernel_name(group.origins), parameters, tuple(builder.funcs), tuple(builder.outputs), columns)
     return Extracted(fusion, tuple(builder.buffers))
+
+
+class Parameters(dict[Part, Buffer]):
+    """The buffer that stands for each tensor of a kernel, numbered by first use."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def of(self, func: Func, part: int, prefix: str) -> Buffer:
+        if (func, part) not in self:
+            memory = Memory.GLOBAL if func.device == self.device else Memory.ARGUMENT
+            size = span(func.shape, func.layout)
+            self[func, part] = Buffer(f"{prefix}{len(self)}", func.dtypes[part], size, memory, ALIGNED)
+        return self[func, part]
+
+    def loaded(self, value: Value) -> Value:
+        if not isinstance(value, Read):
+            return value
+        return load(self.of(value.func, value.part, "in"), dot(value.indices, value.func.layout), value.mask)
 
 
 @dataclass(frozen=True)
@@ -60,8 +79,7 @@ class _Fold:
 
 class _FusionBuilder:
     def __init__(self, device: str) -> None:
-        self.device = device
-        self.buffers: dict[Part, Buffer] = {}
+        self.buffers = Parameters(device)
         # Over the frame's axes:
         self.results: dict[Func, tuple[Value, ...]] = {}
         self.folds: dict[Func, _Fold] = {}  # of those that fold the same elements alike, only the first
@@ -114,7 +132,7 @@ class _FusionBuilder:
         func = Bundle(name=name, axes=axes, parts=bodies) if bundle[1:] else Map(name=name, axes=axes, body=bodies[0])
         self.funcs.append(func)
         for at, (member, part) in enumerate(bundle):
-            buffer = self._buffer(member.destination or member.root, part, "out")
+            buffer = self.buffers.of(member.destination or member.root, part, "out")
             self.outputs.append(Output(func, at, buffer, member.write.address.substitute(self.renaming)))
 
     def _resolve(self, _: Value, value: Value) -> Value:
@@ -122,14 +140,7 @@ class _FusionBuilder:
             return value
         if value.func in self.results:
             return self.results[value.func][value.part]
-        return load(self._buffer(value.func, value.part, "in"), dot(value.indices, value.func.layout), value.mask)
-
-    def _buffer(self, func: Func, part: int, prefix: str) -> Buffer:
-        if (func, part) not in self.buffers:
-            memory = Memory.GLOBAL if func.device == self.device else Memory.ARGUMENT
-            size = span(func.shape, func.layout)
-            self.buffers[func, part] = Buffer(f"{prefix}{len(self.buffers)}", func.dtypes[part], size, memory, ALIGNED)
-        return self.buffers[func, part]
+        return self.buffers.loaded(value)
 
     def _final_axes(self, old: frozenset[Var]) -> tuple[Var, ...]:
         return tuple(axis for axis in self.axes if any(self.renaming[before] is axis for before in old))
@@ -154,7 +165,7 @@ def _bundles(writes: list[tuple[Member, int]], whole: frozenset[Var]) -> list[li
     return alone + list(together.values())
 
 
-def _name(origins: tuple[Origin, ...]) -> str:
+def kernel_name(origins: tuple[Origin, ...]) -> str:
     """Its most telling ops, in their order. Arithmetic says less than other ops, and casts and copies say least."""
     counts = Counter(origin.word for origin in origins)
     # The partitioner moves a few ops between a forward and its backward. They should not name both.

@@ -13,6 +13,7 @@ from ingot.plan.editing import Replacements, with_replacements
 from ingot.plan.rewrites.biases import move_biases
 from ingot.plan.rewrites.copies import skip_copies
 from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
+from ingot.plan.rewrites.scatters import scatter_by_rows, skip_unset_bases
 from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_of_distances
 from ingot.plan.rewrites.tanh import shorten_tanh
 
@@ -20,7 +21,7 @@ __all__ = ["rewrite_graph"]
 
 # Each rule sees what those before it have made.
 REDUCTION_RULES = fold_one_hot_sum, online_softmax, running_variance, sum_of_distances, reduce_across_memory_first
-GRAPH_RULES = move_biases, shorten_tanh, skip_copies
+GRAPH_RULES = move_biases, shorten_tanh, skip_copies, scatter_by_rows, skip_unset_bases
 
 
 def rewrite_graph(graph: Graph, context: Context) -> Graph:

@@ -1,4 +1,4 @@
-"""Scatters on a GPU. They run as pointwise kernels, whose stores are atomic where they combine."""
+"""Scatters on a GPU. Those that may land anywhere are pointwise kernels, whose stores are atomic where they combine."""
 
 from ingot.machines import Gpu
 from ingot.strategies.gpu.common import wave_threads, whole_warps

@@ -1,4 +1,4 @@
-"""How C combines values with elements of global memory that other threads may be combining with too."""
+"""How C combines values with elements of memory that other threads may be combining with too."""
 
 from ingot.ir.memory import Buffer
 from ingot.machines import Gpu

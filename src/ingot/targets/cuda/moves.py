@@ -17,8 +17,8 @@ def is_asynchronous(move: Move) -> bool:
     return (move.source.memory, move.destination.memory) == (Memory.GLOBAL, Memory.SHARED) and move.bytes == 16
 
 
-def move_text(move: Move, registers: RegisterLayouts, op: str | None, gpu: Gpu) -> str:
-    """With an `op`, each element is combined with the destination's, atomically."""
+def move_text(move: Move, registers: RegisterLayouts, gpu: Gpu) -> str:
+    op = None if move.scatter == "set" else move.scatter
     to = f"&{move.destination}[{index(move.to)}]"
     start = f"&{move.source}[{index(move.start)}]"
     if move.destination.memory is Memory.REGISTERS:

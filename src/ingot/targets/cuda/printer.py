@@ -52,7 +52,6 @@ class _Printer:
         self.kernel = kernel
         self.gpu = gpu
         self.instructions = Instructions(kernel, gpu)
-        self.atomic = {buffer: op for buffer, op in kernel.scattered if op != "set"}
         self.is_specialised = any(isinstance(statement, Specialise) for statement in kernel.body)
         self._enter(kernel.thread, () if self.is_specialised else kernel.body)
 
@@ -166,7 +165,7 @@ class _Printer:
             case Store():
                 yield guarded(statement.mask, self._store(statement))
             case Move():
-                yield move_text(statement, self.registers, self.atomic.get(statement.destination), self.gpu)
+                yield move_text(statement, self.registers, self.gpu)
             case Barrier():
                 yield from self._barrier(statement)
             case Specialise(roles):
@@ -185,8 +184,8 @@ class _Printer:
         if buffer.memory is Memory.REGISTERS:
             return self.registers.assignment(buffer, store.index, store.value, value)
         element = f"{buffer}[{index(store.index)}]"
-        if buffer in self.atomic:
-            return combine_element(self.atomic[buffer], buffer, f"&{element}", value)
+        if store.scatter and store.scatter != "set":
+            return combine_element(store.scatter, buffer, f"&{element}", value)
         return f"{element} = {scalars.to_memory(value, buffer.dtype)};"
 
     def _loop(self, loop: For) -> Iterator[str]:

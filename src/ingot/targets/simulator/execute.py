@@ -200,7 +200,7 @@ def _store(store: Store, scope: Scope) -> None:
         scope.registers(store.buffer).write_rows(scope.span, row, bits[None])
     elif active.any():
         bits = scope.where(active, to_bits(_typed(scope, store.value, dtype), dtype))
-        scope.memory(store.buffer).write(scope.access(active, store.index), bits)
+        scope.memory(store.buffer).store(scope.access(active, store.index), bits, store.scatter)
 
 
 def _move(move: Move, scope: Scope) -> None:
@@ -216,7 +216,7 @@ def _move(move: Move, scope: Scope) -> None:
         reading, writing = (scope.access(active, start, move.count, agent) for start in (move.start, move.to))
         source.require_aligned(reading)
         destination.require_aligned(writing)
-        destination.write(writing, source.read(reading))
+        destination.store(writing, source.read(reading), move.scatter)
     if active.all():
         return
     if move.destination.memory is Memory.REGISTERS:
@@ -224,4 +224,4 @@ def _move(move: Move, scope: Scope) -> None:
     for element in range(0 if move.lane is None else move.count):
         if (cut := scope.holds(move.mask_at(element)) & ~active).any():
             bits = source.read(scope.access(cut, move.start + element))
-            destination.write(scope.access(cut, move.to + element), bits)
+            destination.store(scope.access(cut, move.to + element), bits, move.scatter)

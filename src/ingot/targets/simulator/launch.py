@@ -118,7 +118,7 @@ def _parameter(kernel: Kernel, buffer: Buffer, argument: Any, symbols: dict[Any,
     size = max(0, int(evaluate(buffer.size, symbols))) if argument else 0  # an empty tensor's address may be null
     if size and argument % buffer.alignment:
         raise _refusal(kernel, f"`{buffer}` at {argument:#x}, which is misaligned for {buffer.alignment} bytes")
-    return global_memory(buffer, size, argument, buffer in kernel.written, dict(kernel.scattered).get(buffer))
+    return global_memory(buffer, size, argument, buffer in kernel.written)
 
 
 def _tensor(

@@ -13,6 +13,7 @@ from ingot.ir.ops import OPS
 from ingot.targets.simulator.wave import BLOCK, EPOCH, Agent, Integers, MemoryAccess, Misbehaviour, Wave, author
 
 Bits = NDArray[Any]
+Stamps = dict[tuple[int, int], Integers]  # of each element, by flip and party
 
 
 class SimulatedMemory:
@@ -29,6 +30,10 @@ class SimulatedMemory:
 
     def write(self, access: MemoryAccess, bits: Bits) -> None:
         raise Misbehaviour(access.lanes[0], f"writes `{self.buffer}`, which the kernel declares as only read")
+
+    def store(self, access: MemoryAccess, bits: Bits, scatter: str | None) -> None:
+        """A write, or with `scatter` one that may collide with others of its kind."""
+        self.write(access, bits)
 
     def require_aligned(self, access: MemoryAccess) -> None:
         width = len(access.elements) * self.buffer.dtype.size
@@ -67,38 +72,60 @@ class Contended(SimulatedMemory):
     def __init__(self, buffer: Buffer, size: int, bits: Bits, address: int | None = None) -> None:
         super().__init__(buffer, size, bits, address)
         self.writer = np.zeros(len(bits), np.int64)
-        self.readers: dict[tuple[int, int], Integers] = {}  # by flip and party
+        self.readers: Stamps = {}
+        self.scatterers: Stamps = {}  # like readers, they race with every other kind of access, and not with each other
 
     def read(self, access: MemoryAccess) -> Bits:
         at = self._locate(access, "reads")
         self._require_written(access, self.writer[at], "reads")
-        for party, lanes in access.wave.parties(access):
-            elements = at[:, lanes].ravel()
-            stamps = access.stamps[lanes]
-            for flip in self._FLIPS[: 1 if access.agent is Agent.WGMMA else 2]:  # a group's products have one maker
-                if (flip, party) not in self.readers:
-                    self.readers[flip, party] = np.zeros(len(self.bits), np.int64)
-                np.maximum.at(self.readers[flip, party], elements, (stamps ^ flip)[None].repeat(len(at), 0).ravel())
+        self._require_after_all(access, self.scatterers, at, "reads", "scatter")
+        self._note(self.readers, access, at)
         return self.bits[at]
 
     def write(self, access: MemoryAccess, bits: Bits) -> None:
         at = self._locate(access, "writes")
         self._require_written(access, self.writer[at], "writes")
-        if readers := list(self._take_readers(at)):
-            earlier = np.stack(readers)
-            for racing in earlier[access.wave.unordered(earlier, access).any(axis=(1, 2))]:
-                self._require_after(access, racing, "writes", "read")
+        for kept, kind in ((self.readers, "read"), (self.scatterers, "scatter")):
+            self._require_after_all(access, kept, at, "writes", kind)
+            for greatest in kept.values():  # what follows this write must be ordered after it, and so after them
+                greatest[at] = 0
         self.bits[at] = bits
         self.writer[at] = access.stamps
         winners = self.writer[at]  # of two lanes that wrote one element just now, one has lost
         self._refuse(access, winners != access.stamps, "writes", "in a race with a write", winners)
 
-    def _take_readers(self, at: Integers) -> Iterator[Integers]:
-        """They can be forgotten: what follows this write must be ordered after it, and so after them."""
-        for (flip, _), greatest in self.readers.items():
-            if np.count_nonzero(kept := greatest[at]):
-                greatest[at] = 0
-                yield np.where(kept == 0, 0, kept ^ flip) if flip else kept
+    def store(self, access: MemoryAccess, bits: Bits, scatter: str | None) -> None:
+        if scatter is None:
+            return self.write(access, bits)
+        at = self._locate(access, "scatters into")
+        self._require_written(access, self.writer[at], "scatters into")
+        self._require_after_all(access, self.readers, at, "scatters into", "read")
+        self._note(self.scatterers, access, at)
+        dtype = self.buffer.dtype
+        if scatter == "set":
+            self.bits[at] = bits
+        else:
+            OPS[scatter].meaning.at(self.bits.view(dtype.numpy), at, from_bits(bits, dtype))  # type: ignore[attr-defined]
+
+    def _note(self, kept: Stamps, access: MemoryAccess, at: Integers) -> None:
+        for party, lanes in access.wave.parties(access):
+            elements = at[:, lanes].ravel()
+            stamps = access.stamps[lanes]
+            for flip in self._FLIPS[: 1 if access.agent is Agent.WGMMA else 2]:  # a group's products have one maker
+                if (flip, party) not in kept:
+                    kept[flip, party] = np.zeros(len(self.bits), np.int64)
+                np.maximum.at(kept[flip, party], elements, (stamps ^ flip)[None].repeat(len(at), 0).ravel())
+
+    def _require_after_all(self, access: MemoryAccess, kept: Stamps, at: Integers, verb: str, kind: str) -> None:
+        if found := list(self._stamps_at(kept, at)):
+            earlier = np.stack(found)
+            for racing in earlier[access.wave.unordered(earlier, access).any(axis=(1, 2))]:
+                self._require_after(access, racing, verb, kind)
+
+    def _stamps_at(self, kept: Stamps, at: Integers) -> Iterator[Integers]:
+        for (flip, _), greatest in kept.items():
+            if np.count_nonzero(stamps := greatest[at]):
+                yield np.where(stamps == 0, 0, stamps ^ flip) if flip else stamps
 
     def _require_written(self, access: MemoryAccess, writers: Integers, verb: str) -> None:
         self._require_after(access, writers, verb, "write")
@@ -119,7 +146,7 @@ class Shared(Contended):
 
     def _require_written(self, access: MemoryAccess, writers: Integers, verb: str) -> None:
         super()._require_written(access, writers, verb)
-        if verb == "reads":
+        if verb != "writes":
             self._refuse(access, writers == 0, verb, "which is unwritten")
         self._refuse(access, access.wave.unfenced(writers, access), verb, "with no ProxyFence since a write", writers)
 
@@ -128,32 +155,9 @@ class Shared(Contended):
         return access.elements + owners * self.size
 
 
-class Scattered(SimulatedMemory):
-    """Memory in which writes may collide: one of them wins, or all are combined by `op`."""
-
-    def __init__(self, buffer: Buffer, size: int, bits: Bits, address: int, op: str) -> None:
-        super().__init__(buffer, size, bits, address)
-        self.op = op
-
-    def read(self, access: MemoryAccess) -> Bits:
-        raise Misbehaviour(access.lanes[0], f"reads `{self.buffer}`, which other threads scatter into")
-
-    def write(self, access: MemoryAccess, bits: Bits) -> None:
-        at = self._locate(access, "writes")
-        dtype = self.buffer.dtype
-        if self.op == "set":
-            self.bits[at] = bits
-        else:
-            OPS[self.op].meaning.at(self.bits.view(dtype.numpy), at, from_bits(bits, dtype))  # type: ignore[attr-defined]
-
-
-def global_memory(
-    buffer: Buffer, size: int, address: int, writable: bool, scatter: str | None = None
-) -> SimulatedMemory:
+def global_memory(buffer: Buffer, size: int, address: int, writable: bool) -> SimulatedMemory:
     memory: Any = (ctypes.c_char * (size * buffer.dtype.size)).from_address(address) if size else b""
     bits = np.frombuffer(memory, f"uint{buffer.dtype.bits}")
-    if scatter is not None:
-        return Scattered(buffer, size, bits, address, scatter)
     return (Contended if writable else SimulatedMemory)(buffer, size, bits, address)
 
 

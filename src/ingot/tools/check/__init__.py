@@ -19,7 +19,7 @@ from ingot.frontend.diagnostics import repro
 from ingot.frontend.trace import Traced
 from ingot.frontend.translate import nodes_by_func
 from ingot.ir import plan
-from ingot.ir.funcs import Reduce, Scan
+from ingot.ir.funcs import Reduce, Scan, Scattered
 from ingot.ir.graph import Argument, Call, Handle
 from ingot.ir.plan import Launch, owner
 from ingot.options import Options
@@ -210,7 +210,7 @@ class _Check:
         nodes = cone([node], self.known)
         if not nodes or not is_repeatable(nodes):
             return
-        sums = any(isinstance(func, Reduce | Scan) for kernel in kernels for func in kernel.fusion.funcs)
+        sums = any(isinstance(func, Reduce | Scan | Scattered) for kernel in kernels for func in kernel.fusion.funcs)
         sums |= any(kernel.fusion.scatters for kernel in kernels)
         self.results += 1
         if (found := difference(value, node, self.known, sums)) is not None:
