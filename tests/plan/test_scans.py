@@ -1,11 +1,14 @@
 """Scans are kernels of our own, fused with what feeds them and what reads them."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import ingot
+import ingot.compiler
+from ingot.strategies import recipes
 
 
 def close_to_exact(place, f, *args, **keywords):
@@ -96,6 +99,37 @@ def test_gradient(place):
 
     got, want = (torch.autograd.grad(g(x), x) for g in (place.compile(f), f))
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "f", "shape", "dynamic"),
+    [
+        ("scan_in_cluster", lambda x: (x.cumsum(1).cumsum(1), x * 2), (2, 9001), False),
+        ("scan_in_cluster", lambda x: x.cummax(1), (2, 9000), True),
+        ("scan_row_parts", lambda x: (x.cumsum(1) - x, (x * x).cumsum(1), x + 1), (2, 9001), False),
+        ("scan_row_parts", lambda x: x.flip(0).cumsum_(0), (30_001,), True),
+        ("scan_column_parts", lambda x: x.cummin(0), (3001, 12), False),
+        ("scan_column_parts", lambda x: x.cumsum_(1), (2, 1501, 7), True),
+    ],
+)
+def test_several_blocks_share_a_long_row(place, monkeypatch, strategy, f, shape, dynamic):
+    if place.name == "cpu":
+        pytest.skip("one task takes a row")
+    taken = []
+
+    def automatic(fusion, machine):
+        slow = replace(machine.kernels.scan, block_bytes_per_us=1.0, parts_per_sm=1)
+        features = {"sms": 8, "largest_cluster": 8 if strategy == "scan_in_cluster" else 1}
+        offered = recipes(fusion, replace(machine, kernels=replace(machine.kernels, scan=slow), **features))
+        taken.append(next((each for each in offered if each.strategy.__name__ == strategy), offered[0]))
+        return taken[-1].schedule(fusion, machine)
+
+    monkeypatch.setattr(ingot.compiler, "automatic", automatic)
+    x = torch.randint(-99, 100, shape, device=place.device)
+    ours, theirs = x.clone(), x.clone()
+    got = place.compile(f, {"cache": False}, dynamic=dynamic)(ours)
+    torch.testing.assert_close((got, ours), (f(theirs), theirs), rtol=0, atol=0)
+    assert strategy in [each.strategy.__name__ for each in taken]
 
 
 def scheduled():

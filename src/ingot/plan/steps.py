@@ -82,7 +82,9 @@ class _Writer:
         result = next(node for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
         destination: Handle
         if scatter.allocates:
-            self.steps.append(destination := Tensor(result.name, result.shape, result.layout, result.dtype, result.device))
+            self.steps.append(
+                destination := Tensor(result.name, result.shape, result.layout, result.dtype, result.device)
+            )
         elif (exposed := boundary.exposed[scatter.args[0]]).is_whole and not scatter.overwrites:
             destination = self._tensor(exposed.func, for_kernels=True)
         else:

@@ -133,7 +133,9 @@ def _size_classes(fusion: Fusion, symbol: Symbol) -> SizeClasses:
     """Only what can change the kernel tells variants apart: the length of a row, and factors that align vectors."""
     reduced = [axis.extent for func in fusion.funcs if isinstance(func, Reduce) for axis in func.reduced]
     reduced += [axis.extent for func in fusion.funcs if isinstance(func, Scan) for axis in func.axes]
-    reduced += [axis.extent for func in fusion.funcs if isinstance(func, Scattered) for axis in (func.along, *func.reduced)]
+    reduced += [
+        axis.extent for func in fusion.funcs if isinstance(func, Scattered) for axis in (func.along, *func.reduced)
+    ]
     addresses = [value.index for value in fusion.values if isinstance(value, Load)]
     addresses += [output.address for output in fusion.outputs]
     axes = {axis for func in fusion.funcs for axis in domain(func)}

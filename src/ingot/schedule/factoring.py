@@ -10,6 +10,8 @@ A scan:
     totals[chunk]     = combine over k of x[chunk, k]                   a reduction
     offsets[chunk]    = combine of the totals before `chunk`            an exclusive scan
     result[chunk, k]  = offsets[chunk], and then x[chunk, 0] to x[chunk, k]
+
+The last can be taken apart again, so that blocks share a row and their threads share each block's chunk.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from typing import TYPE_CHECKING
 from ingot.index import Var
 from ingot.ir.combiners import Combiner
 from ingot.ir.funcs import Reduce, Scan
-from ingot.ir.values import read
+from ingot.ir.values import Read, read
 
 if TYPE_CHECKING:
     from ingot.schedule.stage import Stage
@@ -47,10 +49,12 @@ def factor_scan(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     if not outer or set(inner) != set(order[len(outer) :]):
         reason = "they must be the last of its ordered loops, and not all of them"
         stage.refuse(f"rfactor loops {[stage.loops.index(loop) for loop in inner]}", reason, "Split the scanned axis")
-    if stage.initial or scan.is_exclusive or stage.attach_point or schedule.attached_to(stage):
-        reason = "it is part of a factored scan, or already shares loops"
-        stage.refuse("rfactor", reason, "Take rfactor once, and before compute_at")
-    axes = tuple(axis for axis in stage.axes if axis not in scan.along) + outer
+    if scan.is_exclusive or stage.attach_point or schedule.attached_to(stage):
+        reason = "it scans the totals of a factored scan, or already shares loops"
+        stage.refuse("rfactor", reason, "Take rfactor in the scan itself, and before compute_at")
+    # If it has been factored before, each of its runs is a row of its own, with an offset to start from.
+    earlier = next((start.func for start in stage.initial if isinstance(start, Read)), None)
+    axes = (earlier.axes if earlier else tuple(axis for axis in stage.axes if axis not in scan.along)) + outer
     totals = _reduce_first(stage, "totals", axes, inner, scan.combiner)
 
     name = schedule.fresh_name(f"{stage.name}_offsets")
@@ -59,6 +63,7 @@ def factor_scan(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     offsets.take_loops_of(stage)
     offsets.copy_from(totals, [loop for loop in stage.loops if loop not in inner])
 
+    offsets.initial = stage.initial
     stage.initial = tuple(read(func, axes, part) for part in range(len(stage.bodies)))
     stage.ordered = set(inner)
     return totals

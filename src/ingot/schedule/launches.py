@@ -32,6 +32,15 @@ def launch_numbers(schedule: Schedule) -> dict[Stage, int]:
     return launch
 
 
+def earlier(stage: Stage) -> list[Stage]:
+    """If a stage waits for a launch, the stages in global memory that wait for none."""
+    schedule = stage.schedule
+    stored = {each for each in schedule.stages if each.memory is Memory.GLOBAL}
+    if not stored or stored.isdisjoint(schedule.ancestors(stage)):
+        return []
+    return [each for each in stored if stored.isdisjoint(schedule.ancestors(each))]
+
+
 def _refuse(stages: list[Stage], reads: list[tuple[Stage, Stage]], gaps: list[Gap]) -> NoReturn:
     """Without the demand to last, there is an order. It shows which stage would have to outlive its launch."""
     launch = (

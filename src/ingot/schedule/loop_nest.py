@@ -148,7 +148,7 @@ class LoopNest:
             self.refuse(action, f"{self.schedule.machine.name} has no such axis", f"Choose from {', '.join(offered)}")
         if axis in self.bindings.values():
             self.refuse(action, "another of its loops has that axis", "Merge the two loops, or choose another axis")
-        if loop in self.ordered and axis not in THREAD_AXES:
+        if loop in self.ordered and axis not in ("cluster", *THREAD_AXES):
             self.refuse(action, "its iterations must run in order", "Choose a loop that is not marked `ordered`")
         if axis == PRODUCER and loop in self.reducing:
             self.refuse(action, "it is a reduction loop, and no reduction is pipelined", "Use thread.x")
@@ -207,7 +207,7 @@ class LoopNest:
     def can_take(self, loop: Var, binding: str) -> bool:
         if binding == VECTOR:
             return not (self._on_cpu and loop in self.reducing | self.ordered)
-        if loop in self.ordered and binding not in (UNROLL, *THREAD_AXES):
+        if loop in self.ordered and binding not in (UNROLL, "cluster", *THREAD_AXES):
             return False
         taken = binding != UNROLL and binding in self.bindings.values()
         return not taken and not (binding in (*GRID_AXES, PRODUCER) and loop in self.reducing)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -110,9 +110,10 @@ class Schedule:
             (current,) = rewrite([current], replace={cached: access})
         return current
 
-    def extract(self, func: Map) -> Stage:
-        """Adds a stage for `func`, and has every stage over its axes read that value from there."""
+    def extract(self, func: Map, apart: Collection[Stage] = ()) -> Stage:
+        """Adds a stage for `func`, and has every stage over its axes read that value from there, but those `apart`."""
         users = [s for s in self.stages if set(func.axes) <= set(s.roots) and func.body in walk(s.bodies)]
+        users = [user for user in users if user not in apart]
         access = read(func, func.axes)
         self._cached.append((func.body, access))
         for user in users:

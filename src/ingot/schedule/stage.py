@@ -16,6 +16,7 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Load, Read, Value, read
 from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
+from ingot.schedule.launches import earlier
 from ingot.schedule.loop_nest import UNROLL, LoopNest
 from ingot.schedule.online import go_online
 from ingot.schedule.scatters import destination
@@ -158,7 +159,7 @@ class Stage(LoopNest):
 
     @step
     def cache(self, value: Value | str, narrow: bool = False) -> Stage:
-        """Returns a new stage that holds a value which this stage uses. Every other user reads it from there too.
+        """Returns a new stage that holds a value which this stage uses. Its other users read it there too.
 
         The new stage has all this stage's axes, or with `narrow` only those that the value depends on.
         """
@@ -166,7 +167,9 @@ class Stage(LoopNest):
         if not self.uses(value):
             self.refuse(f"cache {self.schedule.spell(value)}", "it does not use that value", "See `s.definition`")
         axes = tuple(axis for axis in self.roots if axis in current.leaves or not narrow)
-        return self.schedule.extract(Map(name=self.schedule.fresh_name("cached"), axes=axes, body=current))
+        return self.schedule.extract(
+            Map(name=self.schedule.fresh_name("cached"), axes=axes, body=current), earlier(self)
+        )
 
     @step
     def cache_read(self, source: Stage | str, which: int = 0) -> Stage:

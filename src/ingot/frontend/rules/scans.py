@@ -48,12 +48,9 @@ def _each_part(site: Site, state: State) -> View | list[View]:
 
 
 def _library_is_faster(site: Site, dim: int, combiner: Combiner) -> bool:
-    elements = site.typical(product(site.shape))
-    if elements <= site.costs.most_serial_scan_elements:
-        return False
-    if site.on_cpu:  # along memory it has no vectors, and ATen's branches beat our selects
-        return combiner.name not in ("add", "mul") and site.results[0].strides[dim] is ONE
-    return elements == site.typical(site.shape[dim])  # one block scans a row, and ATen shares a lone row among many
+    """Along memory the CPU has no vectors, and ATen's branches beat our selects."""
+    is_large = site.typical(product(site.shape)) > site.costs.most_serial_scan_elements
+    return site.on_cpu and is_large and combiner.name not in ("add", "mul") and site.results[0].strides[dim] is ONE
 
 
 def _total_type(site: Site) -> DType:

@@ -197,9 +197,9 @@ def _check_vector_is_innermost(stage: Stage, path: Path) -> None:
 
 
 def _check_order(stage: Stage, path: Path) -> None:
-    """Threads can take the last of the ordered loops together."""
+    """Threads, or the blocks of a cluster, can take the last of the ordered loops together."""
     order = [loop for loop in stage.required_order() if loop.extent.hi > 1]
     serial = [level.loop for level in path if level.loop in order]
     if serial != (order[:-1] if order and stage.is_parallel(order[-1]) else order):
-        reason = f"they must be nested as {', '.join(map(str, order))}, and only the last may be bound to threads"
+        reason = f"they must be nested as {', '.join(map(str, order))}, and only the last may be bound to hardware"
         stage.refuse("run its ordered loops like this", reason, "Reorder them, or take the inner ones out with rfactor")

@@ -121,7 +121,7 @@ class Accumulator:
         cell = self.cell(self.counters)
         counts = point.in_range_along(set(self.stage.ordered_axes))
         element = build.either(truth(counts), element, self.combiner.identity)
-        step = advance(self.stage, build.loads(self.buffers, cell), element, self._accesses.grid)
+        step = advance(self.stage, build.loads(self.buffers, cell), element, self._accesses.grid, self._new_counter)
         result = step.before if self.stage.func.is_exclusive else self.combiner(step.before, element)
         return step.exchange + self._accesses.store(point, result) + build.update(self.buffers, cell, step.after)
 

@@ -8,6 +8,8 @@ A float atomic on shared memory is a loop of compare-and-swap, which repeats for
                                                       total = x[1] + (total if at[0] == at[1] else 0), and so on
 """
 
+from itertools import pairwise
+
 from ingot.index import as_expr
 from ingot.ir.dtypes import DType
 from ingot.ir.loops import Block, Store
@@ -29,7 +31,9 @@ def check_memories(schedule: Schedule) -> None:
         base = holder(stage)
         action = f"scatter into `{base.name}`"
         if stage.memory is Memory.REGISTERS or stage.memory is not base.memory:
-            reason = f"threads must reach both in one buffer, and they are in {stage.memory.value} and {base.memory.value}"
+            reason = (
+                f"threads must reach both in one buffer, and they are in {stage.memory.value} and {base.memory.value}"
+            )
             stage.refuse(action, reason, 'Take store_in("shared") in both, or store_in("global")')
         if base.slots or any(isinstance(transform, Drop) for transform in base.history):
             stage.refuse(action, "that is pipelined, or has dropped a loop", "Give each element a place of its own")
@@ -50,7 +54,11 @@ class Updater:
             if self.run.loop is not loop:
                 stage.refuse(f"combine runs along loop {loop}", "it is not the innermost", "Reorder it to the end")
             (buffer,) = self._kept.buffers
-            parts = {"value": buffer.dtype, "at": DType.I32 if buffer.size.fits_32_bits else DType.I64, "on": DType.BOOL}
+            parts = {
+                "value": buffer.dtype,
+                "at": DType.I32 if buffer.size.fits_32_bits else DType.I64,
+                "on": DType.BOOL,
+            }
             self.waiting = tuple(
                 Buffer(f"{stage.name}_{part}", dtype, loop.extent, Memory.REGISTERS, ALIGNED)
                 for part, dtype in parts.items()
@@ -76,7 +84,8 @@ class Updater:
         updates = [build.loads(self.waiting, as_expr(k)) for k in range(int(self.waiting[0].size))]
         total = updates[0][0]
         stores = []
-        for (_, at, counts), (value, next_at, next_counts) in zip(updates, [*updates[1:], updates[-1][:2] + (FALSE,)], strict=True):
+        beyond = (*updates[-1][:2], FALSE)
+        for (_, at, counts), (value, next_at, next_counts) in pairwise([*updates, beyond]):
             goes_on = apply("and", apply("and", counts, next_counts), apply("eq", at, next_at))
             mask = is_true(apply("and", counts, apply("not", goes_on)))
             stores.append(Store(buffer, index_from(at, buffer.size), total, mask, op))

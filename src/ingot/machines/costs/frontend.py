@@ -9,8 +9,7 @@ class LoweringCosts:
 
     most_concatenated: int  # operands of a `cat` or a `stack`; every element tests which one it comes from
     most_isin_candidates: int  # we compare with each, where ATen sorts them
-    # Of a scan that suits us badly: a tensor of one row on a GPU, and on the CPU one that selects along memory.
-    most_serial_scan_elements: int
+    most_serial_scan_elements: int  # of a scan on the CPU that selects along memory
     # A scatter into a narrow type accumulates in a wide copy of its result. Either limit admits that copy.
     most_widened_elements: int
     most_widened_per_update: int

@@ -193,6 +193,11 @@ class ScanCosts:
     unshared_run_elements: int  # of a column that one thread scans alone
     unroll: int
     warp_unroll: int  # if a warp has a row to itself
+    block_bytes_per_us: float  # that a block loads and stores, as it waits for each trip's loads
+    part_threads: int  # of a block that has only a part of its rows
+    part_unroll: int
+    cluster_blocks_per_sm: int  # for which clusters grow
+    parts_per_sm: int  # where launches share out the rows
 
 
 @dataclass(frozen=True)

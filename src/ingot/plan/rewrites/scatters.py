@@ -25,15 +25,19 @@ def skip_unset_bases(graph: Graph, _: Context) -> Replacements:
 
     def is_unset(base: Func) -> bool:
         found = [access.func for access in reads_in(base.bodies)]
-        return len(found) == 1 and isinstance(found[0], Map) and bool(found[0].origin and found[0].origin.word in _UNSET)
+        return (
+            len(found) == 1 and isinstance(found[0], Map) and bool(found[0].origin and found[0].origin.word in _UNSET)
+        )
 
-    return {scatter: [replace(scatter, allocates=True)] for scatter in _into_copies(graph) if is_unset(scatter.args[0].func)}
+    return {
+        scatter: [replace(scatter, allocates=True)] for scatter in _into_copies(graph) if is_unset(scatter.args[0].func)
+    }
 
 
 def scatter_by_rows(graph: Graph, context: Context) -> Replacements:
     """If each update of a row lands in that row, a GPU's block starts the row, updates it and stores it once.
 
-        cast(scatter(copy(base), updates))[row] == cast(scatter(base[row], updates[row]))
+    cast(scatter(copy(base), updates))[row] == cast(scatter(base[row], updates[row]))
     """
     scatters = [each for each in _into_copies(graph) if isinstance(context.machine(each.args[0].func.device), Gpu)]
     if not scatters:
@@ -112,7 +116,9 @@ def _pays(scatter: Scatter, rows: _Rows, result: Func, context: Context) -> bool
     count = sizes.count(base.axes) // max(1, length)
     per_row = sizes.count(updates.axes) // max(1, count)
     # A base that is computed anyway can be stored by that kernel, and a few updates of it then cost little.
-    is_given = all(isinstance(each.func, Input) and isinstance(each.func.handle, Argument) for each in sources(*base.bodies))
+    is_given = all(
+        isinstance(each.func, Input) and isinstance(each.func.handle, Argument) for each in sources(*base.bodies)
+    )
     is_sparse = per_row * gpu.kernels.scatter.most_places_per_update < length
     if is_sparse and not is_given and result.dtypes == base.dtypes:
         return False
@@ -127,7 +133,7 @@ def _by_rows(scatter: Scatter, rows: _Rows) -> list[Node]:
     shape = (*extents[: len(rows.outer)], rows.length, *extents[len(rows.outer) :])
     others = list(axes_of(shape))
     along = others.pop(len(rows.outer))
-    position = dict(zip(walking, others, strict=True))
+    position: dict[int, Expr] = dict(zip(walking, others, strict=True))
     position |= zip(rows.dims, unflatten(along * 1, [base.shape[dim] for dim in rows.dims]), strict=True)
     start = View(base, shape, tuple(position.get(dim, ZERO) * 1 for dim in range(len(base.axes))))
 
@@ -140,4 +146,8 @@ def _by_rows(scatter: Scatter, rows: _Rows) -> list[Node]:
     own = axes_of([axis.extent for axis in order])
     indices = tuple(own[order.index(axis)] * 1 for axis in values.axes)
     updates = (View(func, tuple(axis.extent for axis in own), indices) for func in (values, places, flags))
-    return [places, flags, RowScatter(args=(start, *updates), op=scatter.op, origin=scatter.origin, along=len(rows.outer))]
+    return [
+        places,
+        flags,
+        RowScatter(args=(start, *updates), op=scatter.op, origin=scatter.origin, along=len(rows.outer)),
+    ]

@@ -20,7 +20,16 @@ from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, fixed, merged, nest, split
 from ingot.strategies.gpu.common import gpu_of, whole_warps
-from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, divide_up, factor_of, likely_count, power_of_two_above
+from ingot.strategies.problem import (
+    GlobalAccess,
+    Problem,
+    clamp,
+    count,
+    divide_up,
+    factor_of,
+    likely_count,
+    power_of_two_above,
+)
 from ingot.strategies.recipe import Recipe
 
 SECTOR = 32  # bytes: the least that a GPU moves between its caches
@@ -46,7 +55,11 @@ class _RowScatter:
         self.loads = self._plain_loads(problem, func.parts)
         self.indices = self._plain_loads(problem, [self.place])
         self.inner = func.axes[func.axes.index(func.along) + 1 :]
-        lying_across = [load.leading(func.rows) for load in self.loads if load in problem.heavy and not _lies_along(load, func.reduced)]
+        lying_across = [
+            load.leading(func.rows)
+            for load in self.loads
+            if load in problem.heavy and not _lies_along(load, func.reduced)
+        ]
         # The rows that lie side by side in some tensor.
         self.across = self.inner or tuple(axis for axis in lying_across if axis is not None)[:1]
         # The other rows, by whether they share an index.
@@ -131,7 +144,8 @@ def _recipe(scatter: _RowScatter, gpu: Gpu, tile: int, elements: int, trips: int
         trips = 1
     rows = scatter.tiled_rows(trips)
     streamed = scatter.streamed(trips)
-    loaded = sum(load.element_bytes for load in streamed[: costs.most_staged_loads])
+    staged = streamed[: costs.most_staged_loads]
+    loaded = sum(load.element_bytes for load in staged if load.address.leaves >= {*scatter.across})
     if loaded * elements > costs.most_staged_bytes:  # the registers would leave room for too few threads
         elements = divide_up(elements, 2)
     if scatter.across:
@@ -208,6 +222,8 @@ def rows_in_shared(
             block, trip, row = split(stage, merged(stage, rows), trips, tile)
             return {block: "block.x", trip: "serial"}, [row]
         block, row = split(stage, merged(stage, rows), tile)
+        if scatter.alike[0] not in stage.roots:
+            return {block: "block.x"}, [row]
         group, trip = split(stage, merged(stage, scatter.alike), trips)
         return {group: "block.y", block: "block.x", trip: "serial"}, [row]
 
@@ -239,10 +255,10 @@ def rows_in_shared(
     if trips > 1:
         places = totals.cache(scatter.place)
         index = scatter.indices[0]
-        assert index.value is not None
         # No load moves above a range check, so the indices are all loaded first.
-        for stage in (places.cache(index.value), places):
-            walk_updates(stage, index, is_held=True)
+        if index.value and rows != scatter.rows and index.address.leaves >= {*rows, *func.reduced}:
+            walk_updates(places.cache(index.value, narrow=True), index)
+        walk_updates(places, index, is_held=True)
     loads = scatter.streamed(trips)[: costs.most_staged_loads]
     staged = {totals.cache(load.value): load for load in loads if load.value}
     batch = walk_updates(totals)

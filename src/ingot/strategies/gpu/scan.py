@@ -8,14 +8,17 @@ from ingot.index import Var
 from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import along, bind, factored, hold_elements, merged, nest, split, without
+from ingot.strategies.gpu import long_scans
 from ingot.strategies.gpu.common import aligned_lanes, busy_threads, rows_per_block, spread_rows
-from ingot.strategies.problem import Problem, clamp, count, divide_up, power_of_two_above
+from ingot.strategies.problem import Problem, clamp, count, divide_up, likely_count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     found = _row_recipes(problem, gpu) if problem.along_rows else _column_recipes(problem, gpu)
-    return list(dict.fromkeys(found))
+    knobs = dict(found[0].knobs)
+    rows = knobs["per_block"] if problem.along_rows else knobs["threads_x"] * knobs["lanes"]
+    return list(dict.fromkeys(long_scans.ranked(problem, gpu, found, divide_up(likely_count(problem.rows), rows))))
 
 
 def _row_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:

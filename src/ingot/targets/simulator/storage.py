@@ -96,7 +96,8 @@ class Contended(SimulatedMemory):
 
     def store(self, access: MemoryAccess, bits: Bits, scatter: str | None) -> None:
         if scatter is None:
-            return self.write(access, bits)
+            self.write(access, bits)
+            return
         at = self._locate(access, "scatters into")
         self._require_written(access, self.writer[at], "scatters into")
         self._require_after_all(access, self.readers, at, "scatters into", "read")
