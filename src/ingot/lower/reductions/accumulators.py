@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from ingot.index import ZERO, Expr, Predicate, flatten, product
+from ingot.ir.contractions import Role, unrounded
 from ingot.ir.funcs import Scan
 from ingot.ir.loops import Barrier, Block, Declare, LoopKind
 from ingot.ir.memory import Buffer, Memory
@@ -48,6 +49,11 @@ class Accumulator:
     @cached_property
     def _shape(self) -> list[Expr]:
         return [fixed_room(self.stage, loop) for loop in self._cell_loops]
+
+    @cached_property
+    def _is_matmul(self) -> bool:
+        roles = self.stage.schedule.roles
+        return {roles.get(axis) for axis in self.stage.roots} >= {Role.M, Role.N, Role.K}
 
     def cell(self, counters: Counters) -> Expr:
         return flatten([counters[loop] for loop in self._cell_loops], self._shape)
@@ -99,7 +105,8 @@ class Accumulator:
             return self.batch.keep(self.counters, element)
         cell = self.cell(self.counters)
         state = build.loads(self.buffers, cell)
-        term = element[0]
+        # A matmul's products are no more rounded here than on tensor cores.
+        term = unrounded(element[0]) if self._accesses.on_gpu and self._is_matmul else element[0]
         if self.combiner.name == "add" and isinstance(term, Apply) and term.op == "mul" and term.dtype.is_float:
             combined: State = (apply("fma", *term.operands, state[0]),)
         else:

@@ -175,6 +175,20 @@ class ColumnCosts:
 
 
 @dataclass(frozen=True)
+class TallCosts:
+    """Long reductions of narrow operands into a tile of results. A line is what one step of K takes of them all."""
+
+    most_line_elements: int
+    most_results: int
+    least_depth: int  # of K
+    least_lines: int  # of all the batches together
+    most_results_per_byte: float  # of a line. Beyond that, a matmul needs tensor cores or the library
+    most_unroll: int
+    # A thread's bytes of results, a block's threads, the bytes that it copies in a trip, and the blocks on each SM.
+    shapes: tuple[tuple[int, int, int, int], ...]
+
+
+@dataclass(frozen=True)
 class SecondLaunchCosts:
     """The kernel that combines the partial results of a split reduction."""
 
@@ -244,6 +258,7 @@ class GpuKernelCosts:
     interleaved: InterleavedCosts
     inner_outer: InnerOuterCosts
     columns: ColumnCosts
+    tall: TallCosts
     second_launch: SecondLaunchCosts
     scan: ScanCosts
     scatter: ScatterCosts

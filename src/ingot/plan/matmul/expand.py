@@ -18,7 +18,7 @@ from ingot.plan.layout.strides import is_aligned
 from ingot.plan.matmul.cpu import is_read_once, transposed_operand
 from ingot.plan.matmul.definition import define
 from ingot.plan.matmul.operands import aligned_copy, matrix_strides
-from ingot.plan.matmul.selection import is_prologue, is_reused, takes_norm
+from ingot.plan.matmul.selection import is_prologue, is_reused, is_tall, takes_norm
 
 
 def expand_matmuls(graph: Graph, ours: set[Matmul], layouts: MatmulLayouts, context: Context) -> Graph:
@@ -59,7 +59,8 @@ class _Expander:
             total, rounded = define(self._with_cpu_operands(matmul, machine), on_tensor_cores=False, takes_norm=False)
         else:
             prepared = self._with_gpu_operands(matmul, machine)
-            total, rounded = define(prepared, on_tensor_cores=True, takes_norm=takes_norm(matmul, machine, context))
+            on_tensor_cores = not is_tall(matmul, context)
+            total, rounded = define(prepared, on_tensor_cores, takes_norm=takes_norm(matmul, machine, context))
         if result in self.chunked:
             self._definitions[result] = total, rounded
             return

@@ -11,14 +11,15 @@ from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.memory import ALIGNED
 from ingot.ir.plan import Launch, Plan
 from ingot.ir.specialise import specialise
-from ingot.machines import Cpu, Gpu
+from ingot.machines import REGISTER_BYTES, Cpu, Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.layout.strides import is_aligned, library_alignment
 from ingot.plan.matmul.cpu import is_ours_on_cpu
-from ingot.plan.matmul.definition import fits_tensor_cores
+from ingot.plan.matmul.definition import fits_tensor_cores, fits_vector_units
 from ingot.plan.matmul.operands import Pad, reuse
 from ingot.strategies import gemm
+from ingot.strategies.gpu import tall
 
 
 def candidates(graph: Graph, context: Context) -> set[Matmul]:
@@ -32,10 +33,12 @@ def _is_candidate(matmul: Matmul, result: Input, has_epilogue: bool, context: Co
     machine = context.machine(matmul.device)
     if isinstance(machine, Cpu):
         return is_ours_on_cpu(matmul, machine, context)
-    if not fits_tensor_cores(matmul):
+    if not (fits_tensor_cores(matmul) or is_tall(matmul, context)):
         return False
     if (backend := context.backend(matmul)) is not MatmulBackend.AUTO:
         return backend.is_ours
+    if is_tall(matmul, context):
+        return True
     if not machine.has_wgmma:
         return False
     can_fuse = has_epilogue or _has_prologue(matmul, machine, context)
@@ -82,7 +85,19 @@ def _beats_library(launch: Launch, matmuls: set[Matmul], gpu: Gpu, context: Cont
 def is_tiny(matmul: Matmul, context: Context) -> bool:
     """Whether a kernel of ours would be an ordinary reduction, with no use for tensor cores."""
     machine = context.machine(matmul.device)
-    return isinstance(machine, Gpu) and gemm.is_tiny(context.sizes.elements(matmul.result_shape), machine)
+    results = context.sizes.elements(matmul.result_shape)
+    return isinstance(machine, Gpu) and (gemm.is_tiny(results, machine) or is_tall(matmul, context))
+
+
+def is_tall(matmul: Matmul, context: Context) -> bool:
+    """Whether it has a long K and operands so narrow that reading them takes longer than multiplying in float32."""
+    gpu = context.machine(matmul.device)
+    m, n = (matmul.extents[role].constant for role in (Role.M, Role.N))
+    if not (isinstance(gpu, Gpu) and m and n and m + n < m * n and fits_vector_units(matmul)):
+        return False
+    batch = context.sizes.elements(matmul.result_shape[:-2])
+    is_long = tall.is_tall(gpu, batch, context.sizes.of(matmul.extents[Role.K]), m + n)
+    return is_long and matmul.dtype.size <= REGISTER_BYTES and tall.keeps_up(gpu, m * n, (m + n) * matmul.dtype.size)
 
 
 def is_reused(matmul: Matmul, factor: MatmulArg, gpu: Gpu, context: Context) -> bool:

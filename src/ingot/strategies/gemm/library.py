@@ -9,13 +9,16 @@ from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.cost import overlapped
 from ingot.strategies.gemm.problem import HALF_BYTES, GemmProblem
 from ingot.strategies.gemm.rule import ranked, suits_tensor_cores
+from ingot.strategies.gpu import tall
 from ingot.strategies.problem import Problem, count
 
 
 def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool, is_static: bool) -> bool:
     """With a prologue, the library would need an operand stored first. Unless `is_static`, the sizes are as traced."""
+    problem = Problem(fusion)
+    if tall.suits(problem, gpu, beside_tensor_cores=True):  # it runs at the speed of memory
+        return True
     if not contractions(fusion.funcs):  # one side is a single row, so this is a reduction at the speed of memory
-        problem = Problem(fusion)
         return bool(problem.columns) and problem.along_rows
     gemm = GemmProblem(fusion)
     is_aligned &= gemm.extent(gemm.n).divisor * gemm.dtype.size % ALIGNED == 0

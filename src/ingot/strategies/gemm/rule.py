@@ -14,6 +14,7 @@ from ingot.strategies.gemm.persistent import tensor_cores
 from ingot.strategies.gemm.problem import GemmProblem
 from ingot.strategies.gemm.skinny import SkinnyConfig, streamed
 from ingot.strategies.gemm.skinny_cost import timed_skinny_configs
+from ingot.strategies.gpu import tall
 from ingot.strategies.problem import Problem, count
 from ingot.strategies.recipe import Recipe
 
@@ -37,6 +38,8 @@ def suits_tensor_cores(gemm: GemmProblem, gpu: Gpu) -> bool:
     funcs = gemm.fusion.funcs
     exempt = {*(each.func for each in gemm.products), *gemm.prelude}
     if any(not set(domain(func)) <= set(gemm.results) for func in funcs if func not in exempt):
+        return False
+    if tall.suits(Problem(gemm.fusion), gpu, beside_tensor_cores=True):
         return False
     return not tiny.is_tiny(count(gemm.results), gpu) or sum(isinstance(func, Reduce) for func in funcs) > 1
 

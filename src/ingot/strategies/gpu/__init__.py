@@ -1,7 +1,7 @@
 """Picks the strategy for a fusion on a GPU."""
 
 from ingot.machines import WARP, Gpu
-from ingot.strategies.gpu import columns, interleaved, pointwise, row_scatters, rows, scan, scatter
+from ingot.strategies.gpu import columns, interleaved, pointwise, row_scatters, rows, scan, scatter, tall
 from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
 from ingot.strategies.problem import Problem
@@ -19,6 +19,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return within_rows
     if not problem.columns:
         return pointwise.recipes(problem, gpu)
+    if tiled := tall.recipes(problem, gpu):
+        return tiled
     if problem.along_rows or problem.crossing:
         return list(dict.fromkeys(interleaved.recipes(problem, gpu) or rows.recipes(problem, gpu)))
     return columns.recipes(problem, gpu)
