@@ -3,7 +3,7 @@
 PyTorch's partitioner counts the bytes that are kept, and a tensor that is kept anyway costs it nothing. But each kernel
 that reads one pays for it. The backward of `relu(batch_norm(x))` reads `x` twice, and need not read the result as well.
 It also takes every elementwise result to be fused away, so it would save a normalised copy of a residual stream that
-the forward must store in any case.
+the forward must store in any case. And it saves a gather of many times its source, which the backward can repeat.
 """
 
 from collections.abc import Sequence, Set
@@ -21,10 +21,12 @@ aten = torch.ops.aten
 _CHEAP = KEEP_VALUES | {aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.clamp, aten.hardtanh}
 _REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean}
 _HEAVY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+_GATHERS = {aten.index, aten.index_select, aten.gather}
 # These say what the pattern is: a norm's few ops, and its statistics. They hold on any machine.
 MOST_RECOMPUTED = 10  # ops
 SMALL = 1 / 16  # a tensor with at most this share of the result's elements is read for free
 MOST_OPS_BEFORE_REDUCTION = 3  # such as the cast and the square of an RMS norm
+LEAST_REPEATS = 2  # a gather that is so many times its operands costs less to repeat than to write and read
 
 
 def forward_nodes(graph: fx.Graph, ends: Sequence[fx.Node]) -> set[fx.Node]:
@@ -41,12 +43,21 @@ def recompute_beside_sources(graph: fx.Graph, forward: Set[fx.Node]) -> None:
         for result in given:
             sources = {_origin(other) for other in given} - {_origin(result)}
             source, steps = _steps_from(sources if _is_stored(result) else carried, result)
+            if _repeats_its_source(result):
+                source, steps = result.all_input_nodes[0], [result]
             needs = {base_of(operand) for step in steps for operand in step.all_input_nodes}
             if source is not None and needs.isdisjoint(write.args[0] for write in writes):
                 if source in carried:
                     source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
                 if steps:
                     _recompute(steps, run)
+
+
+def _repeats_its_source(node: fx.Node) -> bool:
+    """Whether it is a gather that is much larger than its operands, as one over a graph's edges is."""
+    if op_of(node) not in _GATHERS or "recompute" in node.meta:
+        return False
+    return LEAST_REPEATS * sum(_bytes(base_of(operand)) for operand in node.all_input_nodes) <= _bytes(node)
 
 
 def _carried_past_calls(forward: list[fx.Node]) -> set[fx.Node]:
@@ -138,6 +149,10 @@ def _recompute(steps: list[fx.Node], run: list[fx.Node]) -> None:
 def _count(node: fx.Node) -> int:
     value = value_of(node)
     return private.hinted_count(value) if isinstance(value, Tensor) else 1
+
+
+def _bytes(node: fx.Node) -> int:
+    return _count(node) * getattr(value_of(node), "itemsize", 0)
 
 
 def _unaliased(node: fx.Node) -> fx.Node:
