@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import ingot.compiler
 from ingot.strategies import recipes
-from ingot.strategies.gpu import transposes
+from ingot.strategies.gpu import tile_shapes
 
 
 def numbers(*shape, dtype=torch.float32):
@@ -35,10 +35,10 @@ CASES = {
         [(5000, 27, 24), (5000, 1, 24), (5000, 1, 24), (24,)],
     ),
     "colours to planes": ("deinterleave", lambda x: x.permute(0, 2, 1).contiguous() + 1, [(5, 70, 3)]),
-    "transposed read": ("transpose", lambda x, y: x + y.t(), [(70, 131), (131, 70)]),
-    "transposed write": ("transpose", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
+    "transposed read": ("tiled", lambda x, y: x + y.t(), [(70, 131), (131, 70)]),
+    "transposed write": ("tiled", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
     "transposed short axes": (
-        "transpose",
+        "tiled",
         lambda x, y: x.permute(0, 2, 3, 1).contiguous() * y,
         [(2, 75, 7, 10), (2, 7, 1, 1)],
     ),
@@ -127,15 +127,15 @@ def test_a_long_row_is_held_by_a_cluster(columns, choose):
     "f", [lambda x, y: x + y.t(), lambda x, y: (x * 2).t().contiguous()], ids=["transposed read", "transposed write"]
 )
 def test_a_large_transpose_of_16_bits_has_wide_tiles(f, place, choose, monkeypatch):
-    def with_few_tiles(problem, gpu, recipes=transposes.recipes):
-        costs = replace(gpu.kernels.transpose, least_wide_tiles=4)
-        return recipes(problem, replace(gpu, kernels=replace(gpu.kernels, transpose=costs)))
+    def with_few_tiles(problem, gpu, recipes=tile_shapes.recipes):
+        costs = replace(gpu.kernels.tiles, least_wide_tiles=4)
+        return recipes(problem, replace(gpu, kernels=replace(gpu.kernels, tiles=costs)))
 
-    monkeypatch.setattr(transposes, "recipes", with_few_tiles)
+    monkeypatch.setattr(tile_shapes, "recipes", with_few_tiles)
     offered, given = choose(0), [numbers(*shape, dtype=torch.bfloat16) for shape in ((250, 376), (376, 250))]
     given = [each.to(place.device) for each in given]
     assert torch.equal(place.compile(f, {"cache": False})(*given), f(*given))
-    assert place.name == "cpu" or [dict(found[0].knobs)["tile"] for found in offered] == [128]
+    assert place.name == "cpu" or [dict(found[0].knobs)["lengths"] for found in offered] == [(128, 128)]
 
 
 def image(*shape, dtype=torch.float32):

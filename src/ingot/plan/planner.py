@@ -99,7 +99,7 @@ def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, 
     # Every layout is settled by now, before any kernel is made.
     mark_row_work(boundary.roots, context.sizes)
     order = dependencies(boundary)
-    decisions += Fuser(order, boundary.aliases, context, memo).run()
+    decisions += Fuser(order, boundary, context, memo).run()
     plan = list_steps(boundary, order.sorted(), context, memo)
     return replace(plan, padded=padded, notes=decisions)
 

@@ -10,12 +10,14 @@ from ingot.ir.fusion import Fusion
 from ingot.machines import Cpu, Gpu, Machine
 from ingot.schedule import Schedule
 from ingot.strategies import chain, cpu, gemm, gpu, limits
+from ingot.strategies.estimate import estimate_us
 from ingot.strategies.limits import can_revisit
+from ingot.strategies.orders import disagree
 from ingot.strategies.problem import Problem
 from ingot.strategies.proposal import Objection, Placed, Proposal
 from ingot.strategies.recipe import Recipe
 
-__all__ = ["Recipe", "automatic", "can_revisit", "is_gemm", "objections", "recipes"]
+__all__ = ["Recipe", "automatic", "can_revisit", "doubt", "is_gemm", "least_us", "objections", "recipes"]
 
 
 def recipes(fusion: Fusion, machine: Machine) -> list[Recipe]:
@@ -30,6 +32,26 @@ def automatic(fusion: Fusion, machine: Machine) -> Schedule:
     return recipes(fusion, machine)[0].schedule(fusion, machine)
 
 
+def least_us(fusion: Fusion, machine: Gpu) -> float:
+    """How long the rule's choice takes, by estimate."""
+    return estimate_us(automatic(fusion, machine))
+
+
+def doubt(proposal: Proposal, machine: Gpu) -> str | None:
+    """Why a kernel that saves traffic might still be slower than its parts."""
+    members = proposal.members
+    if is_gemm(members, machine):
+        return None  # it is weighed against the library once it is whole
+    frame = proposal.frame
+    addresses = {access.address for member in members for access in (*member.reads, member.write)}
+    if disagree(addresses):
+        return "their tensors lie in different orders in memory"
+    is_crossed = frame.leading not in frame.columns and any(member.kept == frame.columns for member in members)
+    if (frame.columns and is_crossed) or limits.is_patch(proposal, machine):
+        return "they reduce along different axes"
+    return None
+
+
 def is_gemm(members: Sequence[Placed], machine: Machine) -> bool:
     """Whether the GEMM strategies would get their kernel. A CPU's products fuse as ordinary reductions."""
     return isinstance(machine, Gpu) and any(member.contraction for member in members)
@@ -42,5 +64,5 @@ def objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]:
         yield from limits.scan_objections(proposal, machine)
     elif isinstance(machine, Gpu) and is_gemm(proposal.members, machine):
         yield from gemm.objections(proposal.members, machine)
-    else:
+    elif not limits.is_patch(proposal, machine):
         yield from limits.row_objections(proposal, machine)

@@ -1,7 +1,7 @@
 """What the strategies for maps, reductions and scans can schedule well. The GEMM's limits are in `gemm/limits.py`.
 
 Each member of a kernel spans its whole frame, or only the rows. A *crossing* reduction folds the rows instead of the
-columns, as a norm's weight gradient does, and may ride along.
+columns, as a norm's weight gradient does, and may ride along. In a *patch*, short reductions go along any axes.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ingot.ir.funcs import Func
 from ingot.machines import Cpu, Gpu, Machine
 from ingot.strategies import cpu, gpu
+from ingot.strategies.problem import count
 from ingot.strategies.proposal import TOO_LARGE, Objection, Proposal
 
 MOST_STATE_BYTES = 192  # of all of a kernel's reductions: any card has the shared memory for 512 threads to exchange it
@@ -48,6 +49,20 @@ def scan_objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]
         yield TOO_LARGE
 
 
+def is_patch(proposal: Proposal, machine: Machine) -> bool:
+    """Whether its reductions go along different axes, none along all the rows, and a tile can be whole along them."""
+    frame = proposal.frame
+    reductions = [member for member in proposal.members if member.reduces]
+    kept = {member.kept for member in reductions}
+    if not isinstance(machine, Gpu) or len(kept) < 2 or any(member.axes != frame.axes for member in reductions):
+        return False
+    whole = frame.axes.difference(frozenset.intersection(*kept))
+    is_static = all((axis.extent.constant or 0) > 1 for axis in whole)
+    has_shapes = all(member.axes in (frame.axes, *kept) and member.destination is None for member in proposal.members)
+    is_own = any(axis.extent.hi > 1 for axis in frame.axes - whole)
+    return is_static and has_shapes and is_own and gpu.can_hold_patch(machine, count(whole))
+
+
 def row_objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]:
     frame = proposal.frame
     axes = frame.axes
@@ -78,7 +93,8 @@ def _pass_objections(proposal: Proposal, crossing: set[Func], machine: Machine) 
             yield Objection("one of them is needed once, not for each row")
         # A symbolic row may prove too long. A GPU then makes two passes side by side, which no update may race with.
         can_part = isinstance(machine, Gpu) and not any(member.destination for member in members)
-        if not (along_rows and (is_static or can_part) and can_cross(machine, frame.column_count)):
+        can_hold = along_rows or (can_part and is_static)  # in tiles
+        if not (can_hold and (is_static or can_part) and can_cross(machine, frame.column_count)):
             yield Objection("they reduce over different axes, and a row does not fit in registers")
     late: set[Func] = set()  # the reductions, and what waits for them
     for member in members:

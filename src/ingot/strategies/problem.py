@@ -28,10 +28,10 @@ def count(axes: Iterable[object]) -> int:
 
 def likely_count(axes: Iterable[Var]) -> int:
     """What to count on for filling the machine. In a wide range of sizes, the greatest would leave it mostly idle."""
-    return math.prod(_likely(axis.extent) for axis in axes)
+    return math.prod(likely_size(axis.extent) for axis in axes)
 
 
-def _likely(extent: Expr) -> int:
+def likely_size(extent: Expr) -> int:
     least = max(1, int(extent.lo))
     return most(extent) if most(extent) <= NARROW_RANGE * least else math.isqrt(least * most(extent))
 

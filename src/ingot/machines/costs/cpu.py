@@ -87,6 +87,7 @@ class OrderedCosts:
 class CpuKernelCosts:
     """For the strategies in `strategies/cpu`. Ops are those at one point, weighted as in `ir/ops.py`."""
 
+    most_transposed_points: int  # of a reduction that goes through some of its tensors across memory
     task_launches: float  # a task pays for its thread if it takes as long as so many launches
     balanced_tasks_per_core: int  # with so many, it matters little that the cores' shares are uneven
     cheap_ops: int  # up to which moving the data takes longer

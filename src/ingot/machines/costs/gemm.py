@@ -34,6 +34,7 @@ class EpilogueCosts:
     further_pass_instructions: float
     load_instructions: float  # for the first input of full size
     l2_prefetched_load_instructions: float
+    gather_instructions: float  # for a load that first waits for its index, and has a sector to itself
     further_load_instructions: float  # all blocks ask at once, which no cache hides
     lone_group_slowdown: float  # one warp group hides less latency than two
     ping_pong_exposed_share: float  # the other warp group's wgmma slows down under an epilogue

@@ -39,6 +39,7 @@ class PointwiseCosts:
     padded_row_vectors: int  # a row that is not whole vectors is padded to a multiple of so many
     padded_shapes: tuple[tuple[int, int], ...]
     padded_half_vector_shape: tuple[int, int]
+    most_deinterleaved: int  # elements of a short axis that a thread takes whole
     deinterleave_threads: int
     deinterleave_vector_bytes: int
     long_row_elements: int  # the part of a block that hangs over the end of such a row costs little
@@ -62,20 +63,39 @@ class BroadcastCosts:
 
 
 @dataclass(frozen=True)
-class TransposeCosts:
-    """Transposes through square tiles in shared memory."""
+class TileCosts:
+    """Tiles through shared memory, for tensors that disagree on layout."""
 
     least_elements: int  # of the whole kernel
-    least_side_elements: int  # a shorter axis is contiguous enough within one warp's reach
-    small_tile_elements: int  # along a side, as are the next two
-    tile_elements: int
-    wide_tile_elements: int  # for one tensor of 16 bits: memory is 1% faster in runs of 256 bytes than of 128
-    most_point_bytes: int  # of the transposed tensors together. With more, tiles are small
+    sides: tuple[int, ...]  # how many elements of each tensor lie together in a tile, the best first
+    wide_side: int  # for a few tensors of 16 bits: memory is 1% faster in runs of 256 bytes than of 128
     least_wide_tiles: int
-    most_wide_padding_ratio: float  # of a side in whole wide tiles to the side itself
-    most_wide_tensors: int  # transposed or not
+    most_wide_padding_ratio: float  # of an axis in whole wide tiles to the axis itself
+    most_wide_tensors: int
+    least_tile_elements: int
+    most_repeats: int  # the extent of an axis that some tensor lacks, up to which a tile takes all of it
     least_threads: int
     most_threads: int
+    reducing_thread_elements: int  # of a tile, that a thread should take if there are reductions
+    most_thread_elements: int
+    most_patch_elements: int  # of a tile that is reduced along several of its axes
+    resident_threads: int  # of one SM, as the registers of a kernel with long sums allow
+    most_rivals: int  # whose times are estimated
+    least_gain: float  # the ratio of estimates at which a later recipe goes before an earlier one
+
+
+@dataclass(frozen=True)
+class EstimateCosts:
+    """For `strategies/estimate`."""
+
+    l2_bytes_per_us: float  # in sectors, to and from all the SMs
+    sm_bytes_per_us: float  # to and from one
+    partial_sectors_per_us: float  # that the L2 cache takes from stores which fill little of each
+    atomic_sectors_per_us: float
+    lookups_per_us: float  # of lines, in one SM's L1 cache
+    shared_cycles: float  # lookups that a warp's transposed access to shared memory is worth, with its bank conflicts
+    request_instructions: float  # for a load or a store, with its address and its mask
+    overlap_norm: float  # p, where resources that overlap take the p-norm of their times
 
 
 @dataclass(frozen=True)
@@ -221,7 +241,7 @@ class GpuKernelCosts:
     most_serial_partials: int  # that one thread combines
     pointwise: PointwiseCosts
     broadcast: BroadcastCosts
-    transpose: TransposeCosts
+    tiles: TileCosts
     rows: RowCosts
     long_rows: LongRowCosts
     unaligned_rows: UnalignedRowCosts
@@ -231,3 +251,4 @@ class GpuKernelCosts:
     second_launch: SecondLaunchCosts
     scan: ScanCosts
     scatter: ScatterCosts
+    estimate: EstimateCosts

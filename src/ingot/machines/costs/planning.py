@@ -38,7 +38,6 @@ class FusionCosts:
     """For `plan/fusion`."""
 
     least_shared_share: float  # of the smaller sibling's domain, that two siblings must both read
-    most_transposed_points: int  # of a kernel that goes through some of its tensors across memory
     most_horizontal_tensors: int  # of unrelated small groups in one kernel: a thread holds an element of each
     most_scans: int  # each holds a run of elements in registers
     most_matmul_chunks: int  # equal parts of a result, each of which may become a product of its own

@@ -28,6 +28,8 @@ def canonical_axes(
         rows = frame.rows
         guides = largest_first(reads + writes if frame.columns else writes)[:1]
     columns = frozenset(group.axes) - rows
+    # No axis that a reduction keeps may merge with one that it folds.
+    indexing = indexing + [m.write.address for m in group.members if m.reduces and m.kept not in (rows, columns)]
 
     def outermost_first(axis: Var) -> tuple[float, int]:
         """A summed axis that the largest tensor lacks, as the nibbles of a byte are, lies as the others have it."""

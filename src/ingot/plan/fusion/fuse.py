@@ -8,10 +8,12 @@ from ingot.ir.graph import Call
 from ingot.ir.plan import Note, Topic
 from ingot.machines import Gpu
 from ingot.plan.context import Context
+from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
 from ingot.plan.fusion.group import Group, align
 from ingot.plan.fusion.legality import objections
 from ingot.plan.fusion.memo import Memo
+from ingot.plan.fusion.pricing import Pricer
 from ingot.plan.fusion.topological_order import Order
 from ingot.strategies.problem import power_of_two_above
 from ingot.strategies.proposal import Objection
@@ -28,9 +30,10 @@ def _name(node: Task) -> str:
 
 
 class Fuser:
-    def __init__(self, order: Order[Task], aliases: dict[Func, set[Func]], context: Context, memo: Memo) -> None:
+    def __init__(self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo) -> None:
         self.order = order
-        self.aliases = aliases
+        self.aliases = boundary.aliases
+        self._pricer = Pricer(boundary, context, memo)
         self.context = context
         self.memo = memo
         groups = [node for node in order.sorted() if isinstance(node, Group)]
@@ -130,7 +133,8 @@ class Fuser:
             return Objection("they are on different devices")
         if (obstacle := self.order.obstacle(first, second)) is not None:
             return Objection("{} must run between them", _name(obstacle))
-        return self.memo.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
+        joined = self.memo.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
+        return joined if isinstance(joined, Objection) else self._pricer.objection(first, second, joined) or joined
 
     def _in_one_frame(self, first: Group, second: Group) -> Group | Objection:
         produced = {member.func for member in first.members}

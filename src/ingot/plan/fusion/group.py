@@ -163,13 +163,28 @@ class Group:
 
 
 def frame_of(group: Group, sizes: Sizes) -> Frame:
-    """Where reductions go both along and across memory, the columns are those that lie along it."""
+    """Where reductions go both along and across memory, the columns are those of one that the kernel goes on to
+    use at each point, or else those that lie along memory.
+    """
     folded = [member.axes - member.kept for member in group.members if member.reduces]
     folded += [frozenset([axis]) for axis in group.axes if any(member.scanned is axis for member in group.members)]
+    if len(set(folded)) > 1:
+        folded = _revisited(group) or folded
     leading = leading_axis(group, sizes)
     columns = next((candidate for candidate in folded if leading in candidate), folded[0] if folded else frozenset())
     rows = frozenset(group.axes) - columns
     return Frame(rows, columns, leading, sizes.count(rows), sizes.count(columns))
+
+
+def _revisited(group: Group) -> list[frozenset[Var]]:
+    """The reduced axes of each reduction that a member over the whole frame waits for."""
+    awaited: dict[Func, list[frozenset[Var]]] = {}
+    found = []
+    for member in group.members:
+        earlier = [axes for access in member.reads for axes in awaited.get(access.func, ())]
+        found += earlier if len(member.axes) == len(group.axes) else []
+        awaited[member.func] = [member.axes - member.kept] if member.reduces else list(dict.fromkeys(earlier))
+    return found
 
 
 def leading_axis(group: Group, sizes: Sizes) -> Var | None:

@@ -180,6 +180,13 @@ class GemmProblem:
         return [load for load in loads if not load.leaves.isdisjoint(self.m) and not load.leaves.isdisjoint(self.n)]
 
     @cached_property
+    def gathers(self) -> list[Load]:
+        """Those of them that have an index of its own for each result."""
+        sides = set(self.m), set(self.n)
+        sources = ((load, index.source.leaves) for load in self.full_inputs for index in load.loaded)  # type: ignore[attr-defined]
+        return [load for load, leaves in sources if all(side & leaves for side in sides)]
+
+    @cached_property
     def prefetchable(self) -> list[Load]:
         """Those of them that can be fetched into shared memory while the tensor cores work."""
         return [

@@ -81,14 +81,21 @@ def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], s
     """Schedules a second launch. It is bound by latency, so each thread makes few loads, and all at once."""
     kernels = gpu_of(s).kernels
     costs = kernels.second_launch
-    threads_y = min(power_of_two_above(count(splits) / costs.thread_partials), costs.most_threads_per_result)
+    most_y = costs.most_threads_per_result if results else costs.threads
+    threads_y = min(power_of_two_above(count(splits) / costs.thread_partials), most_y)
     threads_x = min(max(kernels.least_threads_x, costs.threads // threads_y), power_of_two_above(count(results)))
     total = stages[0]
-    block, x = split(total, merged(total, results), threads_x)
+    outer = (
+        dict(zip(split(total, merged(total, results), threads_x), ("block.x", "thread.x"), strict=True))
+        if results
+        else {}
+    )
     step, y = split(total, merged(total, splits), threads_y)
     steps = {fixed(total, step): "unroll"} if count([step]) <= kernels.most_serial_partials else {step: "serial"}
-    bind(total, {block: "block.x", x: "thread.x"} | steps | {y: "thread.y"})
+    bind(total, outer | steps | {y: "thread.y"})
     s.transform_like(total, stages)
     for stage in stages:
-        if stage.outputs and not s.producers(stage):  # such as a dropout mask, which would run in the first launch
-            nest(stage, total, x)
+        if (
+            results and stage.outputs and not s.producers(stage)
+        ):  # such as a dropout mask, which would run in the first launch
+            nest(stage, total, [*outer][-1])

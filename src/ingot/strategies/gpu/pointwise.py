@@ -6,7 +6,6 @@ from ingot.index import stride_of
 from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, merged, split
-from ingot.strategies.gpu import transposes
 from ingot.strategies.gpu.common import aligned_lanes, gpu_of, is_narrow, wave_threads, whole_warps
 from ingot.strategies.problem import Problem, clamp, count, divide_up, most, power_of_two_above
 from ingot.strategies.recipe import FEW_RIVALS, Recipe
@@ -24,10 +23,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     plain = Recipe(flat, lanes=lanes, threads=threads, unroll=clamp(min(wanted_unroll, waves), 1, most_unroll))
 
     fitted = (
-        transposes.recipes(problem, gpu)
-        or _long_row_recipes(problem, gpu, lanes)
-        or _padded_recipes(problem, gpu)
-        or _deinterleaving_recipes(problem, gpu)
+        _long_row_recipes(problem, gpu, lanes) or _padded_recipes(problem, gpu) or _deinterleaving_recipes(problem, gpu)
     )
     if fitted:
         return [*fitted, plain]
@@ -80,7 +76,7 @@ def _deinterleaving_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     costs = gpu.kernels.pointwise
     for load in (access for access in problem.heavy if access.value is not None):
         short = load.leading(problem.axes[:-1])
-        if short is None or not 0 < (short.extent.constant or 0) < gpu.kernels.transpose.least_side_elements:
+        if short is None or not 0 < (short.extent.constant or 0) <= costs.most_deinterleaved:
             continue
         if stride_of(load.address, problem.axes[-1]) is short.extent and count(problem.axes[-1:]) >= WARP:
             lanes = max(1, costs.deinterleave_vector_bytes // load.element_bytes)

@@ -1,0 +1,167 @@
+"""What a stage asks of global memory, counted on the first iterations of its first block.
+
+Addresses are arrays over (iteration, thread, lane). A *request* is what one warp asks for with one instruction.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ingot.index import ALWAYS, ZERO, Expr, Leaf, Loaded, Predicate, Var, evaluate, holds
+from ingot.ir.memory import ALIGNED
+from ingot.machines import WARP
+from ingot.schedule import BLOCK_AXES, THREAD_AXES, Stage
+from ingot.schedule.loop_nest import VECTOR
+from ingot.schedule.transforms import unwind
+from ingot.strategies.problem import likely_size
+
+SECTOR = 32  # bytes: the least that the L2 cache moves
+LINE = 128  # bytes: what the L1 cache looks up at a time
+MOST_POINTS = 4096  # of a sample, unless one iteration has more
+MASK_POINTS = 64  # at random, on which a mask is tried
+
+Array = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Of one access, in a whole launch."""
+
+    bytes: float  # that the threads use
+    requests: float
+    lines: float  # that the requests touch, each for itself
+    sectors: float  # likewise
+    partial_sectors: float  # of those, the ones that a request uses less than half of
+    sampled: Array  # the distinct sectors of the sample
+    scale: float  # from the sample to the launch
+
+
+def threads_of(stages: Iterable[Stage]) -> dict[str, int]:
+    """The extent of each thread axis, the fastest first."""
+    bound = {axis: int(loop.extent) for stage in stages for loop, axis in stage.bindings.items() if axis in THREAD_AXES}
+    return {axis: bound[axis] for axis in THREAD_AXES if axis in bound}
+
+
+class Sampler:
+    def __init__(self, stage: Stage, threads: dict[str, int]) -> None:
+        self.stage = stage
+        self.values = unwind(stage.history, {loop: loop * 1 for loop in stage.loops})
+        self.in_range = ALWAYS
+        for transform in stage.history:
+            self.in_range &= transform.guard(self.values)
+        self.threads = math.prod(threads.values())
+        thread = np.arange(-(-self.threads // WARP) * WARP).clip(max=self.threads - 1)[:, None]
+        self._coordinates = dict(zip(reversed(threads), np.unravel_index(thread, [*threads.values()][::-1] or 1)))  # noqa: B905
+
+    def loops_of(self, axes: Iterable[object]) -> list[Var]:
+        """Those that some axes derive from. What depends on no other loop is done once for all its iterations."""
+        used = {leaf for axis in axes if axis in self.values for leaf in self.values[axis].leaves}  # type: ignore[index]
+        return [loop for loop in self.stage.loops if loop in used]
+
+    def executions(self, axes: Iterable[object]) -> float:
+        """How often all the threads together compute a value of these axes, padding included."""
+        own = [loop for loop in self.loops_of(axes) if not self.stage.is_parallel(loop)]
+        blocks = [loop for loop in self.stage.loops if self.stage.bindings.get(loop) in BLOCK_AXES]
+        return self.threads * _points([*own, *blocks])
+
+    def traffic(self, address: Expr, mask: Predicate, size: int) -> Traffic:
+        """`size` is an element's, in bytes."""
+        axes = {leaf for leaf in _variables(address) if leaf in self.stage.roots}
+        at, shape = self._first_iterations(self.loops_of(axes))
+        active = np.broadcast_to(holds(self.in_range, _known(self.in_range.leaves, at)), shape)
+        roots = {axis: _evaluate(self.values[axis], at) for axis in axes}
+        found = np.broadcast_to(_evaluate(address, roots), shape) * size
+        found = np.sort(np.where(active, found, found[0, 0, 0]), -1)
+        width = _vector_lanes(found[active.all(-1)], size)
+        by_request = found[:, :, ::width].reshape(shape[0], -1, WARP, shape[2] // width)
+        is_made = active[:, :, ::width].reshape(by_request.shape).any(2)
+        starts = np.sort(np.moveaxis(by_request, 2, -1)[is_made], -1)
+
+        used = _distinct(starts) * width * size
+        sectors = _distinct(starts // SECTOR)
+        lines = np.maximum(_distinct(starts // LINE), used / LINE)
+        partial = np.where(2 * used <= sectors * SECTOR, sectors, 0)
+        real = _points(self.stage.roots) / _points(self.stage.loops) if len(axes) == len(self.stage.roots) else 1
+        scale = self.executions(axes) * min(1, real / active.mean()) / (shape[0] * self.threads * shape[2])
+        scale *= self._share(mask)
+        counts = (float(each) * scale for each in (used.sum(), len(starts), lines.sum(), sectors.sum(), partial.sum()))
+        return Traffic(*counts, np.unique(starts // SECTOR), scale)  # type: ignore[call-arg]
+
+    def _first_iterations(self, loops: list[Var]) -> tuple[dict[Leaf, Any], tuple[int, int, int]]:
+        bindings = self.stage.bindings
+        at: dict[Leaf, Any] = {loop: self._coordinates.get(bindings.get(loop, ""), 0) for loop in self.stage.loops}
+        lanes = 1
+        own = [loop for loop in loops if not self.stage.is_parallel(loop)]
+        if own and bindings.get(own[-1]) == VECTOR:
+            lanes = int(own[-1].extent)
+            at[own.pop()] = np.arange(lanes)
+        threads = -(-self.threads // WARP) * WARP
+        count = max(1, min(_points(own), MOST_POINTS // (threads * lanes)))
+        iteration = np.arange(count)[:, None, None]
+        for loop in reversed(own):
+            iteration, at[loop] = np.divmod(iteration, _points([loop]))
+        return at, (count, threads, lanes)
+
+    def _share(self, mask: Predicate) -> float:
+        """Of the stage's points, where it holds."""
+        if mask is ALWAYS or any(isinstance(leaf, Loaded) for leaf in mask.leaves):
+            return 1
+        points = {
+            axis: _hashed(np.arange(MASK_POINTS), at) % _points([axis]) for at, axis in enumerate(self.stage.roots)
+        }
+        return float(np.mean(holds(mask, _known(mask.leaves, points))))
+
+
+def _points(axes: Iterable[Var]) -> int:
+    return math.prod(likely_size(axis.extent) for axis in axes)
+
+
+def _variables(e: Expr) -> set[Leaf]:
+    inside = (leaf.source.leaves for leaf in e.leaves if isinstance(leaf, Loaded))  # type: ignore[attr-defined]
+    return {leaf for leaf in set(e.leaves).union(*inside) if isinstance(leaf, Var)}
+
+
+def _evaluate(e: Expr, at: dict[Any, Any]) -> Any:
+    return evaluate(e, _known(e.leaves, at))
+
+
+def _known(leaves: Iterable[Leaf], at: dict[Any, Any]) -> dict[Leaf, Any]:
+    """An index that comes from data is taken to be random."""
+
+    def value(leaf: Leaf) -> Any:
+        if not isinstance(leaf, Loaded):
+            return at.get(leaf, 0) if isinstance(leaf, Var) else likely_size(ZERO + leaf)
+        mixed: Any = np.int64(0)
+        for axis in sorted(_variables(leaf), key=str):
+            mixed = _hashed(mixed + at.get(axis, 0), 1)
+        return mixed % likely_size(leaf.extent)
+
+    return {leaf: value(leaf) for leaf in leaves}
+
+
+def _hashed(x: Any, seed: int) -> Any:
+    """Below 2**31, and with no pattern that addresses could fall into step with."""
+    for _ in range(2):
+        x = ((x ^ (x >> 15)) + seed + 1) * 0x2C1B3C6D % 2**31
+    return x >> 4
+
+
+def _vector_lanes(addresses: Array, size: int) -> int:
+    """The most neighbouring lanes that are one aligned vector in each thread."""
+    lanes = math.gcd(addresses.shape[-1], max(1, ALIGNED // size))
+    while lanes > 1:
+        vectors = addresses.reshape(-1, lanes)
+        if not (vectors[:, 0] % (lanes * size)).any() and (vectors[:, -1] - vectors[:, 0] < lanes * size).all():
+            break
+        lanes //= 2
+    return lanes
+
+
+def _distinct(ordered: Array) -> Array:
+    """In each row."""
+    counts: Array = (np.diff(ordered) != 0).sum(-1) + 1
+    return counts
