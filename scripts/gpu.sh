@@ -15,12 +15,14 @@ usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
   compile-time [NAME ...] cold and warm compile times of workloads, groups or models
   shapes [NAME ...]       our choice of matmul against the library, on transformer layers
   attention [NAME ...]    our choice of attention against the library's
+  cliffs [SEEDS ...]      time random programs, such as 17 or 0:150, and list the worst
   sizes                   a matmul at every size from 1481 to 1544, with a plot
   autotune-time [NAME ...] how long max-autotune takes, cold and in a second process
 
 RESULTS   the folder for the log and the figures (build/results)
 AGAINST   the contenders to time (eager ingot)
-JOBS      how many tests or compilations run side by side (a quarter of the cores)
+JOBS      how many tests or compilations run side by side (a quarter of the cores, and for cliffs all but two)
+PEERS     an earlier cliffs.jsonl, for the times of the peers that AGAINST leaves out
 PYTHON    the interpreter to install into and run (python3)
 END
 }
@@ -31,7 +33,7 @@ jobs=${JOBS:-$((($(nproc) + 3) / 4))}
 read -ra against <<<"${AGAINST:-eager ingot}"
 
 is_stage() { [[ $1 =~ ^(install|tests|regressions|sizes)$ ]] || takes_names "$1"; }
-takes_names() { [[ $1 =~ ^(scoreboard|models|zoo|compile-time|shapes|attention|autotune-time)$ ]]; }
+takes_names() { [[ $1 =~ ^(scoreboard|models|zoo|compile-time|shapes|attention|cliffs|autotune-time)$ ]]; }
 
 # Runs benchmarks/$1.py on the names that follow, into a fresh $1.jsonl.
 benchmark() {
@@ -56,6 +58,7 @@ run_stage() {
     models) benchmark models "$@" ;;
     shapes) flags=(--jobs "$jobs") && benchmark matmul_shapes "$@" ;;
     attention) flags=(--jobs "$jobs") && benchmark attention_choice "$@" ;;
+    cliffs) flags+=(${JOBS:+--jobs "$JOBS"} ${peers:+--peers "$peers"}) && benchmark cliffs "$@" ;;
     sizes) flags=(--jobs "$jobs" --plot "$results/size_sweep.svg") && benchmark size_sweep ;;
     autotune-time) flags=() && benchmark autotune_time "$@" ;;
     compile-time)
@@ -83,7 +86,7 @@ run_all() {
   ((${#failed[@]} == 0))
 }
 
-(($#)) || set -- install tests regressions scoreboard models zoo compile-time shapes attention sizes autotune-time
+(($#)) || set -- install tests regressions scoreboard models zoo compile-time shapes attention cliffs sizes autotune-time
 stage=
 for word; do
   if [[ $word == -h || $word == --help ]]; then
@@ -96,5 +99,8 @@ for word; do
 done
 
 results=$(realpath -m -- "${RESULTS:-$checkout/build/results}")
-mkdir -p "$results" && cd "$checkout" || exit
+mkdir -p "$results" || exit
+peers=${PEERS:+$results/peers.jsonl} # a copy, since the stage empties cliffs.jsonl
+[[ -z $peers || $PEERS -ef $peers ]] || cp -- "$PEERS" "$peers" || exit
+cd "$checkout" || exit
 run_all "$@" 2>&1 | tee "$results/log.txt"

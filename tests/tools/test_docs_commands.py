@@ -16,6 +16,7 @@ ONE_FILE = "PYTEST='.venv/bin/pytest -q tests/tools/test_install.py -k \"every_f
 SMALLEST = {
     "make test": ONE_FILE,
     "make sweep": ONE_FILE,
+    "benchmarks/cliffs.py": "--seeds 0:2",
     "benchmarks/models.py": "--against eager ingot --only bert_infer --rounds 1",
     "benchmarks/scoreboard.py": "--against eager ingot --only add_row_sum",
     "scripts/kernel_diff.py": "--only bias_gelu",
