@@ -15,6 +15,8 @@ from ingot.machines.costs.planning import PlanningCosts
 WARP = 32
 REGISTER_BYTES = 4  # a GPU's
 MOST_BLOCKS = 2**31 - 1  # of one launch
+RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+SECTOR = 32  # bytes: the least that a GPU's L2 cache moves
 CACHE_LINE = 64  # a CPU's, in bytes
 PAGE = 4096  # likewise
 

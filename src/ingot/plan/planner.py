@@ -10,6 +10,7 @@
   . worthwhile_padding    matmul/        the library's get zeros along M, N or K
   . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
   . better_orders         layout/        the innermost dimension of each tensor between kernels
+  . add_transposing_copies layout/        what a scan or a gather could only read across memory
   . Fuser                 fusion/        roots are joined into groups
   . list_steps            steps.py       each group becomes a Fusion and its launch
   . unprofitable          matmul/        which of our matmuls lose to the library
@@ -36,9 +37,11 @@ from ingot.plan.fusion.dependencies import dependencies
 from ingot.plan.fusion.fuse import Fuser
 from ingot.plan.fusion.inline import mark_row_work
 from ingot.plan.fusion.memo import Answers, Memo
+from ingot.plan.fusion.pricing import Prices
 from ingot.plan.layout.dimension_order import better_orders
 from ingot.plan.layout.matmul_layouts import MatmulLayouts
 from ingot.plan.layout.saved_tensors import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
+from ingot.plan.layout.transposing_copies import add_transposing_copies
 from ingot.plan.matmul.expand import expand_matmuls
 from ingot.plan.matmul.pad_rule import forced_padding, padding_gains, worthwhile_padding
 from ingot.plan.matmul.padding import Padder
@@ -95,6 +98,8 @@ def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, 
     if orders := better_orders(boundary.roots, boundary.with_fixed_strides, context):
         boundary = Boundary(with_strides(graph, orders), context)
     decisions += notes.on_layouts(orders, "so that its kernels need not transpose")
+
+    add_transposing_copies(boundary, Prices(context, memo), context)
 
     # Every layout is settled by now, before any kernel is made.
     mark_row_work(boundary.roots, context.sizes)

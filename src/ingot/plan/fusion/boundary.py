@@ -6,7 +6,7 @@ from ingot.index import axes_of
 from ingot.ir.funcs import Bundle, Func, Input, Map, View
 from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, operands_in
 from ingot.plan.context import Context
-from ingot.plan.fusion.inline import Inliner
+from ingot.plan.fusion.inline import Definition, Inliner
 from ingot.plan.fusion.scatters import updates_of
 from ingot.plan.layout.host_views import Exposed, expose
 
@@ -39,6 +39,12 @@ class Boundary:
     def with_fixed_strides(self) -> set[Func]:
         """The roots whose layout the host or a matmul has settled."""
         return self.required | self.graph.pinned | set(self.updates)
+
+    def add_root(self, func: Func, definition: Definition, before: Func) -> None:
+        self.nodes.insert(self.nodes.index(before), func)
+        roots = list(self.roots.items())
+        at = list(self.roots).index(before)
+        self.roots = dict([*roots[:at], (func, definition), *roots[at:]])
 
     def host_operands(self, call: Call) -> list[Func | Handle]:
         operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)

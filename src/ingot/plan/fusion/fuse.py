@@ -13,7 +13,7 @@ from ingot.plan.fusion.dependencies import Task
 from ingot.plan.fusion.group import Group, align
 from ingot.plan.fusion.legality import objections
 from ingot.plan.fusion.memo import Memo
-from ingot.plan.fusion.pricing import Pricer
+from ingot.plan.fusion.pricing import JoinPricer, Prices
 from ingot.plan.fusion.topological_order import Order
 from ingot.strategies.problem import power_of_two_above
 from ingot.strategies.proposal import Objection
@@ -33,7 +33,7 @@ class Fuser:
     def __init__(self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo) -> None:
         self.order = order
         self.aliases = boundary.aliases
-        self._pricer = Pricer(boundary, context, memo)
+        self._pricer = JoinPricer(boundary, Prices(context, memo))
         self.context = context
         self.memo = memo
         groups = [node for node in order.sorted() if isinstance(node, Group)]

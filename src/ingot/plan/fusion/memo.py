@@ -10,10 +10,12 @@ from typing import Any
 
 from ingot.index import Interned, node
 from ingot.ir.funcs import Func, Reduce, Scan
+from ingot.ir.fusion import Fusion
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
 from ingot.plan.fusion.extract import Extracted
 from ingot.plan.fusion.group import Group, Member, Part
+from ingot.plan.fusion.inline import Definition
 from ingot.strategies.proposal import Objection, TensorAccess
 
 Answers = dict[Hashable, tuple[Any, list[Func]]]  # each with the Funcs that it was first given for
@@ -30,7 +32,7 @@ class Memo:
     def __init__(self, answers: Answers) -> None:
         self.answers = answers
         self._kinds: dict[Func, _Signature] = {}
-        self._definitions: dict[Func, tuple[_Signature, list[Func]]] = {}
+        self._definitions: dict[Func, tuple[Definition, _Signature, list[Func]]] = {}
 
     def joined(
         self, first: Group, second: Group, aliases: Mapping[Func, set[Func]], decide: Callable[[], Group | Objection]
@@ -57,6 +59,11 @@ class Memo:
         ours = dict(zip(theirs, funcs, strict=True))
         return Extracted(answer.fusion, tuple((ours[func], part) for func, part in answer.tensors))
 
+    def priced(self, fusion: Fusion, estimate: Callable[[], float]) -> float:
+        if (key := ("price", fusion.text)) not in self.answers:
+            self.answers[key] = estimate(), []
+        return float(self.answers[key][0])
+
     def _signature(self, members: Sequence[Member]) -> tuple[Hashable, list[Func]]:
         numbers: dict[Func | None, int] = {None: -1}
         parts: list[Hashable] = []
@@ -68,7 +75,7 @@ class Memo:
 
     def _definition(self, member: Member) -> tuple[_Signature, list[Func]]:
         """The signature of what a member computes, wherever it is placed, and the Funcs in it."""
-        if member.func not in self._definitions:
+        if self._definitions.get(member.func, (None,))[0] is not member.definition:
             funcs: dict[Func, int] = {member.func: 0}
             values: dict[Value, int] = {}
 
@@ -86,8 +93,8 @@ class Memo:
             facts = (field.name for field in fields(member.definition) if field.name != "origins")
             parts += [numbered(getattr(member.definition, fact)) for fact in facts]
             parts += map(self._kind, (*funcs, member.destination or member.func))
-            self._definitions[member.func] = _Signature(tuple(parts)), list(funcs)
-        return self._definitions[member.func]
+            self._definitions[member.func] = member.definition, _Signature(tuple(parts)), list(funcs)
+        return self._definitions[member.func][1:]
 
     def _kind(self, func: Func) -> _Signature:
         if func not in self._kinds:

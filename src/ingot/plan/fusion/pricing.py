@@ -1,4 +1,4 @@
-"""Weighs a kernel against the two that it would replace, by the estimate of their times."""
+"""How long the kernel of a group would take on a GPU, at the traced sizes."""
 
 from functools import partial
 
@@ -16,40 +16,50 @@ from ingot.plan.fusion.memo import Memo
 from ingot.strategies.proposal import Objection, Proposal
 
 
-class Pricer:
-    def __init__(self, boundary: Boundary, context: Context, memo: Memo) -> None:
+class Prices:
+    def __init__(self, context: Context, memo: Memo) -> None:
         self.context = context
         self.memo = memo
+
+    def us(self, group: Group, stored: set[Part], gpu: Gpu) -> float:
+        fusion = self.memo.extracted(group, stored, partial(extract, group, stored, self.context)).fusion
+        traced = {symbol: as_expr(self.context.sizes.of(symbol)) for symbol in fusion.symbols}
+        return self.memo.priced(fusion, lambda: strategies.least_us(specialise(fusion, traced, ()), gpu))
+
+    def alone(self, group: Group, gpu: Gpu) -> float:
+        """If all its results are stored."""
+        return self.us(group, _results(group), gpu)
+
+
+class JoinPricer:
+    """Weighs a kernel against the two that it would replace."""
+
+    def __init__(self, boundary: Boundary, prices: Prices) -> None:
+        self.prices = prices
         self._on_host = {(func, 0) for func in (*boundary.required, *boundary.updates)}
         self._readers: dict[Part, set[Func]] = {}
         for func, definition in boundary.roots.items():
             for access in reads_in(definition.bodies):
                 self._readers.setdefault((access.func, access.part), set()).add(func)
-        self._times: dict[str, float] = {}  # by a fusion's text
 
     def objection(self, first: Group, second: Group, joined: Group) -> Objection | None:
         """Most unions plainly save time, and only the others are scheduled and estimated."""
-        machine = self.context.machine(joined.device)
-        if not isinstance(machine, Gpu):
+        context = self.prices.context
+        gpu = context.machine(joined.device)
+        if not isinstance(gpu, Gpu):
             return None
-        doubt = strategies.doubt(Proposal(joined.members, frame_of(joined, self.context.sizes)), machine)
-        if doubt is None:
+        if (doubt := strategies.doubt(Proposal(joined.members, frame_of(joined, context.sizes)), gpu)) is None:
             return None
-        together = self.us(joined, machine)
-        apart = self.us(first, machine) + self.us(second, machine)
-        if together <= apart:
+        together, *parts = (self.prices.us(group, self._stored(group), gpu) for group in (joined, first, second))
+        if together <= sum(parts):
             return None
-        return Objection(
-            "one kernel would take about {} µs and the two take {}, since {}", f"{together:.0f}", f"{apart:.0f}", doubt
-        )
+        reason = "one kernel would take about {} µs and the two take {}, since {}"
+        return Objection(reason, f"{together:.0f}", f"{sum(parts):.0f}", doubt)
 
-    def us(self, group: Group, gpu: Gpu) -> float:
-        """At the traced sizes."""
+    def _stored(self, group: Group) -> set[Part]:
         own = {member.func for member in group.members}
-        parts = ((func, part) for func in own for part in range(len(func.dtypes)))
-        stored = {each for each in parts if each in self._on_host or not self._readers.get(each, own) <= own}
-        fusion = self.memo.extracted(group, stored, partial(extract, group, stored, self.context)).fusion
-        if fusion.text not in self._times:
-            traced = {symbol: as_expr(self.context.sizes.of(symbol)) for symbol in fusion.symbols}
-            self._times[fusion.text] = strategies.least_us(specialise(fusion, traced, ()), gpu)
-        return self._times[fusion.text]
+        return {part for part in _results(group) if part in self._on_host or not self._readers.get(part, own) <= own}
+
+
+def _results(group: Group) -> set[Part]:
+    return {(member.func, part) for member in group.members for part in range(len(member.func.dtypes))}

@@ -4,15 +4,18 @@ A kernel whose tensors lie in different orders must transpose through shared mem
 and each that reads it vote for the order of their other tensors. Eager's order stays unless another gets more votes.
 """
 
+import math
 from collections import Counter
 
 from ingot.index import ONE, Shape, Var, dot, stride_of
-from ingot.ir.funcs import Func, Map
+from ingot.ir.funcs import Func, Reduce, Scan
 from ingot.ir.fusion import domain
 from ingot.ir.values import Read
 from ingot.plan.context import Context
 from ingot.plan.fusion.inline import Definition, reads_in
 from ingot.plan.layout.strides import dense_strides, memory_order, with_innermost
+from ingot.plan.sizes import Sizes
+from ingot.strategies.orders import strides_of
 
 
 def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Context) -> dict[Func, Shape]:
@@ -34,13 +37,22 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Cont
         return next((a for a in axes if addresses and all(stride_of(each, a) is ONE for each in addresses)), None)
 
     for func in roots:
-        if func in fixed or not isinstance(func, Map) or len(_long(func.axes)) < 2:
+        if (
+            func in fixed
+            or isinstance(func, Scan)
+            or (isinstance(func, Reduce) and func.is_tiled)
+            or len(_long(func.axes)) < 2
+        ):
             continue
         if sizes.count(func.axes) < context.costs(func.device).layout.least_reordered_elements:
             continue
         order = memory_order(func.shape, func.layout, sizes)
         # A kernel with no clear wish is content with eager's order.
         own = leading(func, func)
+        if roots[func].reduces:
+            if own in func.axes and func.axes[order[0]] is not own:
+                chosen[func] = dense_strides(func.shape, _order_of_operand(func, reads[func], chosen, sizes))
+            continue
         votes = Counter([order[0] if own is None else func.axes.index(own)])
         for reader, access in readers.get(func, ()):
             axis = leading(reader, func)
@@ -50,6 +62,13 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Cont
         if most > votes[order[0]]:
             chosen[func] = dense_strides(func.shape, with_innermost(inner, order))
     return chosen
+
+
+def _order_of_operand(func: Func, reads: list[Read], chosen: dict[Func, Shape], sizes: Sizes) -> list[int]:
+    """A reduction across memory leaves its results as they come, whatever order eager has."""
+    largest = max(reads, key=lambda access: sizes.count(access.leaves))
+    strides = strides_of(dot(largest.indices, chosen.get(largest.func, largest.func.layout)))
+    return sorted(range(len(func.axes)), key=lambda dim: strides.get(func.axes[dim], math.inf))
 
 
 def _long(axes: tuple[Var, ...]) -> list[Var]:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from ingot.index import Loaded, Var
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
 from ingot.ir.values import Load
-from ingot.machines import Gpu
+from ingot.machines import RESERVED_BYTES, Gpu
 from ingot.strategies.chain.problem import Addend, ChainProblem
 from ingot.strategies.problem import most
 
 GROUP_ROWS = 64  # of one warp group, as wgmma has them
 MBARRIER_BYTES = 512  # the room that a kernel's mbarriers take, with their padding
-RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ingot.index import ALWAYS
+from ingot.index import ALWAYS, Var
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load, Read, Value
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import BLOCK_AXES, Stage
 from ingot.strategies.estimate.occupancy import occupancy
-from ingot.strategies.estimate.sample import SECTOR, Sampler, Traffic, threads_of
+from ingot.strategies.estimate.sample import Sampler, Traffic, threads_of
 from ingot.strategies.problem import cost_of, likely_count, likely_size
 
 
@@ -42,16 +42,16 @@ class _Counts:
         self.atomic_sectors = 0.0
         self.partial_bytes = 0  # that one launch leaves for the next
         self.round_trips = 1  # to memory, that a block makes one after another
-        self._seen: set[tuple[object, ...]] = set()
+        self._seen: dict[tuple[Var, ...], set[Value]] = {}
         for stage in stages:
             self._add(stage)
 
     def _add(self, stage: Stage) -> None:
         sampler = Sampler(stage, self.threads)
         values = walk(stage.bodies) + (walk(stage.combiner.result) if stage.combiner else [])
-        fresh = [
-            value for value in values if (key := (value, *stage.loops)) not in self._seen and not self._seen.add(key)
-        ]  # type: ignore[func-returns-value]
+        seen = self._seen.setdefault(tuple(stage.loops), set())  # stages of the same loops compute a value once
+        fresh = [value for value in values if value not in seen]
+        seen.update(fresh)
         by_axes: dict[frozenset[object], list[Value]] = {}
         for value in fresh:
             by_axes.setdefault(value.leaves or frozenset(stage.roots), []).append(value)
@@ -105,12 +105,8 @@ def estimate_launch(stages: list[Stage], gpu: Gpu) -> Estimate:
     }
     busy = sum(time**costs.overlap_norm for time in bounds.values()) ** (1 / costs.overlap_norm)
     touched = SECTOR * sum(traffic.sectors for traffic in accesses)
-    return Estimate(
-        rates.launch_us + busy,
-        bounds,
-        resident.blocks,
-        sum(each.bytes for each in accesses) / touched if touched else 1,
-    )
+    used = sum(traffic.bytes for traffic in accesses) / touched if touched else 1
+    return Estimate(rates.launch_us + busy, bounds, resident.blocks, used)
 
 
 def _fetched_bytes(accesses: list[Traffic]) -> float:

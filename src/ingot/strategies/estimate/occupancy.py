@@ -1,15 +1,15 @@
 """How many blocks of a launch fit an SM, from what its stages keep in registers and in shared memory."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ingot.index import Var
 from ingot.ir.memory import Memory
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.machines import REGISTER_BYTES, RESERVED_BYTES, WARP, Gpu
 from ingot.schedule import BLOCK_AXES, Stage
 from ingot.strategies.problem import likely_count
 
 MOST_REGISTERS = 255  # of a thread
-RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
 Path = list[tuple[Stage, Var]]  # loops, each with the outermost stage that has it
 
@@ -48,9 +48,7 @@ def _path(stage: Stage) -> Path:
 
 def _stored_loops(stage: Stage, readers: list[Stage]) -> list[Var]:
     paths = [_path(each) for each in (stage, *readers)]
-    depth = next(
-        (at for at, loops in enumerate(zip(*paths, strict=False)) if len(set(loops)) > 1), min(map(len, paths))
-    )
+    depth = len(list(takewhile(lambda loops: len(set(loops)) == 1, zip(*paths, strict=False))))
     inner = [loop for loop in stage.loops[depth:] if not stage.is_parallel(loop)]
     shared = [loop for loop in stage.loops if stage.is_parallel(loop) and stage.bindings[loop] not in BLOCK_AXES]
     return [loop for loop in inner + shared * (stage.memory is Memory.SHARED) if loop not in stage.reducing]

@@ -13,13 +13,12 @@ import numpy.typing as npt
 
 from ingot.index import ALWAYS, ZERO, Expr, Leaf, Loaded, Predicate, Var, evaluate, holds
 from ingot.ir.memory import ALIGNED
-from ingot.machines import WARP
+from ingot.machines import SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Stage
 from ingot.schedule.loop_nest import VECTOR
 from ingot.schedule.transforms import unwind
 from ingot.strategies.problem import likely_size
 
-SECTOR = 32  # bytes: the least that the L2 cache moves
 LINE = 128  # bytes: what the L1 cache looks up at a time
 MOST_POINTS = 4096  # of a sample, unless one iteration has more
 MASK_POINTS = 64  # at random, on which a mask is tried
@@ -31,13 +30,13 @@ Array = npt.NDArray[np.int64]
 class Traffic:
     """Of one access, in a whole launch."""
 
+    sampled: Array  # the distinct sectors of the sample
+    scale: float  # from the sample to the launch
     bytes: float  # that the threads use
     requests: float
     lines: float  # that the requests touch, each for itself
     sectors: float  # likewise
     partial_sectors: float  # of those, the ones that a request uses less than half of
-    sampled: Array  # the distinct sectors of the sample
-    scale: float  # from the sample to the launch
 
 
 def threads_of(stages: Iterable[Stage]) -> dict[str, int]:
@@ -59,7 +58,7 @@ class Sampler:
 
     def loops_of(self, axes: Iterable[object]) -> list[Var]:
         """Those that some axes derive from. What depends on no other loop is done once for all its iterations."""
-        used = {leaf for axis in axes if axis in self.values for leaf in self.values[axis].leaves}  # type: ignore[index]
+        used = {leaf for axis in axes if axis in self.values for leaf in self.values[axis].leaves}
         return [loop for loop in self.stage.loops if loop in used]
 
     def executions(self, axes: Iterable[object]) -> float:
@@ -88,8 +87,8 @@ class Sampler:
         real = _points(self.stage.roots) / _points(self.stage.loops) if len(axes) == len(self.stage.roots) else 1
         scale = self.executions(axes) * min(1, real / active.mean()) / (shape[0] * self.threads * shape[2])
         scale *= self._share(mask)
-        counts = (float(each) * scale for each in (used.sum(), len(starts), lines.sum(), sectors.sum(), partial.sum()))
-        return Traffic(*counts, np.unique(starts // SECTOR), scale)  # type: ignore[call-arg]
+        totals = (float(each.sum()) * scale for each in (used, is_made, lines, sectors, partial))
+        return Traffic(np.unique(starts // SECTOR), scale, *totals)
 
     def _first_iterations(self, loops: list[Var]) -> tuple[dict[Leaf, Any], tuple[int, int, int]]:
         bindings = self.stage.bindings
@@ -110,9 +109,8 @@ class Sampler:
         """Of the stage's points, where it holds."""
         if mask is ALWAYS or any(isinstance(leaf, Loaded) for leaf in mask.leaves):
             return 1
-        points = {
-            axis: _hashed(np.arange(MASK_POINTS), at) % _points([axis]) for at, axis in enumerate(self.stage.roots)
-        }
+        numbers = np.arange(MASK_POINTS)
+        points = {axis: _hashed(numbers, at) % _points([axis]) for at, axis in enumerate(self.stage.roots)}
         return float(np.mean(holds(mask, _known(mask.leaves, points))))
 
 

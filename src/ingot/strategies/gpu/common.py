@@ -85,17 +85,14 @@ def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], s
     threads_y = min(power_of_two_above(count(splits) / costs.thread_partials), most_y)
     threads_x = min(max(kernels.least_threads_x, costs.threads // threads_y), power_of_two_above(count(results)))
     total = stages[0]
-    outer = (
-        dict(zip(split(total, merged(total, results), threads_x), ("block.x", "thread.x"), strict=True))
-        if results
-        else {}
-    )
+    outer = {}
+    if results:
+        block, x = split(total, merged(total, results), threads_x)
+        outer = {block: "block.x", x: "thread.x"}
     step, y = split(total, merged(total, splits), threads_y)
     steps = {fixed(total, step): "unroll"} if count([step]) <= kernels.most_serial_partials else {step: "serial"}
     bind(total, outer | steps | {y: "thread.y"})
     s.transform_like(total, stages)
-    for stage in stages:
-        if (
-            results and stage.outputs and not s.producers(stage)
-        ):  # such as a dropout mask, which would run in the first launch
-            nest(stage, total, [*outer][-1])
+    for stage in stages if results else ():
+        if stage.outputs and not s.producers(stage):  # such as a dropout mask, which would run in the first launch
+            nest(stage, total, x)

@@ -11,14 +11,13 @@ from ingot.ir.funcs import Reduce
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Read, Value
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import arrange, bind, fixed, merged, split, user_of, whole_stages, without
 from ingot.strategies.gpu.common import busy_sms, gpu_of, room_for_states
 from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, divide_up, powers_of_two
 from ingot.strategies.recipe import Recipe
 
-SECTOR = 32  # bytes: the least that the cache moves
 VECTOR_WORDS = ALIGNED // REGISTER_BYTES
 PLANE_THREADS = 2 * SECTOR // ALIGNED  # side by side, whose vectors fill two sectors of a plane
 

@@ -29,9 +29,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         tile = Tile(problem, box(problem, costs, side, whole), ())
         held = tile.size(problem.axes) * sum(each.element_bytes for each in _fetched(problem))
         if held <= gpu.shared_bytes * gpu.kernels.block_shared_share or side == 1:
-            threads = clamp(
-                power_of_two_above(min(tile.size(func.axes) for func in reductions)), WARP, costs.least_threads
-            )
+            results = min(tile.size(func.axes) for func in reductions)
+            threads = clamp(power_of_two_above(results), WARP, costs.least_threads)
             recipe = Recipe(patches, lengths=tuple(tile.size([axis]) for axis in problem.axes), threads=threads)
             found += [recipe, recipe.but(threads=2 * threads)]
     return list(dict.fromkeys(found))

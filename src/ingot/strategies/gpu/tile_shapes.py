@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ingot.index import Var
 from ingot.ir.memory import ALIGNED
-from ingot.machines import Gpu
+from ingot.machines import RESERVED_BYTES, Gpu
 from ingot.machines.costs.gpu import TileCosts
 from ingot.strategies.gpu.tiles import Tile, tiled
 from ingot.strategies.orders import disagree, fastest_axis, strides_of
@@ -66,11 +66,8 @@ def box(problem: Problem, costs: TileCosts, side: int, whole: Sequence[Var]) -> 
         for axis, length in _run(access, side):
             lengths[axis] = max(lengths.get(axis, 1), length)
     for axis in problem.axes:  # what is the same along a short axis, as a piece of a stack is, is then loaded once
-        if (
-            side > 1
-            and axis.extent.hi <= costs.most_repeats
-            and any(axis not in each.address.leaves for each in problem.heavy)
-        ):
+        is_repeated = any(axis not in each.address.leaves for each in problem.heavy)
+        if side > 1 and axis.extent.hi <= costs.most_repeats and is_repeated:
             lengths[axis] = _fitted(axis, costs.most_repeats)
     for axis in strides_of(problem.heavy[0].address):  # a small tile grows as the largest tensor lies
         while math.prod(lengths.values()) < costs.least_tile_elements and lengths.get(axis, 1) < most(axis.extent):
@@ -129,12 +126,8 @@ def _recipes_for(tile: Tile, gpu: Gpu) -> list[Recipe]:
         lengths=tuple(tile.lengths.get(axis, 1) for axis in problem.axes),
         order=tuple(map(problem.axes.index, tile.order)),
     )
-    counts = [each for each in (threads, threads // 2, threads * 2) if each >= gpu.kernels.least_threads]
-    fitting = [
-        each
-        for each in counts
-        if each <= gpu.max_threads and tile.size(tile.order) <= each * costs.most_thread_elements
-    ]
+    least = max(gpu.kernels.least_threads, tile.size(tile.order) / costs.most_thread_elements)
+    fitting = [each for each in (threads, threads // 2, threads * 2) if least <= each <= gpu.max_threads]
     return [recipe.but(threads=each, parts=_parts(tile, gpu, each)) for each in fitting]
 
 
@@ -142,9 +135,8 @@ def _parts(tile: Tile, gpu: Gpu, threads: int) -> int:
     """As many as make one wave of blocks."""
     if not tile.summed:
         return 1
-    by_memory = gpu.shared_bytes // (_shared_bytes(tile) + 1024)
-    resident = clamp(
-        min(by_memory, gpu.kernels.tiles.resident_threads // threads), 1, gpu.kernels.columns.blocks_per_sm
-    )
+    by_memory = gpu.shared_bytes // (_shared_bytes(tile) + RESERVED_BYTES)
+    by_registers = gpu.kernels.tiles.resident_threads // threads
+    resident = clamp(min(by_memory, by_registers), 1, gpu.kernels.columns.blocks_per_sm)
     others = tile.count([axis for axis in tile.problem.axes if axis not in tile.summed])
     return clamp(gpu.sms * resident // others, 1, tile.count(tile.summed))

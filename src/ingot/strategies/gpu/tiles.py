@@ -18,6 +18,7 @@ from ingot.index import Expr, Var, as_expr
 from ingot.ir.funcs import Reduce
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
+from ingot.machines import SECTOR
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import (
     bind,
@@ -37,7 +38,6 @@ from ingot.strategies.orders import fastest_axis, strides_of
 from ingot.strategies.problem import GlobalAccess, Problem, divide_up, most, power_of_two_above
 
 BANK_ROW = 128  # bytes: one word from each bank of shared memory
-LEAST_RUN_BYTES = 32  # a sector. A walk that leaves a tensor's runs sooner wastes some of each
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Tile:
             return True
         walked = [axis for axis in self.fast if axis in own]
         common = [axis for at, axis in enumerate(reversed(walked), 1) if walked[-at:] == own[-at:]]
-        return len(common) == len(own) or self.size(common) * access.element_bytes >= LEAST_RUN_BYTES
+        return len(common) == len(own) or self.size(common) * access.element_bytes >= SECTOR
 
     @property
     def staged(self) -> list[GlobalAccess]:
@@ -251,7 +251,7 @@ class _Cutter:
 
 
 def spread_over_banks(held: Stage, size: int, stride: int) -> None:
-    """A thread's lanes lie in successive lines of a transposed tile. Its neighbour's, `stride` on, need another bank."""
+    """A thread's lanes lie in successive lines of a transposed tile. Those `stride` on need other banks."""
     unit = ALIGNED // size
     if stride % unit == 0 and (ways := math.gcd(BANK_ROW // ALIGNED, stride // unit)) > 1:
         held.swizzle(unit, ways, stride)
@@ -265,7 +265,7 @@ def _block_shape(tile: Tile, threads: int, lanes: int) -> tuple[int, int]:
     lines = tile.size(tile.slow)
 
     def steps(x: int) -> tuple[int, int]:
-        is_short = x * lanes < min(tile.size(tile.fast), LEAST_RUN_BYTES)
+        is_short = x * lanes < min(tile.size(tile.fast), SECTOR)
         return divide_up(vectors, x) * divide_up(lines, threads // x) * (1 + is_short), x
 
     x = min((1 << bit for bit in range(threads.bit_length())), key=steps)
