@@ -71,11 +71,11 @@ def test_what_only_the_second_tracing_assumes_of_data_is_checked(f, kind, is_tra
         compiled(x, torch.tensor(kind(7)))
 
 
-def test_other_dtypes_go_to_the_library(agrees):
+def test_a_complex_op_without_a_rule_goes_to_the_library(agrees):
     def f(z):
-        return torch.view_as_real(z * z).sum(-1)
+        return torch.view_as_real(z.exp()).sum(-1)
 
-    agrees(f, (torch.randn(4, dtype=torch.complex64),), library=["aten.mul.Tensor"])
+    agrees(f, (torch.randn(4, dtype=torch.complex64),), library=["aten.exp.default"])
 
 
 def test_higher_order_ops_are_called_as_they_stand(agrees):

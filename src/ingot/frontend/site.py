@@ -49,8 +49,9 @@ class Layout:
 
     shape: Shape
     strides: Shape
-    dtype: DType
+    dtype: DType  # of its parts, if it is complex
     device: str
+    is_complex: bool = False
 
 
 @dataclass

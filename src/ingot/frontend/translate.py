@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,8 +12,11 @@ from torch import SymInt, Tensor, fx
 from ingot.frontend import private
 from ingot.frontend.analysis.aliases import base_of, is_bare_storage, needing_real_memory
 from ingot.frontend.analysis.nodes import outputs_of, value_of
+from ingot.frontend.complex_numbers import encoded_rule_for
+from ingot.frontend.complex_numbers.encoded import PART_TYPES, Encoded, as_complex, as_pairs, in_pairs
 from ingot.frontend.decompositions.range_checks import may_overflow
 from ingot.frontend.matmuls import MATMULS, as_matmul
+from ingot.frontend.origins import is_decomposed, name_of, origin_of
 from ingot.frontend.rules import rule_for
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Layout, NotLowered, Site, at
@@ -20,7 +24,19 @@ from ingot.frontend.sizes import SizeSymbols, is_compound
 from ingot.index import ONE, ZERO, Expr, axes_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, Origin, View
-from ingot.ir.graph import Argument, Bind, Call, Constant, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.ir.graph import (
+    Argument,
+    Bind,
+    Call,
+    Constant,
+    Graph,
+    Handle,
+    Mutation,
+    Node,
+    Scatter,
+    map_operands,
+    operands_in,
+)
 from ingot.ir.values import read
 
 aten = torch.ops.aten
@@ -49,8 +65,11 @@ class _Translation:
         self.mutations: list[Mutation] = []
         self.sizes = SizeSymbols()
         self.needs_memory = needing_real_memory(module.graph)
-        # What each node stands for: a View, an Expr, a Handle, a plain value, or a list of Views.
+        # What each node stands for: a View, an Encoded, a list of either, an Expr, a Handle or a plain value.
         self.meanings: dict[fx.Node, Any] = {}
+        # A complex tensor changes sides only when the other side first needs it.
+        self.from_host: dict[fx.Node, Encoded] = {}
+        self.to_host: dict[fx.Node, Handle] = {}
         # The numbers that come from data. PyTorch simplifies their expressions with the very facts that the graph
         # goes on to assert, so the host must compute them as written, or the assertions would be vacuous.
         self.measured: dict[fx.Node, Handle] = {}
@@ -71,7 +90,7 @@ class _Translation:
                 self.meanings[node] = self.receive(node.name, Constant(value), value)
             elif node.op == "call_function":
                 self.meanings[node] = self.translate(node)
-        results = list(_substituted(outputs_of(self.module.graph), self.meanings.__getitem__))
+        results = list(_substituted(outputs_of(self.module.graph), self.for_host))
         return Graph(len(arguments), self.nodes, self.mutations, results, self.sizes.hints)
 
     def translate(self, node: fx.Node) -> Any:
@@ -98,21 +117,23 @@ class _Translation:
     # Funcs
 
     def lower(self, node: fx.Node) -> Any:
-        rule = rule_for(node.target)
+        is_encoded = node.target is aten._neg_view.default or any(map(self.is_encoded, (node, *node.all_input_nodes)))
+        rule = (encoded_rule_for if is_encoded else rule_for)(node.target)
         traced = value_of(node)
         if rule is None or node in self.needs_memory or node.kwargs.get("pin_memory"):
             raise NotLowered
         parts = traced if isinstance(traced, list | tuple) else [traced]
-        results = [self.layout(part) for part in parts]
-        if not results or not (private.is_view(node.target) or all(map(_is_writable, results))):
+        results = [self.layout(part, is_encoded) for part in parts]
+        is_writable = all(map(_is_writable, results)) and all(map(private.is_plain, parts))
+        if not results or not (private.is_view(node.target) or is_writable):
             raise NotLowered
         given = fx.map_arg((node.args, node.kwargs), value_of)
-        if any(may_overflow(node.target, *given, dtype) for dtype in {part.dtype for part in parts}):
+        if any(may_overflow(node.target, *given, dtype) for dtype in {part.dtype.to_real() for part in parts}):
             raise NotLowered
         site = Site(
-            _origin(node),
+            origin_of(node),
             results,
-            decomposed=_is_decomposed(node),
+            decomposed=is_decomposed(node),
             hints=self.sizes.hints,
             is_deterministic=self.is_deterministic,
             mutates=private.mutates(node.target),
@@ -120,14 +141,18 @@ class _Translation:
             is_returned=any(user.op == "output" for user in node.users),
         )
         kwargs = {key: value for key, value in node.kwargs.items() if key not in _DESCRIBES_RESULT}
-        if any(isinstance(argument, complex) for argument in (*node.args, *kwargs.values())):
-            raise NotLowered
         args, kwargs = _substituted((node.args, kwargs), lambda source: self.operand(source, results[0].device))
+        if not is_encoded and any(isinstance(argument, complex) for argument in (*args, *kwargs.values())):
+            raise NotLowered
         result = rule(site, *args, **kwargs)
         if site.mutates:
             self.finish(self.readers_of(node.all_input_nodes[0]))
         self.nodes += site.funcs
         return result
+
+    def is_encoded(self, node: fx.Node) -> bool:
+        traced = value_of(node)
+        return (isinstance(traced, Tensor) and traced.is_complex()) or isinstance(self.meanings.get(node), Encoded)
 
     def is_last_use(self, node: fx.Node) -> bool:
         """Whether its first operand is fresh memory that nothing else reads, not even another of its operands."""
@@ -139,7 +164,7 @@ class _Translation:
     def is_fresh(self, node: fx.Node) -> bool:
         """Whether it is a call's result, in memory that the call allocated."""
         func = getattr(self.meanings[node], "func", None)
-        if not (isinstance(func, Input) and isinstance(call := func.handle, Call) and call.origin == _origin(node)):
+        if not (isinstance(func, Input) and isinstance(call := func.handle, Call) and call.origin == origin_of(node)):
             return False
         return not call.overwrites if isinstance(call, Scatter) else call.is_library and not call.may_alias
 
@@ -157,6 +182,10 @@ class _Translation:
     def operand(self, node: fx.Node, device: str) -> Any:
         """What a rule gets for `node`."""
         meaning = self.meanings[node]
+        if isinstance(meaning, Handle) and self.is_encoded(node):
+            meaning = self.take_pairs(node)
+        if isinstance(meaning, Encoded) and meaning.memory.func.device != device:
+            raise NotLowered
         if isinstance(meaning, View) and meaning.func.device != device:
             if meaning.shape or meaning.func.device != "cpu":
                 raise NotLowered
@@ -180,7 +209,7 @@ class _Translation:
             raise NotLowered
         if private.is_view(node.all_input_nodes[0].target):  # a part of an argument, written where the graph says
             raise NotLowered
-        origin = _origin(node)
+        origin = origin_of(node)
         layout = self.layout(node.meta["val"])
         if (value.shape, value.dtype, value.func.device) != (layout.shape, layout.dtype, layout.device):
             # Converting on the side keeps the write itself with the others, after every read.
@@ -191,9 +220,34 @@ class _Translation:
 
     # The host
 
+    def take_pairs(self, node: fx.Node) -> Encoded:
+        """The parts of a complex tensor that the host holds."""
+        if node not in self.from_host:
+            if is_bare_storage(node):
+                raise NotLowered
+            traced = value_of(node)
+            layout = in_pairs(self.layout(traced, is_encoded=True))
+            origin = Origin("aten.view_as_real.default", f"{node.name}_pairs")
+            pairs = self.emit(Call(as_pairs, (self.meanings[node], traced.is_conj()), {}, origin, may_alias=True))
+            self.from_host[node] = Encoded(View.of(self.input(origin.node, pairs, layout)), is_conj=traced.is_conj())
+        return self.from_host[node]
+
+    def for_host(self, node: fx.Node) -> Any:
+        """What a call gets for `node`. ATen takes a complex tensor's views itself, so they alias as in eager."""
+        meaning = self.meanings[node]
+        if not list(operands_in(meaning, Encoded | complex)):
+            return meaning
+        if node not in self.to_host:
+            if isinstance(meaning, Encoded) and meaning.is_fresh:
+                origin = Origin("aten.view_as_complex.default", node.name)
+                self.to_host[node] = self.emit(Call(as_complex, (meaning.memory,), {}, origin, may_alias=True))
+            else:
+                self.to_host[node] = self.call(node)
+        return self.to_host[node]
+
     def call(self, node: fx.Node) -> Call:
         def on_host(source: fx.Node) -> Any:
-            meaning = self.meanings[source]
+            meaning = self.for_host(source)
             return meaning if isinstance(meaning, View) else self.measured.get(source, meaning)
 
         if private.mutates(node.target):
@@ -204,8 +258,8 @@ class _Translation:
         target: Any = node.target
         masks = any(getattr(value_of(each), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
         effects = private.may_alias(target), private.mutates(target), masks
-        call = Call(target, args, kwargs, _origin(node), computes, *effects)
-        return self.emit(as_matmul(call) if _name(target) in MATMULS else call)
+        call = Call(target, args, kwargs, origin_of(node), computes, *effects)
+        return self.emit(as_matmul(call) if name_of(target) in MATMULS else call)
 
     def finish_reads(self) -> None:
         recent = list(islice(self.meanings, self.finished, None))
@@ -215,7 +269,10 @@ class _Translation:
 
     def finish(self, nodes: list[fx.Node]) -> None:
         """Has those that are still needed computed now, since a Func could otherwise read after a write."""
-        self.compute([self.meanings[node] for node in nodes if any(user not in self.meanings for user in node.users)])
+        needed = [node for node in nodes if any(user not in self.meanings for user in node.users)]
+        for node in needed:  # a formula that is repeated later would read then
+            self.meanings[node] = map_operands(self.meanings[node], lambda z: replace(z, is_formula=False), Encoded)
+        self.compute([map_operands(self.meanings[node], lambda z: z.memory, Encoded) for node in needed])
 
     def compute(self, needed: list[Any]) -> None:
         funcs = dict.fromkeys(view.func for view in operands_in(needed, View) if not isinstance(view.func, Input))
@@ -260,14 +317,17 @@ class _Translation:
         size = self.sizes.find(traced)
         return size if size is None or size.constant is None else size.constant
 
-    def layout(self, traced: Any) -> Layout:
-        if not (private.is_plain(traced) and traced.dtype in DTYPES and traced.device.type in ("cpu", "cuda")):
+    def layout(self, traced: Any, is_encoded: bool = False) -> Layout:
+        is_known, dtypes = (private.is_strided, DTYPES | PART_TYPES) if is_encoded else (private.is_plain, DTYPES)
+        if not (is_known(traced) and traced.dtype in dtypes and traced.device.type in ("cpu", "cuda")):
             raise NotLowered
         sizes: Any = [self.sizes.find(size) for size in (*traced.shape, *traced.stride())]
         if None in sizes:
             raise NotLowered
         rank = traced.dim()
-        return Layout(tuple(sizes[:rank]), tuple(sizes[rank:]), DTYPES[traced.dtype], str(traced.device))
+        return Layout(
+            tuple(sizes[:rank]), tuple(sizes[rank:]), dtypes[traced.dtype], str(traced.device), traced.is_complex()
+        )
 
 
 def _substituted(tree: Any, meaning: Callable[[fx.Node], Any]) -> Any:
@@ -287,7 +347,7 @@ def _symbolic_sizes(handle: Handle, traced: Any) -> Iterator[tuple[SymInt, Handl
     """Each symbolic int of an object, how the host gets its value, and whether it is a tensor's size or stride."""
     if private.is_size(traced):
         yield traced, handle, False
-    elif private.is_plain(traced):
+    elif private.is_strided(traced):
         for getter, sizes in ((Tensor.size, traced.shape), (Tensor.stride, traced.stride())):
             for dim, size in enumerate(sizes):
                 if isinstance(size, SymInt):
@@ -304,22 +364,8 @@ def _holds_tensor(traced: Any) -> bool:
 
 
 def _only_describes(target: Any) -> bool:
-    return target is operator.getitem or private.is_view(target) or _name(target).startswith("aten.sym_")
+    return target is operator.getitem or private.is_view(target) or name_of(target).startswith("aten.sym_")
 
 
 def _number(dtype: DType) -> Layout:
     return Layout((), (), dtype, "cpu")
-
-
-def _name(target: Any) -> str:
-    return str(target) if private.is_operator(target) else getattr(target, "__name__", str(target))
-
-
-def _is_decomposed(node: fx.Node) -> bool:
-    """By name, since tracing copies the op's object."""
-    return _name(node.meta.get("original_aten") or node.target) != _name(node.target)
-
-
-def _origin(node: fx.Node) -> Origin:
-    whole = _name(node.meta["original_aten"]) if _is_decomposed(node) else ""
-    return Origin(_name(node.target), node.name, node.meta.get("stack_trace") or "", whole)

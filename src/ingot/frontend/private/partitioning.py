@@ -6,6 +6,7 @@ budget it has the backward draw again.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,8 +59,23 @@ def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.Graph
         drawn = [part for node in draws if not partitioners.must_recompute(node) for part in _results(node)]
         return list(dict.fromkeys([*choose(graph, facts, **budget), *drawn]))
 
-    with torch._functorch.config.patch(cse=False), replaced(partitioners, "choose_saved_values_set", choose_with_draws):
+    with (
+        torch._functorch.config.patch(cse=False),
+        replaced(partitioners, "choose_saved_values_set", choose_with_draws),
+        replaced(partitioners, "get_default_op_list", partial(_with_complex_ops, partitioners.get_default_op_list)),
+    ):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _with_complex_ops(stock: Callable[[], Any]) -> Any:
+    """Inductor does not fuse these, so the partitioner would save a complex tensor rather than its narrow source."""
+    aten = torch.ops.aten
+    kinds = stock()
+    views = [aten.view_as_complex, aten.view_as_real, aten._conj, aten._neg_view]
+    kinds.view_ops.update(views)
+    for ops in (kinds.fusible_ops, kinds.recomputable_ops):
+        ops.update([*views, aten.complex, aten.polar])
+    return kinds
 
 
 def _draws(node: fx.Node) -> bool:

@@ -20,10 +20,13 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_strided(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+
+
 def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor whose memory holds its elements as they are."""
-    strided = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-    return strided and not (value.is_neg() or value.is_conj())
+    return is_strided(value) and not (value.is_neg() or value.is_conj())
 
 
 def is_fake(value: Any) -> bool:
