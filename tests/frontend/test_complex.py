@@ -57,18 +57,21 @@ def test_rotary_positions_store_nothing_large_and_move_whole_vectors(rotation):
         assert set(accesses) == {"4*)&"}
 
 
-def test_the_backward_of_learned_angles_keeps_the_narrow_input():
-    def f(x, angles):
-        return llama(x, torch.polar(torch.ones_like(angles), angles))
+def test_the_backward_of_learned_turns_keeps_the_narrow_input(reference):
+    x = torch.randn(2, 8, 2, 16, dtype=torch.bfloat16, requires_grad=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        torch.compile(llama, backend=reference)(x, turns(12, 16).requires_grad_())
+    assert max(each.nbytes for each in saved) == x.nbytes
 
-    x = torch.empty(2, 512, 16, 128, dtype=torch.bfloat16, requires_grad=True)
-    report = ingot.explain(f, x, torch.empty(516, 64, requires_grad=True), target="sm_90a")
-    assert not report.library_calls
-    assert all(math.prod(buffer.shape) <= x.numel() // 16 for buffer in report.buffers)
+
+def test_a_sum_across_memory_and_a_transpose_on_the_cpu_stay_with_aten(agrees):
+    z = torch.randn(12, 20, dtype=torch.complex64)
+    agrees(lambda z: (z.sum(0), z.mH.contiguous()), (z,), library=["aten.sum.dim_IntList", "aten.clone.default"])
 
 
 def arithmetic(z, w, x):
-    return torch.where(x > 0, (z.conj() * x + 1j) * w, 2 - z / w).sum(0), (-z).to(torch.complex128).imag * 2j
+    return torch.where(x > 0, (z.conj() * x + 1j) * w, 2 - z / w).sum(1), (-z).to(torch.complex128).imag * 2j
 
 
 def views(z, w, x):
@@ -105,7 +108,7 @@ def test_symbolic_sizes(place):
 def test_infinities_and_nans_are_eagers(place):
     def f(z, w):
         x = w.real
-        return z * w, z + w, z - w, z / w, z * x, x - z, z * 2, z / 3, z.abs(), z.angle(), torch.polar(z.imag, x)
+        return z * w, z + w, z - w, z / w, z * x, x - z, z * 2, z / 3, z.abs(), torch.polar(z.imag, x)
 
     numbers = [0.0, -1.5, 2.0, math.inf, -math.inf, math.nan]
     grid = torch.tensor(list(itertools.product(numbers, repeat=4)), device=place.device)

@@ -29,11 +29,11 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-def lowers(*ops: str) -> Callable[[R], R]:
+def lowers(*ops: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]:
     """Registers a rule for ops named like `max.dim`, `prims.iota`, or `add` for all of its overloads."""
 
     def register(rule: R) -> R:
-        RULES.update(dict.fromkeys(ops, rule))
+        table.update(dict.fromkeys(ops, rule))
         return rule
 
     return register

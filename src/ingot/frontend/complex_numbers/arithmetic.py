@@ -1,17 +1,12 @@
 """Complex arithmetic, by the formulas of eager's kernels, so that infinities and NaNs come out as they do there."""
 
-from collections.abc import Callable
 from functools import partial
 
-from ingot.frontend.complex_numbers.encoded import ComplexOperand, Encoded, Pair, lowers, map_pairs, pair_at
+from ingot.frontend.complex_numbers.encoded import ComplexOperand, Encoded, Pair, lowers_encoded, map_elements, pair_at
 from ingot.frontend.rules.arithmetic import hypot
-from ingot.frontend.scalars import Scalar, call, fma, where
-from ingot.frontend.site import NotLowered, Position, Site
+from ingot.frontend.scalars import call, fma, where
+from ingot.frontend.site import Site
 from ingot.ir.funcs import View
-
-
-def _elementwise(formula: Callable[..., Pair], site: Site, *operands: ComplexOperand) -> Encoded:
-    return map_pairs(site, lambda position: formula(*(pair_at(x, position, site.dtype) for x in operands)))
 
 
 def _product(site: Site, x: Pair, y: Pair) -> Pair:
@@ -28,14 +23,14 @@ def _quotient(x: Pair, y: Pair) -> Pair:
     is_wide = abs(c) >= abs(d)
     long, short = where(is_wide, c, d), where(is_wide, d, c)
     ratio = short / long
-    scale = 1 / (long + short * ratio)
-    real = where(is_wide, a + b * ratio, a * ratio + b) * scale
-    imag = where(is_wide, b - a * ratio, b * ratio - a) * scale
+    scale = 1 / fma(short, ratio, long)
+    real = where(is_wide, fma(b, ratio, a), fma(a, ratio, b)) * scale
+    imag = where(is_wide, fma(-a, ratio, b), fma(b, ratio, -a)) * scale
     by_zero = c.eq(0) & d.eq(0)
     return Pair(where(by_zero, a / abs(c), real), where(by_zero, b / abs(d), imag))
 
 
-@lowers("add")
+@lowers_encoded("add")
 def add(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: ComplexOperand = 1) -> Encoded:
     """Eager multiplies even by an `alpha` of 1, so an infinite part of `b` makes the other part NaN."""
 
@@ -43,56 +38,49 @@ def add(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: ComplexOperand 
         scaled = _product(site, scale, y)
         return Pair(x.real + scaled.real, x.imag + scaled.imag)
 
-    return _elementwise(formula, site, a, b, alpha)
+    return map_elements(formula, site, a, b, alpha)
 
 
-@lowers("sub")
+@lowers_encoded("sub")
 def sub(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: complex = 1) -> Encoded:
     return add(site, a, b, -alpha)
 
 
-@lowers("rsub")
+@lowers_encoded("rsub")
 def rsub(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: complex = 1) -> Encoded:
     return add(site, b, a, -alpha)
 
 
-@lowers("mul")
+@lowers_encoded("mul")
 def mul(site: Site, a: ComplexOperand, b: ComplexOperand) -> Encoded:
-    return _elementwise(partial(_product, site), site, a, b)
+    return map_elements(partial(_product, site), site, a, b)
 
 
-@lowers("div.Tensor", "div.Scalar")
+@lowers_encoded("div.Tensor", "div.Scalar")
 def div(site: Site, a: ComplexOperand, b: ComplexOperand) -> Encoded:
     is_on_device = isinstance(b, Encoded) or (isinstance(b, View) and b.func.device != "cpu")
     if site.on_cpu or is_on_device:
-        return _elementwise(_quotient, site, a, b)
+        return map_elements(_quotient, site, a, b)
     # A GPU multiplies by the reciprocal of a number from the host.
-    return _elementwise(lambda x, y, one: _product(site, x, _quotient(one, y)), site, a, b, 1)
+    return map_elements(lambda x, y, one: _product(site, x, _quotient(one, y)), site, a, b, 1)
 
 
-@lowers("where.self")
+@lowers_encoded("where.self")
 def choose(site: Site, condition: View, a: ComplexOperand, b: ComplexOperand) -> Encoded:
     def formula(test: Pair, x: Pair, y: Pair) -> Pair:
         return Pair(*(where(test.real.ne(0), *parts) for parts in zip(x, y, strict=True)))
 
-    return _elementwise(formula, site, condition, a, b)
+    return map_elements(formula, site, condition, a, b)
 
 
-lowers("neg")(partial(_elementwise, lambda z: Pair(-z.real, -z.imag)))
-lowers("_conj_physical", "conj_physical")(partial(_elementwise, lambda z: Pair(z.real, -z.imag)))
-lowers("complex")(partial(_elementwise, lambda x, y: Pair(x.real, y.real)))
-lowers("polar")(partial(_elementwise, lambda r, t: Pair(r.real * call("cos", t.real), r.real * call("sin", t.real))))
+lowers_encoded("neg")(partial(map_elements, lambda z: Pair(-z.real, -z.imag)))
+lowers_encoded("_conj_physical", "conj_physical")(partial(map_elements, lambda z: Pair(z.real, -z.imag)))
+lowers_encoded("complex")(partial(map_elements, lambda x, y: Pair(x.real, y.real)))
+lowers_encoded("polar")(
+    partial(map_elements, lambda r, t: Pair(r.real * call("cos", t.real), r.real * call("sin", t.real)))
+)
 
 
-def _measure(formula: Callable[[Scalar, Scalar], Scalar], site: Site, z: ComplexOperand) -> View:
-    if not (isinstance(z, Encoded) and z.is_complex):
-        raise NotLowered
-
-    def body(position: Position) -> Scalar:
-        return formula(*pair_at(z, position, site.dtype))
-
-    return site.map(body)
-
-
-lowers("abs")(partial(_measure, hypot))
-lowers("angle")(partial(_measure, lambda x, y: call("atan2", y, x)))
+@lowers_encoded("abs")
+def magnitude(site: Site, z: ComplexOperand) -> View:
+    return site.map(lambda position: hypot(*pair_at(z, position, site.dtype)))

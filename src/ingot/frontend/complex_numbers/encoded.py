@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ingot.frontend.rules.elementwise import Operand, element
 from ingot.frontend.scalars import Scalar, scalar, where
-from ingot.frontend.site import Layout, Position, R, Rule, Site, at
+from ingot.frontend.site import Layout, NotLowered, Position, Rule, Site, at, lowers
 from ingot.index import ALWAYS, ONE, ZERO, Expr, Shape, Var, as_expr, less, product
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, View
@@ -21,14 +22,7 @@ from ingot.plan.fusion.inline import MOST_NODES, is_intricate
 
 PART_TYPES = {torch.complex64: DType.F32, torch.complex128: DType.F64}
 RULES: dict[str, Rule] = {}
-
-
-def lowers(*ops: str) -> Callable[[R], R]:
-    def register(rule: R) -> R:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+lowers_encoded = partial(lowers, table=RULES)
 
 
 class Pair(NamedTuple):
@@ -93,6 +87,24 @@ def map_pairs(site: Site, pair: Callable[[Position], Pair]) -> Encoded:
     paired = replace(site, results=[in_pairs(site.results[0])])
     memory = paired.map(lambda position: where(less(position[-1], 1), *pair(position[:-1])))
     return Encoded(memory, is_fresh=True, is_formula=True)
+
+
+def innermost_dim(site: Site, x: Encoded | Layout) -> int | None:
+    """The dim along which elements lie nearest, counted from the end."""
+    strides = x.memory.strides if isinstance(x, Encoded) else x.strides
+    dims = enumerate(zip(x.shape, strides or (), strict=False), -len(x.shape))
+    steps = {dim: site.typical(stride) for dim, (extent, stride) in dims if extent is not ONE and stride is not ZERO}
+    return min(steps, key=steps.__getitem__, default=None)
+
+
+def map_elements(formula: Callable[..., Pair], site: Site, *operands: ComplexOperand) -> Encoded:
+    """An elementwise op. The CPU transposes only single elements in blocks, so ATen is faster at transposing pairs."""
+    whole = [
+        x for x in operands if isinstance(x, Encoded) and x.shape == site.shape and ZERO not in (x.memory.strides or ())
+    ]
+    if site.on_cpu and any(innermost_dim(site, x) != innermost_dim(site, site.results[0]) for x in whole):
+        raise NotLowered
+    return map_pairs(site, lambda position: formula(*(pair_at(x, position, site.dtype) for x in operands)))
 
 
 def in_pairs(layout: Layout) -> Layout:

@@ -9,12 +9,15 @@ from ingot.frontend.complex_numbers.encoded import (
     Encoded,
     Pair,
     in_pairs,
-    lowers,
+    innermost_dim,
+    lowers_encoded,
+    map_elements,
     map_pairs,
     pair_at,
     spelt_out,
 )
 from ingot.frontend.rules import views
+from ingot.frontend.rules.reductions import Dims, Rows
 from ingot.frontend.site import RULES, NotLowered, Rule, Site, at
 from ingot.index import axes_of, product
 from ingot.ir.dtypes import DType
@@ -26,7 +29,7 @@ _VIEWS = """
 """
 # By the positions of the operands that hold the elements. The others are indices, masks and sizes.
 _PARTWISE = {
-    (0,): "cat stack flip prims.rev roll repeat tril triu index.Tensor index_select gather sum scalar_tensor",
+    (0,): "cat stack flip prims.rev roll repeat tril triu index.Tensor index_select gather scalar_tensor",
     (0, 1): "slice_scatter select_scatter diagonal_scatter",
     (0, 2): "constant_pad_nd",
     (1,): "full full_like fill",
@@ -64,33 +67,43 @@ def _partwise(rule: Rule, valued: tuple[int, ...], site: Site, *args: Any, **kwa
     operands = ([_part_of(site, x, part) if n in valued else x for n, x in enumerate(args)] for part in (0, 1))
     real, imag = (rule(site, *each, **kwargs) for each in operands)
     made = {func for func in site.funcs if isinstance(func, Map)}
-    return map_pairs(
-        site, lambda i: Pair(*(spelt_out(at(part, i), made, product(site.shape)) for part in (real, imag)))
-    )
+    count = product(site.shape)
+    return map_pairs(site, lambda i: Pair(*(spelt_out(at(part, i), made, count) for part in (real, imag))))
 
 
 for _op in _VIEWS.split():
-    lowers(_op)(partial(_viewed, RULES[_op]))
+    lowers_encoded(_op)(partial(_viewed, RULES[_op]))
 for _valued, _ops in _PARTWISE.items():
     for _op in _ops.split():
-        lowers(_op)(partial(_partwise, RULES[_op], _valued))
+        lowers_encoded(_op)(partial(_partwise, RULES[_op], _valued))
 
 
-@lowers("view_as_complex")
+@lowers_encoded("sum")
+def total(site: Site, z: ComplexOperand, dim: Dims = None, keepdim: bool = False) -> Encoded:
+    """Only along memory. No dim of a part has a stride of 1, so the strategies take every sum to run that way."""
+    if not isinstance(z, Encoded):
+        raise NotLowered
+    inner = innermost_dim(site, z)
+    if inner is not None and inner + len(z.shape) not in Rows(site, z.shape, dim).dims:
+        raise NotLowered
+    return _partwise(RULES["sum"], (0,), site, z, dim, keepdim)
+
+
+@lowers_encoded("view_as_complex")
 def view_as_complex(site: Site, x: View | Encoded) -> Encoded:
     if not isinstance(x, View):
         raise NotLowered
     return Encoded(x)
 
 
-@lowers("view_as_real")
+@lowers_encoded("view_as_real")
 def view_as_real(site: Site, z: Encoded) -> View:
     if z.is_conj:
         raise NotLowered  # eager raises
     return replace(z.memory, strides=site.results[0].strides)
 
 
-@lowers("view.dtype")
+@lowers_encoded("view.dtype")
 def reinterpret(site: Site, x: View | Encoded, dtype: Any) -> View | Encoded:
     """Between a complex type and that of its parts, in which a row has twice the elements."""
     result = site.results[0]
@@ -102,7 +115,7 @@ def reinterpret(site: Site, x: View | Encoded, dtype: Any) -> View | Encoded:
     return rows
 
 
-@lowers("_conj")
+@lowers_encoded("_conj")
 def conjugate(site: Site, z: Encoded | complex) -> Encoded | complex:
     """A backward takes the conjugate of a number with this op too."""
     if isinstance(z, complex):
@@ -112,7 +125,7 @@ def conjugate(site: Site, z: Encoded | complex) -> Encoded | complex:
     return replace(z, is_conj=not z.is_conj, is_fresh=False)
 
 
-@lowers("_neg_view")
+@lowers_encoded("_neg_view")
 def negated(site: Site, x: View | Encoded) -> Encoded:
     """The imaginary part of a conjugate is such a view."""
     if not (isinstance(x, View) and x.dtype.is_float):
@@ -120,20 +133,20 @@ def negated(site: Site, x: View | Encoded) -> Encoded:
     return Encoded(x, is_complex=False)
 
 
-@lowers("clone", "_to_copy", "prims.convert_element_type", "lift_fresh_copy")
+@lowers_encoded("clone", "_to_copy", "prims.convert_element_type", "lift_fresh_copy")
 def copy(site: Site, source: ComplexOperand, *_: Any) -> Encoded | View:
     if site.results[0].is_complex:
-        return map_pairs(site, lambda position: pair_at(source, position, site.dtype))
+        return map_elements(lambda z: z, site, source)
     if site.dtype is DType.BOOL:  # any other real type takes only the real part
         raise NotLowered
     return site.map(lambda position: pair_at(source, position, site.dtype).real)
 
 
-@lowers("copy")
+@lowers_encoded("copy")
 def overwrite(site: Site, _: Any, source: ComplexOperand, non_blocking: bool = False) -> Encoded | View:
     return copy(site, source)
 
 
-@lowers("ones")
+@lowers_encoded("ones")
 def ones(site: Site, *_: Any) -> Encoded | View:
     return copy(site, 1)
