@@ -7,7 +7,9 @@ import math
 import os
 import re
 import statistics
+import sys
 import time
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,9 +26,9 @@ MOST_SPREAD, ATTEMPTS = 1.04, 3  # a median so far above the least was disturbed
 
 
 def defined(source: str) -> dict[str, Callable]:
-    names = {"__name__": "drawn"}
-    exec(source, names)
-    return names
+    module = sys.modules["drawn"] = types.ModuleType("drawn")  # Dynamo imports the module of a function's globals
+    exec(source, vars(module))
+    return vars(module)
 
 
 def distinct_bytes(tree: object) -> int:

@@ -37,12 +37,8 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Cont
         return next((a for a in axes if addresses and all(stride_of(each, a) is ONE for each in addresses)), None)
 
     for func in roots:
-        if (
-            func in fixed
-            or isinstance(func, Scan)
-            or (isinstance(func, Reduce) and func.is_tiled)
-            or len(_long(func.axes)) < 2
-        ):
+        is_settled = func in fixed or isinstance(func, Scan) or (isinstance(func, Reduce) and func.is_tiled)
+        if is_settled or len(_long(func.axes)) < 2:
             continue
         if sizes.count(func.axes) < context.costs(func.device).layout.least_reordered_elements:
             continue
