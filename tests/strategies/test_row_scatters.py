@@ -7,6 +7,7 @@ import torch
 
 import ingot
 import ingot.compiler
+from ingot.compiler import machine_for
 from ingot.errors import SimulationError
 from ingot.lower import driver
 from ingot.strategies import recipes
@@ -55,6 +56,24 @@ CASES = {
         torch.rand(17, 100).argsort(1)[:, :90],
         whole(17, 100),
     ),
+    "without the base": lambda: (
+        lambda x, i, v: x.scatter_reduce(1, i.expand(v.shape), v + i.to(v.dtype), "amin", include_self=False),
+        whole(90, 60, dtype=HALF),
+        runs(60, 1, 40),
+        whole(90, 40, dtype=HALF),
+    ),
+    "long rows without the base": lambda: (
+        lambda x, i, v: x.scatter_reduce(1, i, v, "sum", include_self=False),
+        whole(2, 9000),
+        torch.randint(9000, (2, 16_385)),
+        whole(2, 16_385),
+    ),
+    "rows by an arange": lambda: (
+        lambda x, i, v: x.index_put((torch.arange(len(x), device=x.device), i), v, True),
+        whole(700, 50, dtype=HALF),
+        torch.randint(50, (700,)),
+        whole(700, dtype=HALF),
+    ),
     "fewer rows of updates": lambda: (
         lambda x, i: x.scatter_add(2, i, i.float()),
         whole(6, 5, 9),
@@ -82,6 +101,7 @@ def run(request, monkeypatch):
 
         torch.compiler.reset()
         monkeypatch.setattr(ingot.compiler, "automatic", automatic)
+        monkeypatch.setattr(ingot.compiler, "machine_for", lambda device, options: small(machine_for(device, options)))
         options = {"target": "sm_90a" if request.param == "cpu" else "auto", "cache": False}
         compiled = torch.compile(f, backend="ingot", options=options, dynamic=dynamic, fullgraph=True)
         for args in argument_lists:
@@ -124,16 +144,9 @@ def test_an_index_out_of_range_raises(wrong):
         torch.compile(f, backend="ingot", options={"target": "sm_90a"})(index, x)
 
 
-def test_a_few_long_rows_are_left_to_the_whole_card_and_an_empty_base_is_not_filled():
-    def f(x, order):
-        return torch.empty_like(x).scatter(1, order, x * 2)
-
-    x = whole(2, 20_000)
-    order = torch.rand(x.shape).argsort(1)
-    (kernel,) = ingot.explain(f, x, order, target="sm_90a").kernels
-    assert "shared" not in kernel.schedule
-    for target in ("cpu", "sm_90a"):
-        assert torch.equal(torch.compile(f, backend="ingot", options={"target": target})(x, order), f(x, order))
+def test_a_few_long_rows_are_left_to_the_whole_card():
+    report = ingot.explain(into_zeros(20_000), runs(20_000, 2, 20_000), whole(2, 20_000), target="sm_90a")
+    assert not any("shared" in kernel.schedule for kernel in report.kernels)
 
 
 def by_hand():

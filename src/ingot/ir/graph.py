@@ -12,6 +12,7 @@ from ingot.ir.contractions import Role
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Origin, View
 from ingot.ir.fusion import Fusion
+from ingot.ir.values import Value
 
 
 class Handle:
@@ -139,19 +140,6 @@ class Scatter(Call):
 
     target: Any = None
     op: str  # "set", or the scalar op that combines an update with what is there
-    allocates: bool = False  # its result is fresh memory instead, which starts with anything
-
-
-@dataclass(eq=False, kw_only=True)
-class RowScatter(Scatter):
-    """A scatter that makes its whole result, row by row. Its first argument is what the rows start as.
-
-    That is shaped as the result lies in memory, with a row `along` one dim. The updates have its other dims first, and
-    their addresses count within the row.
-    """
-
-    along: int
-    allocates: bool = True
 
 
 @dataclass(eq=False, kw_only=True)
@@ -162,6 +150,21 @@ class Chain(Call):
     is_library: bool = True
     fusion: Fusion
     results: tuple[Input, ...] = ()  # what its outputs hold
+
+
+@dataclass(eq=False, kw_only=True)
+class RowScatter(Call):
+    """A scatter that makes its whole result, row by row, in one kernel of our own. No argument need be stored.
+
+    The first is what the result starts as, shaped as that lies in memory, with a row `along` one dim. Three Views of
+    one shape follow, with the other dims first: the updates, their places in the row, and whether each counts.
+    """
+
+    target: Any = None
+    is_library: bool = True
+    op: str
+    along: int
+    cleared: Value | None = None  # what each element that an update reaches is set to first
 
 
 @dataclass(eq=False, kw_only=True)

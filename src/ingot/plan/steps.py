@@ -5,7 +5,7 @@ from typing import Any
 
 from ingot.index import ZERO
 from ingot.ir.funcs import Func, Input, View
-from ingot.ir.graph import Argument, Bind, Call, Chain, ChainResult, Handle, Scatter, map_operands
+from ingot.ir.graph import Argument, Bind, Call, Chain, ChainResult, Handle, RowScatter, Scatter, map_operands
 from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Strided, Tensor
 from ingot.plan.context import Context
 from ingot.plan.fusion.boundary import Boundary
@@ -14,6 +14,7 @@ from ingot.plan.fusion.extract import Extracted, extract
 from ingot.plan.fusion.group import Group, Part
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.fusion.memo import Memo
+from ingot.plan.fusion.row_scatters import extract_rows
 from ingot.plan.fusion.scatters import extract_scatter
 
 
@@ -28,6 +29,8 @@ def list_steps(boundary: Boundary, tasks: list[Task], context: Context, memo: Me
             writer.scatter(task)
         elif isinstance(task, Chain):
             writer.chain(task)
+        elif isinstance(task, RowScatter):
+            writer.scatter_rows(task)
         elif isinstance(task, ChainResult):
             writer.pick(task)
         elif isinstance(task, Call):
@@ -47,8 +50,9 @@ def _stored(boundary: Boundary, tasks: list[Task]) -> set[Part]:
         own = {member.func for member in group.members}
         reads = (access for member in group.members for access in reads_in(member.definition.bodies))
         stored.update((access.func, access.part) for access in reads if access.func not in own)
-    for scatter in boundary.scattered:
-        stored.update((access.func, access.part) for access in boundary.reads_of(scatter))
+    for updates in boundary.scattered.values():
+        stored.update((access.func, access.part) for access in reads_in(boundary.roots[updates].bodies))
+    stored.update((access.func, access.part) for call in boundary.by_rows for access in boundary.read_by_rows(call))
     return stored
 
 
@@ -79,21 +83,15 @@ class _Writer:
 
     def scatter(self, scatter: Scatter) -> None:
         boundary = self.boundary
-        result = next(node for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
-        destination: Handle
-        if scatter.allocates:
-            self.steps.append(
-                destination := Tensor(result.name, result.shape, result.layout, result.dtype, result.device)
-            )
-        elif (exposed := boundary.exposed[scatter.args[0]]).is_whole and not scatter.overwrites:
-            destination = self._tensor(exposed.func, for_kernels=True)
-        else:
-            destination = self.for_host(scatter.args[0])
-        definitions = {bundle: boundary.roots[bundle] for bundle in boundary.scattered[scatter]}
-        extracted = extract_scatter(scatter, definitions, result.dtype, self.context)
-        origins = tuple(dict.fromkeys(origin for each in definitions.values() for origin in each.origins))
+        updates = boundary.scattered[scatter]
+        exposed = boundary.exposed[scatter.args[0]]
+        is_ours = exposed.is_whole and not scatter.overwrites
+        destination = self._tensor(exposed.func, for_kernels=True) if is_ours else self.for_host(scatter.args[0])
+        definition = boundary.roots[updates]
+        extracted = extract_scatter(scatter, updates, definition, self.context)
         operands = (*self._operands(extracted), destination)
-        self.steps.append(Launch(extracted.fusion, operands, result.device, origins, roots=(result.name,)))
+        roots = tuple(node.name for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
+        self.steps.append(Launch(extracted.fusion, operands, updates.device, tuple(definition.origins), roots=roots))
         self.handles[scatter] = destination
 
     def chain(self, chain: Chain) -> None:
@@ -107,6 +105,16 @@ class _Writer:
         origins = tuple(filter(None, [chain.origin]))
         roots = tuple(each.name for each in chain.results)
         self.steps += [*outputs, Launch(chain.fusion, (*inputs, *outputs), outputs[0].device, origins, roots=roots)]
+
+    def scatter_rows(self, scatter: RowScatter) -> None:
+        boundary = self.boundary
+        result = next(node for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
+        computed = {bundle: boundary.roots[bundle] for bundle in boundary.by_rows[scatter]}
+        extracted = extract_rows(scatter, computed, result.dtype)
+        origins = tuple(dict.fromkeys(origin for each in computed.values() for origin in each.origins))
+        self.handles[scatter] = tensor = Tensor(result.name, result.shape, result.layout, result.dtype, result.device)
+        operands = (*self._operands(extracted), tensor)
+        self.steps += [tensor, Launch(extracted.fusion, operands, result.device, origins, roots=(result.name,))]
 
     def pick(self, result: ChainResult) -> None:
         self.handles[result] = self.results[result.args[0]][result.position]
@@ -132,7 +140,7 @@ class _Writer:
 
     def _tensor(self, func: Func, part: int = 0, for_kernels: bool = False) -> Handle:
         """The memory of a stored Func. It is allocated, or checked, when it is first asked for."""
-        if isinstance(func, Input) and isinstance(func.handle, Scatter | ChainResult):
+        if isinstance(func, Input) and isinstance(func.handle, Scatter | ChainResult | RowScatter):
             return self.handles[func.handle]
         if isinstance(func, Input) and func in self.boundary.aliases:
             return func.handle

@@ -30,4 +30,4 @@ def destination(stage: Stage) -> tuple[Value, ...]:
 
 def holder(stage: Stage) -> Stage:
     """The stage whose buffer holds the results of this one."""
-    return stage.schedule.stage_of(stage.func.base) if isinstance(stage.func, Scattered) else stage
+    return holder(stage.schedule.stage_of(stage.func.base)) if isinstance(stage.func, Scattered) else stage

@@ -7,12 +7,12 @@ from ingot.errors import OutOfRange
 from ingot.frontend.rules.places import extent_of, indexed_dims
 from ingot.frontend.scalars import Scalar, where
 from ingot.frontend.site import NotLowered, Position, Site, at, axis, lowers, replaced
-from ingot.index import ALWAYS, ZERO, Expr, dot, product, unflatten
+from ingot.index import ALWAYS, ZERO, Expr, Var, dot, product, provably_within, unflatten
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, View
 from ingot.ir.rewrite import index_from
-from ingot.ir.values import Fault, Read, checked
-from ingot.plan.rewrites.matching import sources
+from ingot.ir.values import Fault, IndexValue, Read, checked
+from ingot.plan.rewrites.matching import opened, sources
 
 
 class Lookup:
@@ -26,6 +26,9 @@ class Lookup:
     def index(self, value: Scalar, extent: Expr) -> Expr:
         if extent is ZERO or not value.dtype.is_signed:
             raise NotLowered  # eager raises on an empty dim, and takes bytes for a mask
+        known = opened(value.value)
+        if isinstance(known, IndexValue) and isinstance(known.expr, Var) and provably_within(known.expr, extent):
+            return known.expr  # an `arange`, as in `x[arange(n), picks]`, only walks along its dim
         if not extent.fits_32_bits:
             value = value.to(DType.I64)
         if self.wraps:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ingot.frontend.rules.gathers import Lookup
-from ingot.frontend.rules.places import extent_of, indexed_dims
+from ingot.frontend.rules.places import extent_of, indexed_dims, place_type
 from ingot.frontend.rules.updates import (
     SET,
     Updates,
@@ -39,17 +39,30 @@ def _reduced(site: Site, base: View, updates: Updates, reduce: str, include_self
     op = _REDUCTIONS.get(reduce)
     if op is None or (reduce == "mean" and (site.mutates or not site.dtype.is_float)):
         raise NotLowered
+    if reduce == "mean":
+        return _mean(site, base, updates, include_self)
     dtype = total_type(site, updates)
     result = destination_with(site, base, dtype)
     if not include_self:
         identity = Scalar(folding(op, widened(site.dtype)).identity[0])
         result = write_updates(site, result, replace(updates, value=lambda _: identity), SET)
     result = write_updates(site, result, updates, op)
-    if reduce == "mean":
-        counts = destination_with(site, int(include_self), DType.I64)
-        counts = write_updates(site, counts, replace(updates, value=lambda _: 1), "add")
-        return site.map(lambda position: at(result, position) / call("max", at(counts, position), 1).to(dtype))
     return result if dtype is site.dtype else site.map(partial(at, result))
+
+
+def _mean(site: Site, base: View, updates: Updates, include_self: bool) -> View:
+    """The counts tell which elements no update has reached, so nothing need be cleared first."""
+    dtype = total_type(site, updates)
+    totals = write_updates(site, destination_with(site, base if include_self else 0, dtype), updates, "add")
+    counts = destination_with(site, int(include_self), place_type(product(updates.shape) + 2))
+    counts = write_updates(site, counts, replace(updates, value=lambda _: 1), "add")
+
+    def mean(position: Position) -> Scalar:
+        count = at(counts, position)
+        value = at(totals, position) / count.to(dtype)
+        return value if include_self else where(count > 0, value, at(base, position).to(dtype))
+
+    return site.map(mean)
 
 
 def _by_element(x: View, dim: int, index: View, source: View | Number) -> Updates:
@@ -61,7 +74,8 @@ def _by_element(x: View, dim: int, index: View, source: View | Number) -> Update
     def place(lookup: Lookup, position: Position) -> Position:
         return replaced(position, dim, lookup.index(at(index, position), extent_of(x, dim)))[: len(x.shape)]
 
-    return Updates(index.shape, range(len(index.shape)), place, partial(element_of, source))
+    row = dim if x.shape and replaced(index.shape, dim) == replaced(x.shape, dim) else None
+    return Updates(index.shape, range(len(index.shape)), place, partial(element_of, source), row=row)
 
 
 def _by_slice(x: View, dim: int, index: View, source: View | Number, wraps: bool = False) -> Updates:

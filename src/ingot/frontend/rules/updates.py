@@ -12,7 +12,7 @@ from typing import Any
 from ingot.frontend.rules.gathers import Lookup
 from ingot.frontend.scalars import Number, Scalar, scalar, widened
 from ingot.frontend.site import Element, NotLowered, Position, Site, at, is_empty
-from ingot.index import ZERO, Expr, Shape, axes_of, dot, product
+from ingot.index import ONE, ZERO, Expr, Shape, axes_of, dot, product
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, Map, View
 from ingot.ir.graph import Scatter
@@ -29,6 +29,7 @@ class Updates:
     value: Callable[[Position], Number]
     wraps: bool = False  # a negative index counts from the end
     counts: Element | None = None  # false for an update that is left out
+    row: int | None = None  # the result's dim that the index chooses, if the updates span all the others
 
 
 def scattered(site: Site, base: View | Number, updates: Updates, op: str) -> View:
@@ -44,9 +45,18 @@ def total_type(site: Site, updates: Updates) -> DType:
         return site.dtype
     count = site.typical(product(updates.shape))
     most = max(site.costs.most_widened_elements, site.costs.most_widened_per_update * count)
-    if site.mutates or site.dtype is DType.BOOL or site.typical(product(site.shape)) > most:
+    is_too_large = site.typical(product(site.shape)) > most and not _widens_on_the_chip(site, updates.row)
+    if site.mutates or site.dtype is DType.BOOL or is_too_large:
         raise NotLowered
     return widened(site.dtype) if site.dtype.is_float else DType.I32
+
+
+def _widens_on_the_chip(site: Site, row: int | None) -> bool:
+    if row is None or site.results[0].strides[row] is not ONE:
+        return False
+    length = site.typical(site.shape[row])
+    has_rows = site.typical(product(site.shape)) >= site.costs.least_widened_rows * length
+    return has_rows and length <= site.costs.most_widened_row_elements
 
 
 def destination_with(site: Site, base: View | Number, dtype: DType) -> View:

@@ -6,40 +6,30 @@ for k:                         for k:
 """
 
 from dataclasses import dataclass, replace
-from itertools import permutations
 
-from ingot.ir.loops import Barrier, Block, For, If, LoopKind, Statement, Store, statements
+from ingot.ir.loops import Barrier, Block, For, If, LoopKind, Statement, statements
 from ingot.ir.memory import Buffer, Memory
 from ingot.lower.visit import loaded_buffers, stored_buffers
 
 
 @dataclass(frozen=True)
 class Uses:
-    loaded: frozenset[Buffer] = frozenset()
-    stored: frozenset[Buffer] = frozenset()
-    scattered: frozenset[Buffer] = frozenset()
+    kinds: frozenset[tuple[Buffer, str]] = frozenset()  # "load", "store", or the op of a scatter
 
     @staticmethod
     def of(block: Block) -> "Uses":
-        plain = tuple(each for each in statements(block) if not isinstance(each, For | If) and not _scatters(each))
-        found = loaded_buffers(block), stored_buffers(plain), scattered_buffers(block)
-        return Uses(*(frozenset(buffer for buffer in buffers if buffer.memory is Memory.SHARED) for buffers in found))
+        found = {(buffer, "load") for buffer in loaded_buffers(block)}
+        for each in statements(block):
+            if not isinstance(each, For | If):
+                found.update((buffer, getattr(each, "scatter", None) or "store") for buffer in stored_buffers((each,)))
+        return Uses(frozenset((buffer, kind) for buffer, kind in found if buffer.memory is Memory.SHARED))
 
     def __or__(self, other: "Uses") -> "Uses":
-        return Uses(self.loaded | other.loaded, self.stored | other.stored, self.scattered | other.scattered)
+        return Uses(self.kinds | other.kinds)
 
     def conflicts(self, later: "Uses") -> bool:
         # A buffer has one storing stage, whose iterations write different elements until it has been read.
-        kinds = permutations(("loaded", "stored", "scattered"), 2)
-        return any(getattr(self, first) & getattr(later, second) for first, second in kinds)
-
-
-def _scatters(statement: Statement) -> bool:
-    return isinstance(statement, Store) and statement.scatter is not None
-
-
-def scattered_buffers(block: Block) -> set[Buffer]:
-    return stored_buffers(tuple(filter(_scatters, statements(block))))
+        return any(buffer is other and kind != then for buffer, kind in self.kinds for other, then in later.kinds)
 
 
 def insert_barriers(block: Block) -> Block:

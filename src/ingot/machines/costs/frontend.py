@@ -13,6 +13,9 @@ class LoweringCosts:
     # A scatter into a narrow type accumulates in a wide copy of its result. Either limit admits that copy.
     most_widened_elements: int
     most_widened_per_update: int
+    # Updates that stay within so many rows, of at most this length, need only a wide copy of each row, on the chip.
+    most_widened_row_elements: int
+    least_widened_rows: int
     sparse_rows_per_token: int  # a larger embedding table, if too large to widen, gets a gradient of its used rows only
     most_flex_scores: int  # that flex attention stores at a time, where it is not a chained kernel
 

@@ -6,7 +6,8 @@
     fuse            tries to join pairs of groups, those that share the most bytes first
     group           puts both in one *frame* of axes, and `slices` evens out the widths of sibling products
     legality        lists the objections to their union
-    extract         cuts each group loose as a `Fusion`, over `canonical_axes`. `scatters` does so for a scatter
+    extract         cuts each group loose as a `Fusion`, over `canonical_axes`
+    scatters        does so for a scatter, and `row_scatters` for one that stays within its rows
     memo            decides once for all the layers of a model
 
 To add a fusion rule: a pair that should be tried goes into `Fuser._candidates`. A reason why a union would be wrong or

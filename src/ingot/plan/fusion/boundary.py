@@ -4,11 +4,12 @@ from typing import Any
 
 from ingot.index import axes_of
 from ingot.ir.funcs import Bundle, Func, Input, Map, View
-from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, RowScatter, Scatter, operands_in
 from ingot.ir.values import Read
 from ingot.plan.context import Context
-from ingot.plan.fusion.inline import Inliner, reads_in
-from ingot.plan.fusion.scatters import computed_by
+from ingot.plan.fusion.inline import Definition, Inliner, reads_in
+from ingot.plan.fusion.row_scatters import computed_by
+from ingot.plan.fusion.scatters import updates_of
 from ingot.plan.layout.host_views import Exposed, expose
 
 
@@ -19,11 +20,14 @@ class Boundary:
         self.graph = graph
         self.nodes: list[Node] = []  # the graph's, and the copies that the host needs
         self.exposed: dict[View, Exposed] = {}
-        self.scattered: dict[Call, list[Bundle]] = {}  # what only the kernel of each scatter computes
+        self.scattered: dict[Call, Bundle] = {}  # the updates of each scatter, which only its own kernel computes
+        self.by_rows: dict[Call, list[Bundle]] = {}  # likewise, the base and the updates of a scatter within rows
         for node in graph.nodes:
-            if isinstance(node, Scatter):
-                self._expose(() if node.allocates else node.args[0])
-                self.scattered[node] = computed_by(node)
+            if isinstance(node, RowScatter):
+                self.by_rows[node] = computed_by(node)
+            elif isinstance(node, Scatter):
+                self._expose(node.args[0])
+                self.scattered[node] = updates_of(node)
             elif isinstance(node, Call):
                 self._expose((node.args, node.kwargs))
             self.nodes.append(node)
@@ -33,7 +37,8 @@ class Boundary:
         self.updates: dict[Func, Input] = {_new_contents(each): each.destination for each in graph.mutations}
         self.aliases = self._aliases_of_mutated()
         funcs = [node for node in self.nodes if isinstance(node, Func)]
-        sinks = [*self.updates, *(bundle for bundles in self.scattered.values() for bundle in bundles)]
+        sinks = [*self.updates, *self.scattered.values()]
+        sinks += [bundle for bundles in self.by_rows.values() for bundle in bundles]
         self.roots = Inliner([*funcs, *sinks], self.required | graph.pinned | set(sinks), context).roots
 
     @property
@@ -41,14 +46,20 @@ class Boundary:
         """The roots whose layout the host or a matmul has settled."""
         return self.required | self.graph.pinned | set(self.updates)
 
-    def host_operands(self, call: Call) -> list[Func | Handle]:
-        if isinstance(call, Scatter):
-            return [] if call.allocates else [self.exposed[call.args[0]].func]
-        operands = operands_in((call.args, call.kwargs), View | Handle)
-        return [self.exposed[operand].func if isinstance(operand, View) else operand for operand in operands]
+    def add_root(self, func: Func, definition: Definition, before: Func) -> None:
+        self.nodes.insert(self.nodes.index(before), func)
+        roots = list(self.roots.items())
+        at = list(self.roots).index(before)
+        self.roots = dict([*roots[:at], (func, definition), *roots[at:]])
 
-    def reads_of(self, scatter: Call) -> list[Read]:
-        return [access for bundle in self.scattered[scatter] for access in reads_in(self.roots[bundle].bodies)]
+    def read_by_rows(self, call: Call) -> list[Read]:
+        return [access for bundle in self.by_rows[call] for access in reads_in(self.roots[bundle].bodies)]
+
+    def host_operands(self, call: Call) -> list[Func | Handle]:
+        if call in self.by_rows:
+            return [access.func for access in self.read_by_rows(call)]
+        operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)
+        return [self.exposed[operand].func if isinstance(operand, View) else operand for operand in operands]
 
     def _expose(self, tree: Any) -> None:
         for view in operands_in(tree, View):

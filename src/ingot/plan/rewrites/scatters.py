@@ -1,37 +1,21 @@
-"""Scatters that need no pass over memory before their own, nor after it."""
+"""Scatters that stay within their rows, and so need no pass over memory before their own, nor after it."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ingot import strategies
-from ingot.index import ONE, ZERO, Expr, Var, axes_of, exact_quotient, product, stride_of, unflatten
+from ingot.index import ONE, ZERO, Expr, Var, axes_of, exact_quotient, product, provably_within, stride_of, unflatten
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Map, View
 from ingot.ir.graph import Argument, Graph, Node, RowScatter, Scatter
 from ingot.ir.rewrite import rewrite, walk
-from ingot.ir.values import TRUE, Cast, Checked, IndexValue, index_value, read
+from ingot.ir.values import TRUE, Cast, Checked, Const, IndexValue, Value, index_value, read
 from ingot.machines import Gpu
 from ingot.plan.context import Context
 from ingot.plan.editing import Replacements
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.layout.strides import dense_strides, memory_order
 from ingot.plan.rewrites.matching import like, sources
-
-_UNSET = {"empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "empty_permuted"}
-
-
-def skip_unset_bases(graph: Graph, _: Context) -> Replacements:
-    """`empty(...).scatter(...)` may hold anything where no update lands, so nothing fills it first."""
-
-    def is_unset(base: Func) -> bool:
-        found = [access.func for access in reads_in(base.bodies)]
-        return (
-            len(found) == 1 and isinstance(found[0], Map) and bool(found[0].origin and found[0].origin.word in _UNSET)
-        )
-
-    return {
-        scatter: [replace(scatter, allocates=True)] for scatter in _into_copies(graph) if is_unset(scatter.args[0].func)
-    }
+from ingot.strategies.gpu.row_scatters import can_scatter_rows
 
 
 def scatter_by_rows(graph: Graph, context: Context) -> Replacements:
@@ -39,32 +23,44 @@ def scatter_by_rows(graph: Graph, context: Context) -> Replacements:
 
     cast(scatter(copy(base), updates))[row] == cast(scatter(base[row], updates[row]))
     """
-    scatters = [each for each in _into_copies(graph) if isinstance(context.machine(each.args[0].func.device), Gpu)]
-    if not scatters:
+    into = {node.args[0].func: node for node in graph.nodes if isinstance(node, Scatter) and not node.overwrites}
+    fresh = [base for base in into if isinstance(base, Map) and isinstance(context.machine(base.device), Gpu)]
+    if not fresh:
         return {}
     results = {node.handle: node for node in graph.nodes if isinstance(node, Input)}
     on_host = graph.on_host()
+    others = replace(graph, nodes=[node for node in graph.nodes if not isinstance(node, Scatter)]).on_host()
     readers: dict[Func, set[Func]] = defaultdict(set)
     for func in graph.funcs():
         for access in reads_in(func.bodies):
             readers[access.func].add(func)
     replacements: Replacements = {}
-    for scatter in scatters:
+    for base in fresh:
+        first = scatter = into[base]
+        between = results[first]
+        if between in into and not readers[between] and between not in others and _is_cleared_for(first, into[between]):
+            scatter = into[between]
         totals = results[scatter]
         cast = None if totals in on_host else _only_cast(totals, readers[totals])
-        rows = _find_rows(scatter, context)
-        if rows is None or not _pays(scatter, rows, cast or totals, context):
+        rows = _find_rows(base, scatter, context)
+        if rows is None or not _pays(base, scatter, rows, cast or totals, context):
             continue
-        replacements[scatter] = _by_rows(scatter, rows)
+        replacements[scatter] = _by_rows(
+            base, scatter, rows, None if first is scatter else first.args[1].func.bodies[0]
+        )
+        if first is not scatter:
+            replacements |= {first: [], between: []}
         if cast is not None:
             replacements |= {totals: [], cast: [Input(**like(cast), handle=scatter, dtype=cast.dtypes[0])]}
     return replacements
 
 
-def _into_copies(graph: Graph) -> list[Scatter]:
-    """Those that write into memory which a Map fills for them alone."""
-    scatters = (node for node in graph.nodes if isinstance(node, Scatter) and not node.allocates)
-    return [each for each in scatters if not each.overwrites and isinstance(each.args[0].func, Map)]
+def _is_cleared_for(first: Scatter, second: Scatter) -> bool:
+    """Whether the first sets what the second will reach to a constant, as `include_self=False` does."""
+    (value, *where), (_, *again) = (
+        [(view.shape, view.func.bodies) for view in each.args[1:]] for each in (first, second)
+    )
+    return first.op == "set" and isinstance(value[1][0], Const) and where == again and not second.overwrites
 
 
 def _only_cast(totals: Func, readers: set[Func]) -> Map | None:
@@ -86,8 +82,8 @@ class _Rows:
     place: Expr  # of an update in its row
 
 
-def _find_rows(scatter: Scatter, context: Context) -> _Rows | None:
-    base, _, addresses, _ = (view.func for view in scatter.args)
+def _find_rows(base: Func, scatter: Scatter, context: Context) -> _Rows | None:
+    addresses = scatter.args[2].func
     order = memory_order(base.shape, base.layout, context.sizes)
     dims = [dim for dim in reversed(order) if base.shape[dim] is not ONE]
     dense = dense_strides(base.shape, order)
@@ -100,21 +96,19 @@ def _find_rows(scatter: Scatter, context: Context) -> _Rows | None:
         return None
     row = dims[chosen[0] : chosen[-1] + 1]
     outer, inner = ({dim: walked[dim] for dim in part} for part in (dims[: chosen[0]], dims[chosen[-1] + 1 :]))
-    if len(outer) + len(inner) == len(addresses.axes):  # one update for each row is no work for a block
-        return None
     within = body.expr.substitute(dict.fromkeys((outer | inner).values(), ZERO))
     place = exact_quotient(within, dense[row[-1]])
-    return None if place is None else _Rows(outer, row, inner, product(base.shape[dim] for dim in row), place)
+    length = product(base.shape[dim] for dim in row)
+    return _Rows(outer, row, inner, length, place) if place is not None and provably_within(place, length) else None
 
 
-def _pays(scatter: Scatter, rows: _Rows, result: Func, context: Context) -> bool:
-    base, updates = (view.func for view in scatter.args[:2])
+def _pays(base: Func, scatter: Scatter, rows: _Rows, result: Func, context: Context) -> bool:
     gpu = context.machine(base.device)
     assert isinstance(gpu, Gpu)
     sizes = context.sizes
     length = sizes.of(rows.length)
     count = sizes.count(base.axes) // max(1, length)
-    per_row = sizes.count(updates.axes) // max(1, count)
+    per_row = sizes.count(scatter.args[1].axes) // max(1, count)
     # A base that is computed anyway can be stored by that kernel, and a few updates of it then cost little.
     is_given = all(
         isinstance(each.func, Input) and isinstance(each.func.handle, Argument) for each in sources(*base.bodies)
@@ -123,11 +117,11 @@ def _pays(scatter: Scatter, rows: _Rows, result: Func, context: Context) -> bool
     if is_sparse and not is_given and result.dtypes == base.dtypes:
         return False
     side_by_side = result.dtypes[0].size if rows.inner else None
-    return strategies.can_scatter_rows(gpu, count, length * base.dtypes[0].size, per_row, side_by_side)
+    return can_scatter_rows(gpu, count, length, base.dtypes[0].size, per_row, side_by_side)
 
 
-def _by_rows(scatter: Scatter, rows: _Rows) -> list[Node]:
-    base, values, addresses, counts = (view.func for view in scatter.args)
+def _by_rows(base: Func, scatter: Scatter, rows: _Rows, cleared: Value | None) -> list[Node]:
+    values, addresses, counts = (view.func for view in scatter.args[1:])
     walking = rows.outer | rows.inner
     extents = [axis.extent for axis in walking.values()]
     shape = (*extents[: len(rows.outer)], rows.length, *extents[len(rows.outer) :])
@@ -143,11 +137,10 @@ def _by_rows(scatter: Scatter, rows: _Rows) -> list[Node]:
     places = Map(**like(addresses, name=f"{addresses.name}_in_row"), body=place)
     flags = Map(**like(counts, name=f"{counts.name}_in_row"), body=rewrite(counts.bodies, replace=passed)[0])
     order = [*walking.values(), *(axis for axis in values.axes if axis not in walking.values())]
-    own = axes_of([axis.extent for axis in order])
+    own = axes_of([axis.extent for axis in order] + [ONE] * (len(order) == len(walking)))  # a row has some updates
     indices = tuple(own[order.index(axis)] * 1 for axis in values.axes)
     updates = (View(func, tuple(axis.extent for axis in own), indices) for func in (values, places, flags))
-    return [
-        places,
-        flags,
-        RowScatter(args=(start, *updates), op=scatter.op, origin=scatter.origin, along=len(rows.outer)),
-    ]
+    whole = RowScatter(
+        args=(start, *updates), op=scatter.op, along=len(rows.outer), cleared=cleared, origin=scatter.origin
+    )
+    return [places, flags, whole]

@@ -16,10 +16,11 @@ from ingot.ir.funcs import Scattered
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, fixed, merged, nest, split
 from ingot.strategies.gpu.common import gpu_of, whole_warps
+from ingot.strategies.gpu.tiles import BANK_ROW
 from ingot.strategies.problem import (
     GlobalAccess,
     Problem,
@@ -32,24 +33,27 @@ from ingot.strategies.problem import (
 )
 from ingot.strategies.recipe import Recipe
 
-SECTOR = 32  # bytes: the least that a GPU moves between its caches
-LINE = 128  # bytes: a line of the L1 cache, and a word from each bank of shared memory
 
+def can_scatter_rows(gpu: Gpu, rows: int, length: int, size: int, updates: int, side_by_side: int | None) -> bool:
+    """Whether tiles fit, and fill the machine. A row has `length` totals of `size` bytes, and so many `updates`.
 
-def can_scatter_rows(gpu: Gpu, rows: int, row_bytes: int, updates: int, side_by_side: int | None) -> bool:
-    """Whether tiles fit, and fill the machine. If rows lie `side_by_side`, that is the size of a result's element."""
+    If rows lie `side_by_side`, that is the size of a result's element. Atomics on global memory then coalesce, and
+    bear collisions better, so a tile pays only where the passes that it saves count.
+    """
+    costs = gpu.kernels.scatter
     tile = min(rows, SECTOR // side_by_side) if side_by_side else 1
-    if not rows or tile * row_bytes + LINE > gpu.shared_bytes:
+    room = gpu.shared_bytes * gpu.kernels.block_shared_share if side_by_side else gpu.shared_bytes - BANK_ROW
+    if not rows or tile * length * size > room or (side_by_side and updates > costs.most_updates_per_place * length):
         return False
-    work = tile * max(updates, row_bytes // REGISTER_BYTES)
-    return rows // tile >= gpu.sms or work <= gpu.kernels.scatter.most_lone_updates
+    return rows // tile >= gpu.sms or tile * max(updates, length) <= costs.most_lone_updates
 
 
 class _RowScatter:
     """How the tensors of such a fusion lie."""
 
     def __init__(self, problem: Problem) -> None:
-        self.func = func = next(func for func in problem.fusion.funcs if isinstance(func, Scattered))
+        self.func = func = [func for func in problem.fusion.funcs if isinstance(func, Scattered)][-1]
+        self.is_cleared = isinstance(func.base, Scattered)  # by an earlier scatter to the same places
         self.store = problem.accesses[-1]
         self.place = func.parts[1]
         self.loads = self._plain_loads(problem, func.parts)
@@ -75,8 +79,8 @@ class _RowScatter:
         return sorted((each for each in found if count(each.address.leaves) > 1), key=lambda each: -each.bytes)
 
     def streamed(self, trips: int) -> list[GlobalAccess]:
-        """What is loaded anew for each tile."""
-        return [load for load in self.loads if trips == 1 or load not in self.indices]
+        """What is loaded for just one batch of updates."""
+        return [load for load in self.loads if not (trips > 1 or self.is_cleared) or load not in self.indices]
 
     def tiled_rows(self, trips: int) -> list[Var]:
         return [axis for axis in self.rows if trips == 1 or axis not in self.alike] or self.rows
@@ -93,7 +97,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     costs = gpu.kernels.scatter
     scatter = _RowScatter(problem)
     row_bytes = count([scatter.func.along]) * scatter.func.dtypes[0].size
-    if not (most_rows := (gpu.shared_bytes - LINE) // row_bytes):  # a symbolic row has proved too long
+    if not (most_rows := (gpu.shared_bytes - BANK_ROW) // row_bytes):  # a symbolic row has proved too long
         return [Recipe(through_memory, threads=costs.threads, unroll=costs.thread_elements)]
     most_rows = 1 << most_rows.bit_length() - 1
     tile = min(_tile_rows(scatter, gpu, row_bytes), most_rows)
@@ -121,7 +125,7 @@ def _tile_rows(scatter: _RowScatter, gpu: Gpu, row_bytes: int) -> int:
     if scatter.across:
         sizes = (each.element_bytes for each in (scatter.store, *scatter.loads) if _lies_along(each, scatter.across))
         least = SECTOR // min(sizes, default=SECTOR)
-        tile = max(tile, min(least * LINE // SECTOR, power_of_two_above((costs.tile_bytes // row_bytes + 1) / 2)))
+        tile = max(tile, min(least * BANK_ROW // SECTOR, power_of_two_above((costs.tile_bytes // row_bytes + 1) / 2)))
     elif func.along.extent.divisor * scatter.store.element_bytes % ALIGNED:  # enough rows are whole vectors again
         aligned = ALIGNED // scatter.store.element_bytes
         tile = max(tile, aligned) if aligned * row_bytes <= costs.tile_bytes else tile
@@ -154,9 +158,10 @@ def _recipe(scatter: _RowScatter, gpu: Gpu, tile: int, elements: int, trips: int
         run = min(run, ALIGNED // REGISTER_BYTES)
     else:
         row_lanes = 1
-        run = min(_lanes(streamed or scatter.indices, [*rows, *func.reduced]), _whole(tile, func.reduced))
+        run = min(_lanes(streamed or scatter.loads, [*rows, *func.reduced]), _whole(tile, func.reduced))
     steps = divide_up(updates, threads * row_lanes * run)
-    unroll = steps if trips > 1 else clamp(elements // (row_lanes * run), 1, steps)
+    is_held = trips > 1 or (scatter.is_cleared and updates <= threads * costs.most_held_places)
+    unroll = steps if is_held else clamp(elements // (row_lanes * run), 1, steps)
     in_memory = [func.along, *rows] if scatter.inner else [*rows, func.along]
     lanes = min(_lanes([scatter.store], in_memory), tile if scatter.inner else _whole(tile, [func.along]))
     return Recipe(
@@ -207,7 +212,7 @@ def rows_in_shared(
     """
     scatter = _RowScatter(problem)
     func = scatter.func
-    base, totals, result = s.stages
+    base, *clearing, totals, result = s.stages
     costs = gpu_of(s).kernels.scatter
     rows = scatter.tiled_rows(trips)
 
@@ -230,7 +235,7 @@ def rows_in_shared(
     def walk_updates(stage: Stage, load: GlobalAccess | None = None, is_held: bool = False) -> Var:
         """Returns the loop over the batches of updates that are loaded together. Vectors run as `load` lies."""
         outer, row = cut_rows(stage)
-        if is_held:
+        if is_held and trips > 1:
             stage.drop(stage.loops.index(outer.popitem()[0]))
         if scatter.across:
             y, row_lane = split(stage, row[0], row_lanes)
@@ -252,15 +257,18 @@ def rows_in_shared(
         bind(stage, outer | {batch: "serial", step: "unroll", thread: "thread.x", lane: "vector"})
         return outer
 
-    if trips > 1:
+    holds = scatter.is_cleared and tile * count(func.reduced) <= threads * costs.most_held_places
+    if scatter.indices and (trips > 1 or holds):
         places = totals.cache(scatter.place)
         index = scatter.indices[0]
         # No load moves above a range check, so the indices are all loaded first.
-        if index.value and rows != scatter.rows and index.address.leaves >= {*rows, *func.reduced}:
+        if index.value and (trips == 1 or rows != scatter.rows) and index.address.leaves >= {*rows, *func.reduced}:
             walk_updates(places.cache(index.value, narrow=True), index)
         walk_updates(places, index, is_held=True)
     loads = scatter.streamed(trips)[: costs.most_staged_loads]
     staged = {totals.cache(load.value): load for load in loads if load.value}
+    for stage in clearing:
+        walk_updates(stage)
     batch = walk_updates(totals)
     for stage, load in staged.items():
         walk_updates(stage, load)
@@ -269,7 +277,7 @@ def rows_in_shared(
         totals.combine_runs(-1)
     walk_places(base)
     outer = walk_places(result)
-    for stage in (base, totals):
+    for stage in (base, *clearing, totals):
         stage.store_in("shared")
         if trips > 1:
             nest(stage, result, list(outer)[-1])
@@ -277,7 +285,7 @@ def rows_in_shared(
         result.occupy(gpu_of(s).max_threads // threads)
     if swizzles:  # threads that are a vector apart then differ in bank
         size = func.dtypes[0].size
-        base.swizzle(max(1, REGISTER_BYTES // size), SECTOR // REGISTER_BYTES, LINE // size)
+        base.swizzle(max(1, REGISTER_BYTES // size), SECTOR // REGISTER_BYTES, BANK_ROW // size)
 
 
 def through_memory(s: Schedule, problem: Problem, threads: int, unroll: int) -> None:

@@ -1,5 +1,6 @@
 """Scatters on a GPU. Those that may land anywhere are pointwise kernels, whose stores are atomic where they combine."""
 
+from ingot.ir.memory import ALIGNED
 from ingot.machines import Gpu
 from ingot.strategies.gpu.common import wave_threads, whole_warps
 from ingot.strategies.gpu.pointwise import flat
@@ -13,6 +14,11 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     (output,) = problem.fusion.outputs
     takes_vectors = output.scatter == "set" or gpu.adds_vectors(str(output.scatter), output.buffer.dtype)
     lanes = problem.lanes(problem.axes) if takes_vectors else 1
+    if (
+        takes_vectors and output.scatter != "set" and problem.axes
+    ):  # an atomic costs more than a load, so a wide index does not narrow it
+        store = problem.accesses[-1]
+        lanes = max(lanes, store.width(problem.axes, ALIGNED // store.element_bytes) // store.element_bytes)
     vectors = divide_up(count(problem.axes), lanes)
     unroll = clamp(vectors // wave_threads(gpu), 1, costs.thread_elements // lanes)
     return [Recipe(flat, lanes=lanes, threads=whole_warps(vectors, costs.threads), unroll=unroll)]

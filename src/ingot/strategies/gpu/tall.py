@@ -1,9 +1,9 @@
 """Long reductions of a few hundred results, whose operands are each much narrower than that, as in `a.T @ b`.
 
-    for each stretch of K that the block takes:
-        copy that stretch of each operand into shared memory, in whole vectors however short its lines are
-        each thread folds some of its lines into a tile of results, in registers
-    the threads that hold the same tile combine theirs, and a second launch combines the blocks'
+for each stretch of K that the block takes:
+    copy that stretch of each operand into shared memory, in whole vectors however short its lines are
+    each thread folds some of its lines into a tile of results, in registers
+the threads that hold the same tile combine theirs, and a second launch combines the blocks'
 """
 
 import math
