@@ -154,7 +154,7 @@ class Problem:
         moving = [access for access in self.accesses if axis in access.address.leaves]
         leads = {(access.address - axis) % self.most_lanes for access in moving}
         is_plain = all(
-            access.leading([axis]) is axis
+            stride_of(access.address, axis) is ONE
             and access.buffer.alignment >= ALIGNED
             and not any(isinstance(leaf, Loaded) for leaf in access.address.leaves)
             for access in moving

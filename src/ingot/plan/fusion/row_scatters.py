@@ -1,6 +1,7 @@
 """The kernel of a scatter within rows: it computes the base and the updates, and stores only the result."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from ingot.index import Var, axes_of, flatten, product
 from ingot.ir.dtypes import DType
@@ -41,13 +42,10 @@ def extract_rows(scatter: RowScatter, computed: Mapping[Bundle, Definition], dty
 
     funcs: list[Func] = [Map(name="base0", axes=axes, body=bodies(start, axes)[0])]
     update, *where = bodies(updates, rows + reduced)
+    scattered = partial(Scattered, axes=axes, along=along, reduced=reduced)
     for op, value in (("set", scatter.cleared), (scatter.op, update)):
         if value is not None:
-            name = f"scatter{len(funcs)}"
-            parts = (value, *where)
-            funcs.append(
-                Scattered(name=name, axes=axes, base=funcs[-1], along=along, reduced=reduced, op=op, parts=parts)
-            )
+            funcs.append(scattered(name=f"scatter{len(funcs)}", base=funcs[-1], op=op, parts=(value, *where)))
     result = Map(name=f"result{len(funcs)}", axes=axes, body=cast(read(funcs[-1], axes), dtype))
     buffer = Buffer(f"out{len(buffers)}", dtype, product(start.shape), Memory.GLOBAL, ALIGNED)
     output = Output(result, 0, buffer, flatten(axes, start.shape))

@@ -38,29 +38,28 @@ def scatter_by_rows(graph: Graph, context: Context) -> Replacements:
     for base in fresh:
         first = scatter = into[base]
         between = results[first]
-        if between in into and not readers[between] and between not in others and _is_cleared_for(first, into[between]):
+        is_passed_on = between in into and not readers[between] and between not in others
+        if cleared := _clearing(first, into[between]) if is_passed_on else None:
             scatter = into[between]
         totals = results[scatter]
         cast = None if totals in on_host else _only_cast(totals, readers[totals])
         rows = _find_rows(base, scatter, context)
         if rows is None or not _pays(base, scatter, rows, cast or totals, context):
             continue
-        replacements[scatter] = _by_rows(
-            base, scatter, rows, None if first is scatter else first.args[1].func.bodies[0]
-        )
-        if first is not scatter:
+        replacements[scatter] = _by_rows(base, scatter, rows, cleared)
+        if cleared:
             replacements |= {first: [], between: []}
         if cast is not None:
             replacements |= {totals: [], cast: [Input(**like(cast), handle=scatter, dtype=cast.dtypes[0])]}
     return replacements
 
 
-def _is_cleared_for(first: Scatter, second: Scatter) -> bool:
-    """Whether the first sets what the second will reach to a constant, as `include_self=False` does."""
-    (value, *where), (_, *again) = (
-        [(view.shape, view.func.bodies) for view in each.args[1:]] for each in (first, second)
-    )
-    return first.op == "set" and isinstance(value[1][0], Const) and where == again and not second.overwrites
+def _clearing(first: Scatter, second: Scatter) -> Const | None:
+    """The constant that the first puts wherever the second will reach, as `include_self=False` has it do."""
+    (value,) = first.args[1].func.bodies
+    pairs = zip(first.args[2:], second.args[2:], strict=True)
+    is_alike = all((a.shape, a.func.bodies) == (b.shape, b.func.bodies) for a, b in pairs)
+    return value if first.op == "set" and is_alike and isinstance(value, Const) else None
 
 
 def _only_cast(totals: Func, readers: set[Func]) -> Map | None:
@@ -140,7 +139,5 @@ def _by_rows(base: Func, scatter: Scatter, rows: _Rows, cleared: Value | None) -
     own = axes_of([axis.extent for axis in order] + [ONE] * (len(order) == len(walking)))  # a row has some updates
     indices = tuple(own[order.index(axis)] * 1 for axis in values.axes)
     updates = (View(func, tuple(axis.extent for axis in own), indices) for func in (values, places, flags))
-    whole = RowScatter(
-        args=(start, *updates), op=scatter.op, along=len(rows.outer), cleared=cleared, origin=scatter.origin
-    )
-    return [places, flags, whole]
+    whole = RowScatter(args=(start, *updates), op=scatter.op, along=len(rows.outer), cleared=cleared)
+    return [places, flags, replace(whole, origin=scatter.origin)]

@@ -8,6 +8,7 @@ their totals to a later launch, which reads the row again. Either way the order 
 from ingot.index import Var
 from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
+from ingot.schedule.stage import MOST_RESIDENT
 from ingot.strategies.common import (
     along,
     bind,
@@ -124,7 +125,8 @@ def scan_in_cluster(
         factored(scan, inner[2:])
     for stage in without(s.stages, [out]):
         nest(stage, out, block if stage in early else inner[1])
-    out.occupy(max(1, gpu_of(s).max_threads // threads))  # a cluster that finds no room waits for a second wave
+    # A cluster that finds no room waits for a second wave.
+    out.occupy(clamp(gpu_of(s).max_threads // threads, 1, MOST_RESIDENT))
 
 
 def _reader_of(s: Schedule, totals: Stage) -> Stage:

@@ -14,9 +14,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     (output,) = problem.fusion.outputs
     takes_vectors = output.scatter == "set" or gpu.adds_vectors(str(output.scatter), output.buffer.dtype)
     lanes = problem.lanes(problem.axes) if takes_vectors else 1
-    if (
-        takes_vectors and output.scatter != "set" and problem.axes
-    ):  # an atomic costs more than a load, so a wide index does not narrow it
+    if takes_vectors and output.scatter != "set" and problem.axes:
+        # An atomic costs more than a load, so a wide index does not narrow it.
         store = problem.accesses[-1]
         lanes = max(lanes, store.width(problem.axes, ALIGNED // store.element_bytes) // store.element_bytes)
     vectors = divide_up(count(problem.axes), lanes)

@@ -36,7 +36,8 @@ def keeps_up(gpu: Gpu, results: int, line_bytes: int) -> bool:
 class _Operands:
     def __init__(self, problem: Problem) -> None:
         used = set(walk(problem.reductions[0].elements))
-        self.loads = [a for a in problem.accesses if a.value in used and not a.value.leaves.isdisjoint(problem.columns)]  # type: ignore[union-attr]
+        loads = (each for each in problem.accesses if each.value and each.value in used)
+        self.loads = [each for each in loads if each.value and not each.value.leaves.isdisjoint(problem.columns)]
         self.depth = problem.columns[-1]
         widest = max(self.loads, key=lambda load: load.bytes, default=None)
         # An axis that the largest operand has outside K is a batch, if the others have it too.
@@ -70,7 +71,8 @@ def suits(problem: Problem, gpu: Gpu, beside_tensor_cores: bool = False) -> bool
     if not 0 < len(tiled) <= MOST_TILED_AXES or any(axis.extent.constant is None for axis in tiled):
         return False
     results = count(tiled)
-    is_plain = all(not load.value.loaded and load.value.leaves >= {*problem.columns} for load in operands.loads)  # type: ignore[union-attr]
+    values = [load.value for load in operands.loads if load.value]
+    is_plain = all(not value.loaded and value.leaves >= {*problem.columns} for value in values)
     if not (is_plain and 0 < operands.line < results <= gpu.kernels.tall.most_results):
         return False
     if beside_tensor_cores and not keeps_up(gpu, results, operands.line_bytes):
@@ -162,6 +164,7 @@ def tiles_of_results(
 
     loops, sides = spread(own)
     bind(own, loops | dict.fromkeys(sides.values(), "unroll"))
+    own.order_storage([len(loops) - 2])  # the threads last, so that they write to different banks
     own.occupy(resident)
 
     for load in operands.loads:
@@ -189,6 +192,5 @@ def tiles_of_results(
     batch = batch_of(partial)
     turn, x = split(partial, merged(partial, operands.tiled), threads)
     bind(partial, batch | {part: "block.x", turn: "serial", x: "thread.x", y: "unroll"})
-    own.order_storage(partial)
     combine_partials(s, second, problem.rows, [part])
     s.inline_most(second)
