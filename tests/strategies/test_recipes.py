@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import ingot.compiler
 from ingot.strategies import recipes
-from ingot.strategies.gpu import tile_shapes
+from ingot.strategies.gpu import tile_recipes
 
 
 def numbers(*shape, dtype=torch.float32):
@@ -127,11 +127,11 @@ def test_a_long_row_is_held_by_a_cluster(columns, choose):
     "f", [lambda x, y: x + y.t(), lambda x, y: (x * 2).t().contiguous()], ids=["transposed read", "transposed write"]
 )
 def test_a_large_transpose_of_16_bits_has_wide_tiles(f, place, choose, monkeypatch):
-    def with_few_tiles(problem, gpu, recipes=tile_shapes.recipes):
+    def with_few_tiles(problem, gpu, recipes=tile_recipes.recipes):
         costs = replace(gpu.kernels.tiles, least_wide_tiles=4)
         return recipes(problem, replace(gpu, kernels=replace(gpu.kernels, tiles=costs)))
 
-    monkeypatch.setattr(tile_shapes, "recipes", with_few_tiles)
+    monkeypatch.setattr(tile_recipes, "recipes", with_few_tiles)
     offered, given = choose(0), [numbers(*shape, dtype=torch.bfloat16) for shape in ((250, 376), (376, 250))]
     given = [each.to(place.device) for each in given]
     assert torch.equal(place.compile(f, {"cache": False})(*given), f(*given))

@@ -52,14 +52,17 @@ def trace_autograd(
         return run
 
     is_plain = is_plain_call(gm, example_inputs)
-    wrapped = aot_autograd(
+    compiler = aot_autograd(
         inference_compiler=compile_inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
         partition_fn=partition,
         keep_inference_input_mutations=True,
-    )(gm, example_inputs)
+    )
+    # A gradient tends to lie as its output does. Older releases would copy it into contiguous memory.
+    with torch._functorch.config.patch(guess_tangent_strides_as_outputs=True):
+        wrapped = compiler(gm, example_inputs)
     if not bare:
         return wrapped
     (run,) = bare

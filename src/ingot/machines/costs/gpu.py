@@ -68,34 +68,56 @@ class TileCosts:
 
     least_elements: int  # of the whole kernel
     sides: tuple[int, ...]  # how many elements of each tensor lie together in a tile, the best first
+    most_odd_sides: int  # an axis that is no whole vectors long is taken whole, if it is no longer than so many sides
     wide_side: int  # for a few tensors of 16 bits: memory is 1% faster in runs of 256 bytes than of 128
     least_wide_tiles: int
     most_wide_padding_ratio: float  # of an axis in whole wide tiles to the axis itself
     most_wide_tensors: int
     least_tile_elements: int
     most_repeats: int  # the extent of an axis that some tensor lacks, up to which a tile takes all of it
-    least_threads: int
     most_threads: int
+    thread_vectors: int  # of the narrowest type, that a thread should take if there is no reduction
     reducing_thread_elements: int  # of a tile, that a thread should take if there are reductions
     most_thread_elements: int
     most_patch_elements: int  # of a tile that is reduced along several of its axes
-    resident_threads: int  # of one SM, as the registers of a kernel with long sums allow
-    most_rivals: int  # whose times are estimated
-    least_gain: float  # the ratio of estimates at which a later recipe goes before an earlier one
+    resident_threads: int  # of one SM, at most, in a kernel with reductions
+
+
+@dataclass(frozen=True)
+class ChoiceCosts:
+    """When the estimate may overrule the order of a kernel's recipes."""
+
+    least_launches: float  # a reduction that is shorter than so many launches keeps the rule's choice
+    most_estimates: int
+    good_floor_ratio: float  # of a recipe's time to its traffic's, at which no later one is tried
+    least_gain: float  # over the rule's choice
 
 
 @dataclass(frozen=True)
 class EstimateCosts:
-    """For `strategies/estimate`."""
+    """For `strategies/estimate`. They are fitted together, so none is quite the hardware's own."""
 
+    start_us: float
     l2_bytes_per_us: float  # in sectors, to and from all the SMs
     sm_bytes_per_us: float  # to and from one
     partial_sectors_per_us: float  # that the L2 cache takes from stores which fill little of each
     atomic_sectors_per_us: float
-    lookups_per_us: float  # of lines, in one SM's L1 cache
-    shared_cycles: float  # lookups that a warp's transposed access to shared memory is worth, with its bank conflicts
+    blocks_per_us: float  # that the whole card starts
+    round_trip_us: float
+    cycles_per_us: float
+    line_cycles: float  # of the L1 cache, for each line of a request
+    shared_cycles: float  # likewise for a warp's transposed access to shared memory, with its bank conflicts
+    op_instructions: float  # for each unit of the costs in `ir/ops.py`
+    division_instructions: float  # in an address
+    exchange_instructions: float  # for each unit of a combiner's cost, where threads combine their results
+    shared_instructions: float
     request_instructions: float  # for a load or a store, with its address and its mask
-    overlap_norm: float  # p, where resources that overlap take the p-norm of their times
+    thread_instructions: float  # that every thread runs once
+    spare_registers: float
+    loaded_registers: float  # for each byte in flight
+    op_registers: float
+    overlap_per_warp: float  # Resources that overlap take the p-norm of their times. This is added to p = 1 for each
+    overlap_per_block: float  # warp on an SM, and this for each further block
 
 
 @dataclass(frozen=True)
@@ -228,6 +250,7 @@ class GpuKernelCosts:
     """For the strategies in `strategies/gpu`. Of a list of shapes, autotuning tries all."""
 
     least_threads: int  # of a block
+    least_block_bytes: int  # that a block moves, or the card could not start blocks fast enough
     least_threads_x: int  # side by side across memory, so that their loads still coalesce
     wave_threads_per_sm: int  # that are resident at once
     busy_threads_per_sm: int  # that keep the memory busy
@@ -251,4 +274,5 @@ class GpuKernelCosts:
     second_launch: SecondLaunchCosts
     scan: ScanCosts
     scatter: ScatterCosts
+    choice: ChoiceCosts
     estimate: EstimateCosts

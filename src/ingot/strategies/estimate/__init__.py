@@ -1,14 +1,17 @@
 """How long a scheduled kernel takes on a GPU. Products on tensor cores have their own estimate, in `gemm/cost.py`.
 
 sample.py     runs the addresses of one block in NumPy, and counts requests and sectors
+counts.py     adds those up for a launch, with its arithmetic
 occupancy.py  how many blocks fit an SM
-launch.py     turns those counts, the arithmetic and the grid into microseconds
+launch.py     turns all that into microseconds
 """
 
 from ingot.machines import Gpu
 from ingot.schedule import Schedule
 from ingot.schedule.launches import launch_numbers
+from ingot.strategies.estimate.counts import Counts
 from ingot.strategies.estimate.launch import Estimate, estimate_launch
+from ingot.strategies.estimate.occupancy import footprint_of
 
 __all__ = ["Estimate", "estimate", "estimate_us"]
 
@@ -18,7 +21,7 @@ def estimate(s: Schedule) -> list[Estimate]:
     assert isinstance(s.machine, Gpu)
     numbers = launch_numbers(s)
     launches = ([stage for stage in s.stages if numbers[stage] == n] for n in sorted(set(numbers.values())))
-    return [estimate_launch(stages, s.machine) for stages in launches]
+    return [estimate_launch(Counts(stages), footprint_of(stages), s.machine) for stages in launches]
 
 
 def estimate_us(s: Schedule) -> float:

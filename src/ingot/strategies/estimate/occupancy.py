@@ -5,9 +5,12 @@ from itertools import takewhile
 
 from ingot.index import Var
 from ingot.ir.memory import Memory
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Load
 from ingot.machines import REGISTER_BYTES, RESERVED_BYTES, WARP, Gpu
 from ingot.schedule import BLOCK_AXES, Stage
-from ingot.strategies.problem import likely_count
+from ingot.schedule.transforms import ancestry
+from ingot.strategies.problem import cost_of, likely_count
 
 MOST_REGISTERS = 255  # of a thread
 
@@ -15,30 +18,56 @@ Path = list[tuple[Stage, Var]]  # loops, each with the outermost stage that has 
 
 
 @dataclass(frozen=True)
-class Occupancy:
-    blocks: int  # on one SM at a time
-    spilled: float  # registers of each thread
+class Footprint:
+    held_bytes: int  # in a thread's registers, from one stage to another
+    loaded_bytes: int  # that a thread has in flight, in its widest stage
+    operations: int  # at one point
+    shared_bytes: int
+    resident: int  # the blocks that the schedule asks for, or 0
 
 
-def occupancy(stages: list[Stage], threads: int, gpu: Gpu) -> Occupancy:
+def footprint_of(stages: list[Stage]) -> Footprint:
     readers: dict[Stage, list[Stage]] = {}
     for stage in stages:
         for producer in stage.schedule.producers(stage):
             readers.setdefault(producer, []).append(stage)
-    held = dict.fromkeys(Memory, 0)
-    for stage in stages:
+    shared = 0
+    live = [0] * len(stages)  # the bytes in registers while each stage runs
+    for at, stage in enumerate(stages):
         size = sum(body.dtype.size for body in stage.bodies)
-        held[stage.memory] += size * likely_count(_stored_loops(stage, readers.get(stage, [])))
-        held[Memory.REGISTERS] += size * likely_count(_cell_loops(stage)) * bool(stage.combiner or stage.running)
-    needed = held[Memory.REGISTERS] / REGISTER_BYTES + gpu.kernels.spare_registers
+        kept = size * likely_count(_stored_loops(stage, readers.get(stage, [])))
+        shared += kept * (stage.memory is Memory.SHARED)
+        last = max((stages.index(reader) for reader in readers.get(stage, [])), default=at)
+        for during in range(at, last) if stage.memory is Memory.REGISTERS else ():
+            live[during] += kept
+        cells = size * likely_count(_cell_loops(stage)) * bool(stage.combiner or stage.running)
+        for during in range(len(stages)) if stage.memory is Memory.GLOBAL else [at]:  # those outlast a block's loop
+            live[during] += cells
+    operations = cost_of(walk(body for stage in stages for body in stage.bodies))
+    resident = max(stage.resident for stage in stages)
+    return Footprint(max(live), max(map(_loaded_bytes, stages)), operations, shared, resident)
+
+
+def occupancy(footprint: Footprint, threads: int, gpu: Gpu) -> tuple[int, float]:
+    """The blocks on one SM at a time, and the registers that each thread spills."""
+    costs = gpu.kernels.estimate
+    needed = costs.spare_registers + footprint.held_bytes / REGISTER_BYTES
+    wanted = needed + costs.loaded_registers * footprint.loaded_bytes + costs.op_registers * footprint.operations
     warps = -(-threads // WARP)
-    room = min(MOST_REGISTERS, gpu.register_file // (WARP * warps * max(1, *(stage.resident for stage in stages))))
+    room = min(MOST_REGISTERS, gpu.register_file // (WARP * warps * max(1, footprint.resident)))
     limits = (
         gpu.kernels.wave_threads_per_sm // (WARP * max(2, warps)),
-        gpu.shared_bytes // (held[Memory.SHARED] + RESERVED_BYTES),
-        int(gpu.register_file / (WARP * warps * min(needed, room))),
+        gpu.shared_bytes // (footprint.shared_bytes + RESERVED_BYTES),
+        int(gpu.register_file / (WARP * warps * min(wanted, room))),
     )
-    return Occupancy(max(1, min(limits)), max(0, needed - room))
+    return max(1, min(limits)), max(0, needed - room)
+
+
+def _loaded_bytes(stage: Stage) -> int:
+    unrolled = [loop for loop in stage.loops if loop in stage.bindings and not stage.is_parallel(loop)]
+    roots = ancestry(stage.history, stage.roots)
+    loads = (value for value in walk(stage.bodies) if isinstance(value, Load))
+    return sum(each.dtype.size * likely_count(loop for loop in unrolled if roots[loop] & each.leaves) for each in loads)
 
 
 def _path(stage: Stage) -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ingot.index import ALWAYS, ZERO, Expr, Leaf, Loaded, Predicate, Var, evaluate, holds
+from ingot.index import ALWAYS, ZERO, Expr, FloorDiv, Leaf, Loaded, Mod, Predicate, Var, evaluate, holds
 from ingot.ir.memory import ALIGNED
 from ingot.machines import SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Stage
@@ -32,11 +32,11 @@ class Traffic:
 
     sampled: Array  # the distinct sectors of the sample
     scale: float  # from the sample to the launch
+    density: float  # the share of those that the sample uses
     bytes: float  # that the threads use
     requests: float
     lines: float  # that the requests touch, each for itself
     sectors: float  # likewise
-    partial_sectors: float  # of those, the ones that a request uses less than half of
 
 
 def threads_of(stages: Iterable[Stage]) -> dict[str, int]:
@@ -67,6 +67,11 @@ class Sampler:
         blocks = [loop for loop in self.stage.loops if self.stage.bindings.get(loop) in BLOCK_AXES]
         return self.threads * _points([*own, *blocks])
 
+    def divisions(self, address: Expr) -> int:
+        """Those that find it from the counters. One by a power of two is only a shift."""
+        divisors = _divisors(address.substitute(self.values))
+        return sum(divisor.constant is None or divisor.constant.bit_count() > 1 for _, divisor in divisors)
+
     def traffic(self, address: Expr, mask: Predicate, size: int) -> Traffic:
         """`size` is an element's, in bytes."""
         axes = {leaf for leaf in _variables(address) if leaf in self.stage.roots}
@@ -83,12 +88,13 @@ class Sampler:
         used = _distinct(starts) * width * size
         sectors = _distinct(starts // SECTOR)
         lines = np.maximum(_distinct(starts // LINE), used / LINE)
-        partial = np.where(2 * used <= sectors * SECTOR, sectors, 0)
         real = _points(self.stage.roots) / _points(self.stage.loops) if len(axes) == len(self.stage.roots) else 1
         scale = self.executions(axes) * min(1, real / active.mean()) / (shape[0] * self.threads * shape[2])
         scale *= self._share(mask)
-        totals = (float(each.sum()) * scale for each in (used, is_made, lines, sectors, partial))
-        return Traffic(np.unique(starts // SECTOR), scale, *totals)
+        totals = (float(each.sum()) * scale for each in (used, is_made, lines, sectors))
+        vectors = np.unique(starts)
+        sampled = np.unique(vectors // SECTOR)
+        return Traffic(sampled, scale, len(vectors) * width * size / (len(sampled) * SECTOR), *totals)
 
     def _first_iterations(self, loops: list[Var]) -> tuple[dict[Leaf, Any], tuple[int, int, int]]:
         bindings = self.stage.bindings
@@ -112,6 +118,11 @@ class Sampler:
         numbers = np.arange(MASK_POINTS)
         points = {axis: _hashed(numbers, at) % _points([axis]) for at, axis in enumerate(self.stage.roots)}
         return float(np.mean(holds(mask, _known(mask.leaves, points))))
+
+
+def _divisors(e: Expr) -> set[tuple[Expr, Expr]]:
+    atoms = [atom for monomial, _ in e.terms for atom in monomial if isinstance(atom, FloorDiv | Mod)]
+    return {(atom.left, atom.right) for atom in atoms}.union(*(_divisors(atom.left) for atom in atoms))
 
 
 def _points(axes: Iterable[Var]) -> int:

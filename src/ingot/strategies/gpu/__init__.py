@@ -1,8 +1,8 @@
 """Picks the strategy for a fusion on a GPU."""
 
 from ingot.machines import WARP, Gpu
-from ingot.strategies.estimate import estimate_us
-from ingot.strategies.gpu import columns, interleaved, patches, pointwise, rows, scan, scatter, tile_shapes
+from ingot.strategies.gpu import columns, interleaved, patches, pointwise, rows, scan, scatter, tile_recipes
+from ingot.strategies.gpu.choice import fastest_first
 from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
 from ingot.strategies.gpu.patches import can_hold_patch
@@ -19,19 +19,12 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return scatter.recipes(problem, gpu)
     if any(func.reduced != problem.rows for func in problem.crossing):
         return patches.recipes(problem, gpu)
-    plain = _plain_recipes(problem, gpu)
-    tiles = tile_shapes.recipes(problem, gpu)
-    if not tiles:
-        return plain
-    distinct = {dict(recipe.knobs)["lengths"]: recipe for recipe in reversed(tiles)}
-    rivals = [plain[0], *[recipe for recipe in tiles if recipe in distinct.values()][: gpu.kernels.tiles.most_rivals]]
-    return list(dict.fromkeys([_fastest(rivals, problem, gpu), *rivals, *tiles, *plain[:FEW_RIVALS]]))
-
-
-def _fastest(rivals: list[Recipe], problem: Problem, gpu: Gpu) -> Recipe:
-    """The first that no other is clearly faster than. The launch is left out, so that small kernels differ too."""
-    times = [estimate_us(recipe.schedule(problem.fusion, gpu)) - gpu.rates.launch_us for recipe in rivals]
-    return next(each for each, us in zip(rivals, times, strict=True) if us <= min(times) * gpu.kernels.tiles.least_gain)
+    first, *others = _plain_recipes(problem, gpu)
+    if tiles := tile_recipes.recipes(problem, gpu):
+        return fastest_first([first, *tiles, *others[:FEW_RIVALS]], problem, gpu)
+    launches = sum(access.bytes for access in problem.heavy) / gpu.rates.launch_bytes
+    is_long = launches >= gpu.kernels.choice.least_launches
+    return fastest_first([first, *others], problem, gpu) if problem.columns and is_long else [first, *others]
 
 
 def _plain_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:

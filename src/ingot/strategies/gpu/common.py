@@ -43,8 +43,14 @@ def whole_warps(threads: int, most_threads: int) -> int:
 
 
 def rows_per_block(problem: Problem, gpu: Gpu, per_row: int) -> int:
-    """As many as fill a block, if each has `per_row` threads."""
-    return clamp(gpu.kernels.least_threads // per_row, 1, power_of_two_above(count(problem.rows)))
+    """As many as fill a block and give it enough to move, if each has `per_row` threads."""
+    kernels = gpu.kernels
+    rows = count(problem.rows)
+    wanted = kernels.least_threads // per_row
+    if rows * WARP >= wave_threads(gpu):
+        enough = power_of_two_above(kernels.least_block_bytes * rows / sum(access.bytes for access in problem.heavy))
+        wanted = clamp(enough, wanted, kernels.pointwise.threads // per_row)
+    return clamp(wanted, 1, power_of_two_above(rows))
 
 
 def aligned_lanes(problem: Problem, gpu: Gpu, axes: Sequence[Var]) -> int:

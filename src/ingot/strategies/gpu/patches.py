@@ -9,7 +9,7 @@ from ingot.ir.memory import ALIGNED
 from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split, user_of, whole_stages
-from ingot.strategies.gpu.tile_shapes import box
+from ingot.strategies.gpu.tile_boxes import box
 from ingot.strategies.gpu.tiles import Tile, spread_over_banks
 from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
@@ -30,7 +30,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         held = tile.size(problem.axes) * sum(each.element_bytes for each in _fetched(problem))
         if held <= gpu.shared_bytes * gpu.kernels.block_shared_share or side == 1:
             results = min(tile.size(func.axes) for func in reductions)
-            threads = clamp(power_of_two_above(results), WARP, costs.least_threads)
+            threads = clamp(power_of_two_above(results), WARP, costs.most_threads // 2)
             recipe = Recipe(patches, lengths=tuple(tile.size([axis]) for axis in problem.axes), threads=threads)
             found += [recipe, recipe.but(threads=2 * threads)]
     return list(dict.fromkeys(found))

@@ -13,6 +13,7 @@ adds up what the blocks leave.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ingot.index import Expr, Var, as_expr
 from ingot.ir.funcs import Reduce
@@ -89,7 +90,7 @@ class Tile:
         common = [axis for at, axis in enumerate(reversed(walked), 1) if walked[-at:] == own[-at:]]
         return len(common) == len(own) or self.size(common) * access.element_bytes >= SECTOR
 
-    @property
+    @cached_property
     def staged(self) -> list[GlobalAccess]:
         """What goes through shared memory. A table of indices goes along with its gather."""
         problem = self.problem
@@ -98,6 +99,19 @@ class Tile:
         loads = set(walk(body for func in whole for body in func.bodies)) - indices
         found = (each for each in problem.accesses if (each.value in loads or each.func in whole))
         return list({each.value or each.func: each for each in found if not self.is_direct(each)}.values())
+
+    def copied_along(self, access: GlobalAccess) -> list[Var]:
+        """The axes of its copy in shared memory, outermost first. A load has none along which it is all the same."""
+        walked = self.walk_of(access)
+        varying = self.order if access.value is None else access.value.leaves
+        return [axis for axis in self.order if axis not in walked and axis in varying] + walked
+
+    @property
+    def shared_bytes(self) -> int:
+        funcs = [each.func for each in self.staged if each.func is not None]
+        stored = sum(dtype.size for func in funcs for dtype in func.dtypes) * self.size(self.order)
+        loads = (each for each in self.staged if each.value is not None)
+        return stored + sum(self.size(self.copied_along(each)) * each.element_bytes for each in loads)
 
     def lanes(self, axes: Sequence[Var], accesses: Sequence[GlobalAccess]) -> int:
         """The longest vector along these axes of the tile, merged, that each of the accesses moves at once."""
@@ -112,12 +126,19 @@ class Tile:
 
 
 def tiled(
-    s: Schedule, problem: Problem, lengths: tuple[int, ...], order: tuple[int, ...], threads: int, parts: int = 1
+    s: Schedule,
+    problem: Problem,
+    lengths: tuple[int, ...],
+    order: tuple[int, ...],
+    threads: int,
+    parts: int,
+    lanes: int,
+    resident: int,
 ) -> None:
     """`lengths` has one for each axis, and `order` gives positions among those. `parts` blocks share each long sum."""
     sides = {axis: length for axis, length in zip(problem.axes, lengths, strict=True) if length > 1}
     tile = Tile(problem, sides, tuple(problem.axes[at] for at in order))
-    cutter = _Cutter(tile, threads, parts)
+    cutter = _Cutter(tile, threads, parts, lanes)
     copies = [_Copy.of(s, problem, access) for access in tile.staged]
     if problem.revisits:
         hold(s, problem)
@@ -129,6 +150,8 @@ def tiled(
     working = without(working, copying)
     lead = next(stage for stage in reversed(working) if len(stage.roots) == len(problem.axes))
     cutter.work(lead)
+    if resident:
+        lead.occupy(resident)
     s.transform_like(lead, working)
     for copy in copies:
         cutter.copy(copy)
@@ -173,12 +196,13 @@ def _launches(s: Schedule, tile: Tile, cutter: "_Cutter") -> tuple[list[Stage], 
 class _Cutter:
     """Gives every stage the same loops over tiles."""
 
-    def __init__(self, tile: Tile, threads: int, parts: int) -> None:
+    def __init__(self, tile: Tile, threads: int, parts: int, most_lanes: int) -> None:
         self.tile = tile
         self.parts = parts
         self.has_second_launch = parts > 1 or bool(tile.problem.crossing)
         direct = [each for each in tile.problem.heavy if tile.is_direct(each) and tile.order[-1] in tile.walk_of(each)]
-        self.lanes = min(tile.lanes(tile.fast, direct), power_of_two_above(tile.size(tile.order) // threads))
+        own = power_of_two_above(tile.size(tile.order) // threads)
+        self.lanes = min(most_lanes, tile.lanes(tile.fast, direct), own)
         self.threads_x, self.threads_y = _block_shape(tile, threads, self.lanes)
         self.trip: Var | None = None  # a block's loop over its tiles of a long sum
         self.part: Var = Var("part", as_expr(parts))
@@ -228,13 +252,9 @@ class _Cutter:
         tile = self.tile
         stage = copy.stage
         loops = self._blocks(stage)
-        walked = tile.walk_of(copy.access)
-        repeats = [axis for axis in tile.order if axis not in walked]
-        if copy.access.value is not None and copy.access.value.leaves.isdisjoint(repeats):
-            for axis in repeats:
-                stage.drop(stage.loops.index(self._inner[axis]))
-        else:
-            walked = repeats + walked
+        walked = tile.copied_along(copy.access)
+        for axis in (axis for axis in tile.order if axis not in walked):
+            stage.drop(stage.loops.index(self._inner[axis]))
         threads = self.threads_x * self.threads_y
         lanes = min(tile.lanes(walked, [copy.access]), power_of_two_above(tile.size(walked) // threads))
         along = merged(stage, [self._inner[axis] for axis in walked])
