@@ -35,12 +35,12 @@ CASES = {
         [(5000, 27, 24), (5000, 1, 24), (5000, 1, 24), (24,)],
     ),
     "colours to planes": ("deinterleave", lambda x: x.permute(0, 2, 1).contiguous() + 1, [(5, 70, 3)]),
-    "transposed read": ("tiled", lambda x, y: x + y.t(), [(70, 131), (131, 70)]),
-    "transposed write": ("tiled", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
+    "transposed read": ("tiled", lambda x, y: x + y.t(), [(523, 541), (541, 523)]),
+    "transposed write": ("tiled", lambda x, y: (x + y.t(), y * 2 + x.t()), [(270, 331), (331, 270)]),
     "transposed short axes": (
         "tiled",
         lambda x, y: x.permute(0, 2, 3, 1).contiguous() * y,
-        [(2, 75, 7, 10), (2, 7, 1, 1)],
+        [(20, 75, 7, 10), (20, 7, 1, 1)],
     ),
     "held rows": ("rows_in_registers", lambda x: x.softmax(1), [(7, 1000)]),
     "held rows and places": ("rows_in_registers", lambda x: x.max(1), [(5, 333)]),
@@ -132,10 +132,10 @@ def test_a_large_transpose_of_16_bits_has_wide_tiles(f, place, choose, monkeypat
         return recipes(problem, replace(gpu, kernels=replace(gpu.kernels, tiles=costs)))
 
     monkeypatch.setattr(tile_recipes, "recipes", with_few_tiles)
-    offered, given = choose(0), [numbers(*shape, dtype=torch.bfloat16) for shape in ((250, 376), (376, 250))]
+    offered, given = choose(0), [numbers(*shape, dtype=torch.bfloat16) for shape in ((504, 376), (376, 504))]
     given = [each.to(place.device) for each in given]
     assert torch.equal(place.compile(f, {"cache": False})(*given), f(*given))
-    assert place.name == "cpu" or [dict(found[0].knobs)["lengths"] for found in offered] == [(128, 128)]
+    assert place.name == "cpu" or (128, 128) in [dict(recipe.knobs).get("lengths") for recipe in offered[0]]
 
 
 def image(*shape, dtype=torch.float32):

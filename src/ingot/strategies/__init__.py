@@ -43,8 +43,11 @@ def doubt(proposal: Proposal, machine: Gpu) -> str | None:
     if is_gemm(members, machine):
         return None  # it is weighed against the library once it is whole
     frame = proposal.frame
-    addresses = {access.address for member in members for access in (*member.reads, member.write)}
-    if disagree(addresses):
+    accesses = {access for member in members for access in (*member.reads, member.write)}
+    most_bytes = frame.row_count * frame.column_count * sum(access.size for access in accesses)
+    if most_bytes < machine.kernels.choice.least_tiled_launches * machine.rates.launch_bytes:
+        return None
+    if disagree(access.address for access in accesses):
         return "their tensors lie in different orders in memory"
     is_crossed = frame.leading not in frame.columns and any(member.kept == frame.columns for member in members)
     if (frame.columns and is_crossed) or limits.is_patch(proposal, machine):

@@ -87,7 +87,8 @@ class TileCosts:
 class ChoiceCosts:
     """When the estimate may overrule the order of a kernel's recipes."""
 
-    least_launches: float  # a reduction that is shorter than so many launches keeps the rule's choice
+    least_launches: float  # a reduction whose traffic takes less time than so many launches keeps the rule's choice
+    least_tiled_launches: float  # likewise for a kernel that may need tiles. No smaller fusion is priced either
     most_estimates: int
     good_floor_ratio: float  # of a recipe's time to its traffic's, at which no later one is tried
     least_gain: float  # over the rule's choice

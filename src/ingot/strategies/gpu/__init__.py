@@ -1,5 +1,7 @@
 """Picks the strategy for a fusion on a GPU."""
 
+import math
+
 from ingot.machines import WARP, Gpu
 from ingot.strategies.gpu import columns, interleaved, patches, pointwise, rows, scan, scatter, tile_recipes
 from ingot.strategies.gpu.choice import fastest_first
@@ -20,11 +22,12 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if any(func.reduced != problem.rows for func in problem.crossing):
         return patches.recipes(problem, gpu)
     first, *others = _plain_recipes(problem, gpu)
-    if tiles := tile_recipes.recipes(problem, gpu):
-        return fastest_first([first, *tiles, *others[:FEW_RIVALS]], problem, gpu)
-    launches = sum(access.bytes for access in problem.heavy) / gpu.rates.launch_bytes
-    is_long = launches >= gpu.kernels.choice.least_launches
-    return fastest_first([first, *others], problem, gpu) if problem.columns and is_long else [first, *others]
+    tiles = tile_recipes.recipes(problem, gpu)
+    found = [first, *tiles, *others[: FEW_RIVALS if tiles else None]]
+    costs = gpu.kernels.choice
+    least = costs.least_tiled_launches if tiles else costs.least_launches if problem.columns else math.inf
+    is_long = sum(access.bytes for access in problem.heavy) >= least * gpu.rates.launch_bytes
+    return fastest_first(found, problem, gpu) if is_long else found
 
 
 def _plain_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
