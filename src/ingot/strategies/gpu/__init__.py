@@ -1,7 +1,8 @@
 """Picks the strategy for a fusion on a GPU."""
 
+import math
+
 from ingot.machines import WARP, Gpu
-from ingot.strategies.estimate import estimate_us
 from ingot.strategies.gpu import (
     columns,
     interleaved,
@@ -12,8 +13,9 @@ from ingot.strategies.gpu import (
     scan,
     scatter,
     tall,
-    tile_shapes,
+    tile_recipes,
 )
+from ingot.strategies.gpu.choice import fastest_first
 from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
 from ingot.strategies.gpu.patches import can_hold_patch
@@ -32,19 +34,13 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return fitted
     if any(func.reduced != problem.rows for func in problem.crossing):
         return patches.recipes(problem, gpu)
-    plain = _plain_recipes(problem, gpu)
-    tiles = tile_shapes.recipes(problem, gpu)
-    if not tiles:
-        return plain
-    distinct = {dict(recipe.knobs)["lengths"]: recipe for recipe in reversed(tiles)}
-    rivals = [plain[0], *[recipe for recipe in tiles if recipe in distinct.values()][: gpu.kernels.tiles.most_rivals]]
-    return list(dict.fromkeys([_fastest(rivals, problem, gpu), *rivals, *tiles, *plain[:FEW_RIVALS]]))
-
-
-def _fastest(rivals: list[Recipe], problem: Problem, gpu: Gpu) -> Recipe:
-    """The first that no other is clearly faster than. The launch is left out, so that small kernels differ too."""
-    times = [estimate_us(recipe.schedule(problem.fusion, gpu)) - gpu.rates.launch_us for recipe in rivals]
-    return next(each for each, us in zip(rivals, times, strict=True) if us <= min(times) * gpu.kernels.tiles.least_gain)
+    first, *others = _plain_recipes(problem, gpu)
+    tiles = tile_recipes.recipes(problem, gpu)
+    found = [first, *tiles, *others[: FEW_RIVALS if tiles else None]]
+    costs = gpu.kernels.choice
+    least = costs.least_tiled_launches if tiles else costs.least_launches if problem.columns else math.inf
+    is_long = sum(access.bytes for access in problem.heavy) >= least * gpu.rates.launch_bytes
+    return fastest_first(found, problem, gpu) if is_long else found
 
 
 def _plain_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
