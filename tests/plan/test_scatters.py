@@ -210,3 +210,16 @@ def test_deterministic_algorithms_leave_sums_of_floats_to_the_library(place):
         assert ingot.explain(f, *args, target=place.target).library_calls == ["aten.index_add.default"]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_a_gather_over_edges_is_repeated_and_never_stored(place):
+    def f(nodes, weights, edges):
+        return torch.zeros_like(nodes).index_add(0, edges[1], nodes[edges[0]] * weights)
+
+    args = [x.to(place.device) for x in (numbers(10, 32), numbers(200, 1), torch.randint(10, (2, 200)))]
+    leaves = [x.requires_grad_() for x in args[:2]]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        got = place.compile(f)(*args)
+    assert saved and (200, 32) not in saved
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaves) for y in (got, f(*args))), rtol=0, atol=0)

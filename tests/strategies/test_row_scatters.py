@@ -186,6 +186,7 @@ def test_a_schedule_by_hand_and_the_races_without_its_barriers(monkeypatch):
         (lambda base, scatter, _: base.parallelize(1, "block.x"), "other blocks hold"),
         (lambda base, scatter, result: scatter.compute_at(result, 0), "only some of its updates"),
         (lambda base, scatter, result: scatter.compute_at(result, 1), "each update repeatedly"),
+        (lambda base, scatter, _: base.compute_at(scatter, 2), "wipe out the earlier updates"),
         (lambda base, scatter, _: scatter.combine_runs(2), "takes an unrolled loop"),
         (lambda base, scatter, _: (scatter.unroll(0), scatter.combine_runs(0)), "not the innermost"),
         (lambda base, scatter, _: base.combine_runs(0), "no scatter within rows"),

@@ -20,7 +20,7 @@ from ingot.lower import build
 from ingot.lower.nest.accesses import Accesses, is_true
 from ingot.lower.nest.guards import GuardedPoint
 from ingot.lower.nest.storage import PRIVATE_TO
-from ingot.lower.nest.tree import Level, Nest
+from ingot.lower.nest.tree import Level, Nest, Phase, Work
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Schedule, Stage
 from ingot.schedule.scatters import destination, holder
 from ingot.schedule.transforms import Drop
@@ -102,6 +102,9 @@ class Updater:
             if level.loop not in stage.loops:
                 reason = "it has no such loop, so it would apply each update repeatedly"
                 stage.refuse(f"scatter inside loop {level.loop}", reason, "Choose an outer loop")
+            if level in nest.paths.get(Work(kept.stage, Phase.COMPUTE), ()) and level.loop not in kept.stage.loops:
+                reason = f"it has no such loop, so it would wipe out the earlier updates of `{stage.name}`"
+                kept.stage.refuse(f"be computed inside loop {level.loop}", reason, "Choose an outer loop")
         readers = [work for other in nest.counters for producer, work in nest.reads(other) if producer is stage]
         shared = {level.loop for work in readers for level in nest.paths[work] if level in path}
         for at, loop in enumerate(stage.loops):
