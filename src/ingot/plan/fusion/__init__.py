@@ -6,6 +6,7 @@
     fuse            tries to join pairs of groups, those that share the most bytes first
     group           puts both in one *frame* of axes, and `slices` evens out the widths of sibling products
     legality        lists the objections to their union
+    pricing         weighs a doubtful union against its parts, by the estimate of their times
     extract         cuts each group loose as a `Fusion`, over `canonical_axes`. `scatters` does so for a scatter
     memo            decides once for all the layers of a model
 
