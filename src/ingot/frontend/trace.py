@@ -16,6 +16,7 @@ from ingot.frontend.autograd.recompute import forward_nodes, recompute_beside_so
 from ingot.frontend.autograd.saved_tensors import Pairing
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.decompositions.dropout import native_dropout
+from ingot.frontend.decompositions.interpolation import whole_interpolation
 from ingot.frontend.diagnostics.faults import FaultHandler, FaultReporter, reported
 from ingot.frontend.fx_passes.attention import drop_snapshots, simplified_attention
 from ingot.frontend.fx_passes.channels_last import use_channels_last
@@ -103,7 +104,7 @@ def trace(
     compilers = (partial(compile_phase, phase) for phase in phases)
     table = decompositions() | ({} if eager_random else {torch.ops.aten.native_dropout.default: native_dropout})
     # Tracing makes many objects and frees few, so each collection is a vain pass over all.
-    with faults.tracing(), collection_paused(), simplified_attention(gm, faults.options):
+    with faults.tracing(), collection_paused(), simplified_attention(gm, faults.options), whole_interpolation():
         run = private.trace_autograd(
             gm, example_inputs, table, partial(_edit_joint, faults.options), note_split, *compilers
         )

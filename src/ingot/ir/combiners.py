@@ -1,11 +1,13 @@
 """How a reduction folds its elements. A state is a tuple, so a sum and an argmax are the same kind of thing."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import product
 
-from ingot.index import Interned, node
+from ingot.index import Interned, Var, as_expr, node
 from ingot.ir.dtypes import DType
 from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Temp, Value, apply, const, select
+from ingot.ir.values import Apply, Temp, Value, apply, const, select
 
 
 @node
@@ -61,3 +63,24 @@ def locating(op: str, dtype: DType, position: DType = DType.I64, last: bool = Fa
     keep = apply("or", better, apply("and", tied, apply("lt", *((b_at, a_at) if last else (a_at, b_at)))))
     identity = (*folding(op, dtype).identity, const(-1 if last else position.highest, position))
     return Combiner(f"{'last' if last else 'arg'}{op}", identity, (select(keep, a, b), select(keep, a_at, b_at)), None)
+
+
+def written_out(combiner: Combiner, elements: Sequence[Value], axes: Sequence[Var]) -> tuple[Value, ...]:
+    """A reduction over axes of constant extent as one expression, which combines along the last axis first.
+
+    Each axis is folded in pairs, so the windows of neighbouring results have many partial results in common. Products
+    that are summed have none, and are chained as multiply-adds instead.
+    """
+    state = tuple(elements)
+    if combiner.name == "add" and isinstance(state[0], Apply) and state[0].op == "mul" and state[0].dtype.is_float:
+        total = combiner.identity[0]
+        for point in product(*(range(int(axis.extent)) for axis in axes)):
+            factors = rewrite(state[0].operands, indices=dict(zip(axes, map(as_expr, point), strict=True)))
+            total = apply("fma", *factors, total)
+        return (total,)
+    for axis in reversed(axes):
+        level = [rewrite(state, indices={axis: as_expr(step)}) for step in range(int(axis.extent))]
+        while len(level) > 1:
+            level = [reduce(combiner, level[at : at + 2]) for at in range(0, len(level), 2)]
+        state = level[0] if level else combiner.identity
+    return state

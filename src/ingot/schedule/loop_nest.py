@@ -46,6 +46,7 @@ class LoopNest:
         self.ordered = set(self.ordered_axes)  # the loops
         self.history: list[Transform] = []
         self.bindings: dict[Var, str] = {}  # a hardware axis, UNROLL or VECTOR
+        self.jammed: list[Var] = []  # the unrolled loops whose iterations are written out side by side
 
     @step
     def split(self, position: int, factor: int, inner: bool = True) -> None:
@@ -162,6 +163,16 @@ class LoopNest:
         loop = self._free_loop(position, "unroll")
         self._require_constant(loop, f"unroll loop {position}")
         self.bindings[loop] = UNROLL
+
+    @step
+    def jam(self, position: int) -> None:
+        """Unrolls a loop into the vector loop inside it, so that its iterations load and compute alike things once."""
+        loop = self._free_loop(position, "jam")
+        self._require_constant(loop, f"jam loop {position}")
+        if loop in self.reducing | self.ordered:
+            self.refuse(f"jam loop {position}", "its iterations depend on each other", "Unroll it instead")
+        self.bindings[loop] = UNROLL
+        self.jammed.append(loop)
 
     @step
     def vectorize(self, position: int) -> None:

@@ -119,11 +119,15 @@ class Schedule:
             user.bodies = rewrite(user.bodies, replace={func.body: access})
         return self.insert(func, before=users[0])
 
-    def replace(self, value: Value, by: Value, after: Stage) -> None:
-        """Has every stage use `by` for `value`. The stage `after` now needs more, so it moves up to its first user."""
+    def substitute(self, value: Value, by: Value) -> None:
+        """Has every stage use `by` for `value`."""
         self._cached.append((value, by))
         for stage in self.stages:
             stage.bodies, stage.initial = (rewrite(part, replace={value: by}) for part in (stage.bodies, stage.initial))
+
+    def replace(self, value: Value, by: Value, after: Stage) -> None:
+        """Substitutes `by` for `value`. The stage `after` now needs more, so it moves up to its first user."""
+        self.substitute(value, by)
         self.stages.remove(after)
         self.stages.insert(next(at for at, stage in enumerate(self.stages) if after in self.producers(stage)), after)
 

@@ -18,6 +18,7 @@ from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
 from ingot.schedule.loop_nest import UNROLL, LoopNest
 from ingot.schedule.online import go_online
+from ingot.schedule.substitution import inline_stage
 from ingot.schedule.steps import step
 from ingot.schedule.sums import absorbable
 from ingot.schedule.transforms import Drop, ancestry
@@ -130,6 +131,11 @@ class Stage(LoopNest):
             outer = outer.attach_point.stage if outer.attach_point else None
         self.follow(other, shared if self.history or self.bindings else other.loops)
         self.attach_point = LoopsOf(other, shared)
+
+    @step
+    def inline(self) -> None:
+        """Has each reader compute what it reads of this stage, which then is no more. A reduction is written out."""
+        inline_stage(self)
 
     @step
     def skip(self, position: int) -> None:

@@ -31,7 +31,7 @@ _ALIASES = (aten.alias.default, aten.detach.default)
 _OPERANDS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _KEEP_CHANNELS = """
     cat clone constant_pad_nd reflection_pad2d replication_pad2d _unsafe_index max_pool2d_with_indices
-    max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d
+    max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d interpolate
 """.split()  # noqa: SIM905
 
 
@@ -185,7 +185,8 @@ def _keeps_channels(node: fx.Node) -> bool:
     if not private.is_operator(op) or private.mutates(op) or private.draws_random_numbers(op):
         return False
     namespace, name, *_ = str(op).split(".")
-    return namespace in ("aten", "prims") and (is_elementwise(node) or name.removesuffix("_backward") in _KEEP_CHANNELS)
+    keeps = is_elementwise(node) or name.removesuffix("_backward") in _KEEP_CHANNELS
+    return keeps and namespace in ("aten", "prims", "ingot")
 
 
 def _can_convert(node: fx.Node) -> bool:

@@ -37,7 +37,7 @@ from ingot.frontend.private.operators import (
     scalar_parameters,
     synchronises,
 )
-from ingot.frontend.private.patching import replaced
+from ingot.frontend.private.patching import replaced, traced_as
 from ingot.frontend.private.sizes import (
     expression,
     fills_storage,
@@ -67,6 +67,7 @@ from ingot.frontend.private.tensors import (
     map_tensors,
     real_tensors,
     storage_identity,
+    takes_custom_ops,
     watching_ops,
     without_autocast,
 )
@@ -125,6 +126,8 @@ __all__ = [
     "qualified_name",
     "real_tensors",
     "replaced",
+    "takes_custom_ops",
+    "traced_as",
     "same_size",
     "same_strides",
     "scalar_parameters",

@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -49,6 +50,12 @@ class watching_ops(TorchDispatchMode):
 def is_in_a_transform() -> bool:
     """Whether one of `torch.func` is under way, though it may have wrapped none of the tensors at hand."""
     return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def takes_custom_ops(x: torch.Tensor) -> bool:
+    """Whether an op of ours needs only its gradient: a subclass, a transform or a tangent would each need a rule."""
+    is_bare = type(x) in (torch.Tensor, FakeTensor, FunctionalTensor) and is_plain(x)
+    return is_bare and not (is_in_a_transform() or in_forward_mode())
 
 
 def fake_tensors() -> AbstractContextManager[Any]:

@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from ingot.frontend.rules.places import Int, if_inside, place_type
-from ingot.frontend.scalars import Scalar, scalar, where, widened
+from ingot.frontend.scalars import Scalar, call, scalar, where, widened
 from ingot.frontend.site import Element, NotLowered, Position, Site, at, lowers, static
 from ingot.index import (
     ALWAYS,
     Expr,
+    Min,
+    Predicate,
+    axes_of,
     Shape,
     as_expr,
     as_shape,
@@ -22,7 +25,7 @@ from ingot.index import (
     product,
     within,
 )
-from ingot.ir.combiners import Combiner, folding, locating
+from ingot.ir.combiners import Combiner, folding, locating, written_out
 from ingot.ir.funcs import View
 
 # A window that is written out makes the op elementwise for whatever surrounds it. The limit is on code size.
@@ -39,6 +42,23 @@ class Window:
     dilation: int = 1
 
 
+def _tap(windows: Sequence[Window], position: Position, step: Position) -> tuple[Position, Predicate]:
+    """Where one element of a position's window lies, and whether it counts."""
+    rank = len(windows)
+    source = list(position[:-rank])
+    inside = ALWAYS
+    for window, i, k in zip(windows, position[-rank:], step, strict=True):
+        source.append(window.start(i) + k * window.dilation)
+        end = window.end(i)
+        for limit in (end.left, end.right) if isinstance(end, Min) else (end,):  # apart, one of them often folds away
+            inside &= within(source[-1], limit)
+    return tuple(source), inside
+
+
+def _is_small(windows: Sequence[Window]) -> bool:
+    return 0 < (product(window.size for window in windows).constant or 0) <= MOST_UNROLLED
+
+
 def _combine(
     site: Site,
     windows: Sequence[Window],
@@ -46,24 +66,18 @@ def _combine(
     elements: Callable[[Position, Position], Sequence[Scalar]],
 ) -> Sequence[Element]:
     """Combines `elements(position, source)` over each position's window."""
-    rank = len(windows)
     sizes = tuple(window.size for window in windows)
 
     def state(position: Position, step: Position) -> list[Scalar]:
-        source = list(position[:-rank])
-        inside = ALWAYS
-        for window, i, k in zip(windows, position[-rank:], step, strict=True):
-            source.append(window.start(i) + k * window.dilation)
-            inside &= within(source[-1], window.end(i))
-        parts = zip(elements(position, tuple(source)), combiner.identity, strict=True)
+        source, inside = _tap(windows, position, step)
+        parts = zip(elements(position, source), combiner.identity, strict=True)
         return [if_inside(inside, part, Scalar(identity)) for part, identity in parts]
 
     def unrolled(part: int, position: Position) -> Scalar:
-        steps = itertools.product(*(range(int(size)) for size in sizes))
-        states = (tuple(each.value for each in state(position, as_shape(step))) for step in steps)
-        return Scalar(reduce(combiner, states)[part])
+        steps = axes_of(sizes, "r")
+        return Scalar(written_out(combiner, [each.value for each in state(position, steps)], steps)[part])
 
-    if 0 < (product(sizes).constant or 0) <= MOST_UNROLLED:
+    if _is_small(windows):
         return [partial(unrolled, part) for part in range(len(combiner.identity))]
     return site.reduce(site.shape, sizes, combiner, state)
 
@@ -75,17 +89,37 @@ def _sum(site: Site, windows: Sequence[Window], addend: Callable[[Position, Posi
 
 
 def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
-    """The maximum and its place in the plane. As in eager, the first of equals wins, but the last NaN."""
+    """The maximum and its place in the plane. As in eager, the first of equals wins, but the last NaN.
+
+    They are computed apart, since the maximum alone takes a fraction of the work.
+    """
     plane = x.shape[-len(windows) :]
     dtype = widened(x.dtype)
     place = place_type(product(plane))
 
-    def elements(_: Position, source: Position) -> list[Scalar]:
+    def located(_: Position, source: Position) -> list[Scalar]:
         value = at(x, source).widen()
         index = scalar(flatten(source[-len(windows) :], plane), place)
         return [value, where(value.is_nan(), -index, index)]
 
-    value, index = _combine(site, windows, locating("max", dtype, place), elements)
+    def chosen(position: Position) -> Scalar:
+        """Eager's own loop. It counts from the window's corner, so that each candidate is a constant."""
+        corner = _tap(windows, position, as_shape([0] * len(windows)))[0][-len(windows) :]
+        first = [ceildiv(maximum(-i, 0), w.dilation) * w.dilation for i, w in zip(corner, windows, strict=True)]
+        offset = scalar(flatten(first, plane), place)
+        best = lowest = scalar(dtype.lowest, dtype)
+        for step in itertools.product(*(range(int(window.size)) for window in windows)):
+            source, inside = _tap(windows, position, as_shape(step))
+            value = if_inside(inside, at(x, source).widen(), lowest)
+            moved = flatten(source[-len(windows) :], plane) - flatten(corner, plane)
+            offset = where((value > best) | value.is_nan(), moved, offset)
+            best = value if best is lowest else call("max", best, value)
+        return offset + flatten(corner, plane)
+
+    (value,) = _combine(site, windows, folding("max", dtype), lambda _, source: [at(x, source).widen()])
+    if _is_small(windows):
+        return [site.map(value), site.map(chosen, 1)]
+    _, index = _combine(site, windows, locating("max", dtype, place), located)
     return [site.map(value), site.map(lambda position: abs(index(position)), 1)]
 
 
@@ -163,14 +197,23 @@ def _divisor(
     return product(counts) if given is None else given
 
 
+def _divided(site: Site, total: Scalar, divisor: Int) -> Scalar:
+    """A product with the reciprocal is off by far less than a 16-bit result is rounded."""
+    constant = as_expr(divisor).constant
+    return total * (1 / constant) if constant and site.dtype.is_half else total / divisor
+
+
 def average_pool(rank: int, site: Site, x: View, *parameters: Any) -> View:
     dims = _sliding(rank, x, *parameters[:3])
     total = _sum(site, [dim.window for dim in dims], lambda _, source: at(x, source).widen())
-    return site.map(lambda position: total(position) / _divisor(dims, position, *parameters[3:]))
+    return site.map(lambda position: _divided(site, total(position), _divisor(dims, position, *parameters[3:])))
 
 
 def average_pool_backward(rank: int, site: Site, grad: View, x: View, *parameters: Any) -> View:
     dims = _sliding(rank, x, *parameters[:3])
+    if (divisor := as_expr(_divisor(dims, grad.axes, *parameters[3:]))).constant is not None:
+        total = _sum(site, _readers(dims, grad), lambda _, source: at(grad, source).widen())
+        return site.map(lambda position: _divided(site, total(position), divisor))
     shares = site.stage(grad.shape, lambda i: at(grad, i).widen() / _divisor(dims, i, *parameters[3:]))
     return site.map(_sum(site, _readers(dims, grad), lambda _, source: shares(source)))
 

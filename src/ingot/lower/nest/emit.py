@@ -11,6 +11,7 @@ from ingot.lower.nest.accesses import Accesses
 from ingot.lower.nest.guards import GuardedPoint
 from ingot.lower.nest.prefetch import prefetch_during, read_ahead_of
 from ingot.lower.nest.tree import Level, Nest, Phase, Work, works_in
+from ingot.lower.passes.jam import can_jam, jam
 from ingot.lower.passes.loop_partition import assume
 from ingot.lower.passes.unswitch import skip_idle
 from ingot.lower.pipelining.tma import lower_tma_store
@@ -109,6 +110,8 @@ class Emitter:
 
     def _loop(self, level: Level) -> Block:
         body = self.emit(level)
+        if jammer := next((work.stage for work in works_in(level) if level.loop in work.stage.jammed), None):
+            return self._jammed(jammer, level, body)
         if level.kind is LoopKind.SERIAL and not self.accesses.on_gpu:
             needs = [set() if work.stage.running else self.margins(work, level) for work in works_in(level)]
             body = skip_idle(level, body, needs)
@@ -117,6 +120,14 @@ class Emitter:
             if accumulator.batch is not None and accumulator.batch.level is level:
                 block = (*map(Declare, accumulator.batch.buffers.values()), *block, *accumulator.add_batch())
         return block
+
+    def _jammed(self, stage: Stage, level: Level, body: Block) -> Block:
+        fusion = stage.schedule.fusion
+        if not can_jam(body) or fusion.scatters or level.skip:
+            reason = "it holds more than one vector loop that computes outputs"
+            stage.refuse(f"jam loop {level.loop}", reason, "Inline the other stages, and jam the loops inside it too")
+        inputs = set(fusion.parameters) - {output.buffer for output in fusion.outputs}
+        return jam(level.counter, body, self.accesses.margins, inputs, shares_lanes=self.accesses.on_gpu)
 
     def _instruction(self, stage: Stage) -> Block:
         assert stage.tensorized is not None

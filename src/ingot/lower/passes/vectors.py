@@ -10,16 +10,16 @@ as they do at the ragged end of a row.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, product
+from itertools import count, groupby, product
 
 from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, dot, polynomial, separate, stride_of
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, Store
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Load, Value, load
-from ingot.lower.visit import map_statement, stored_buffers
+from ingot.lower.passes.taps import NewRegisters, merge_taps, taps_in, written_out
+from ingot.lower.visit import map_statement, stored_buffers, values
 
 MOST_WASTED = 2  # a load may fetch this many times what the lanes use
 
@@ -109,17 +109,46 @@ def _digits(index: Expr, lane: Var) -> tuple[Expr, list[_Digit]] | None:
 
 def widen_accesses(block: Block, packed: frozenset[Buffer] = frozenset()) -> Block:
     """The `packed` buffers of registers are filled by moves too, so that narrow elements share a register."""
-    return _widen(block, count(), packed)
+    serials = count()
+
+    def registers(like: Buffer, size: int) -> Buffer:
+        return Buffer(f"lanes{next(serials)}", like.dtype, as_expr(size), Memory.REGISTERS, ALIGNED)
+
+    return _widen(block, registers, packed, stored_buffers(block))
 
 
-def _widen(block: Block, serials: Iterator[int], packed: frozenset[Buffer]) -> Block:
+def _widen(block: Block, registers: NewRegisters, packed: frozenset[Buffer], written: set[Buffer]) -> Block:
     body: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
-            body += _as_copy(statement) or _staged(statement, serials, packed)
-        else:
-            body.append(map_statement(statement, block=lambda inner: _widen(inner, serials, packed)))
+    for is_plain, run in groupby(block, lambda statement: isinstance(statement, Let | Store)):
+        if is_plain:
+            body += merge_taps(tuple(run), written, registers)
+            continue
+        for statement in run:
+            if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
+                body += _as_copy(statement) or _as_window(statement, registers, packed, written)
+            else:
+                body.append(map_statement(statement, block=lambda inner: _widen(inner, registers, packed, written)))
     return tuple(body)
+
+
+def _as_window(loop: For, registers: NewRegisters, packed: frozenset[Buffer], written: set[Buffer]) -> Block:
+    """Writes the lanes out, if that takes fewer loads than widening each access alone."""
+    taps = [tap for tap in taps_in(loop.body, written) if loop.var in tap.leaves]
+    runs = [_runs_of(loop, tap.buffer, tap.index, tap.mask) for tap in taps]
+    is_whole = all(each and (len(each.starts) == 1 or each.width == max(o.width for o in runs if o)) for each in runs)
+    if is_whole or not packed.isdisjoint(stored_buffers(loop.body)) or not (parts := written_out(loop, registers)):
+        return _staged(loop, registers, packed)
+    work, copies = parts
+    merged = merge_taps(work, written, registers) + _widen(copies, registers, packed, written)
+    return min(_staged(loop, registers, packed), merged, key=_loads_made)
+
+
+def _loads_made(block: Block) -> int:
+    """From global memory. The compiler makes equal moves once."""
+    moves = {(s.source, s.start, s.count, s.mask) for s in block if isinstance(s, Move) and s.source.memory is Memory.GLOBAL}
+    lanes = {s.var: int(s.var.extent) for s in block if isinstance(s, For)}
+    loads = (value for value in values(block) if isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL)
+    return len(moves) + sum(math.prod(n for lane, n in lanes.items() if lane in each.leaves) for each in loads)
 
 
 def _runs_of(loop: For, buffer: Buffer, index: Expr, mask: Predicate, gaps: bool = False) -> Runs | None:
@@ -160,13 +189,13 @@ def _as_copy(loop: For) -> Block:
     return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in vectors)
 
 
-def _staged(loop: For, serials: Iterator[int], packed: frozenset[Buffer]) -> Block:
+def _staged(loop: For, new_registers: NewRegisters, packed: frozenset[Buffer]) -> Block:
     before: list[Statement] = []
     after: list[Statement] = []
     fetched: dict[Value, Value] = {}
 
     def registers(like: Buffer, runs: Runs) -> Buffer:
-        buffer = Buffer(f"lanes{next(serials)}", like.dtype, as_expr(runs.size), Memory.REGISTERS, ALIGNED)
+        buffer = new_registers(like, runs.size)
         before.append(Declare(buffer))
         return buffer
 

@@ -196,6 +196,23 @@ class ScanCosts:
 
 
 @dataclass(frozen=True)
+class StencilCosts:
+    """Overlapping windows, of which a thread computes a patch."""
+
+    threads: int
+    rival_threads: int
+    most_taps: int  # of a window that is written out
+    most_phases: int  # an axis this short counts the results that upsampling makes of one element
+    most_side: int  # of a patch, across memory
+    most_results: int  # of a patch
+    most_loaded_bytes: int  # by a patch, which bounds its registers
+    most_operations: int  # of a patch, which bounds the time to compile it
+    thread_instructions: int  # that find a patch's place
+    access_instructions: int  # of a load or a store, with its mask and address
+    line_instructions: int  # that could issue while the L1 cache serves one line
+
+
+@dataclass(frozen=True)
 class ScatterCosts:
     """Scatters."""
 
@@ -230,4 +247,5 @@ class GpuKernelCosts:
     columns: ColumnCosts
     second_launch: SecondLaunchCosts
     scan: ScanCosts
+    stencil: StencilCosts
     scatter: ScatterCosts

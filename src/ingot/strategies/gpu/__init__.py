@@ -1,7 +1,7 @@
 """Picks the strategy for a fusion on a GPU."""
 
 from ingot.machines import WARP, Gpu
-from ingot.strategies.gpu import columns, interleaved, pointwise, rows, scan, scatter
+from ingot.strategies.gpu import columns, interleaved, pointwise, rows, scan, scatter, stencils
 from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
 from ingot.strategies.problem import Problem
@@ -15,6 +15,11 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return scan.recipes(problem, gpu)
     if problem.scatters:
         return scatter.recipes(problem, gpu)
+    plain = _by_shape(problem, gpu)
+    return [*patched, plain[0]] if (patched := stencils.recipes(problem, gpu)) else plain
+
+
+def _by_shape(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if not problem.columns:
         return pointwise.recipes(problem, gpu)
     if problem.along_rows or problem.crossing:
