@@ -64,6 +64,7 @@ class Site:
     mutates: bool = False  # the op must write into its first operand
     operand_is_dead: bool = False  # it may, since nothing else has that memory
     is_returned: bool = False  # the result is an output of the graph, and so needs memory anyway
+    unused: frozenset[int] = frozenset()  # the results, of several, that nothing reads
 
     @property
     def shape(self) -> Shape:

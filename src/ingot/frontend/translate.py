@@ -118,6 +118,7 @@ class _Translation:
             mutates=private.mutates(node.target),
             operand_is_dead=self.is_last_use(node),
             is_returned=any(user.op == "output" for user in node.users),
+            unused=_unused_parts(node, len(parts)),
         )
         kwargs = {key: value for key, value in node.kwargs.items() if key not in _DESCRIBES_RESULT}
         if any(isinstance(argument, complex) for argument in (*node.args, *kwargs.values())):
@@ -292,6 +293,12 @@ def _symbolic_sizes(handle: Handle, traced: Any) -> Iterator[tuple[SymInt, Handl
             for dim, size in enumerate(sizes):
                 if isinstance(size, SymInt):
                     yield size, Call(getter, (handle, dim)), True
+
+
+def _unused_parts(node: fx.Node, count: int) -> frozenset[int]:
+    if any(user.target is not operator.getitem for user in node.users):
+        return frozenset()
+    return frozenset(range(count)).difference(user.args[1] for user in node.users if user.users)
 
 
 def _is_writable(layout: Layout) -> bool:

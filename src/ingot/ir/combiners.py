@@ -65,14 +65,21 @@ def locating(op: str, dtype: DType, position: DType = DType.I64, last: bool = Fa
     return Combiner(f"{'last' if last else 'arg'}{op}", identity, (select(keep, a, b), select(keep, a_at, b_at)), None)
 
 
+def is_weighted(combiner: Combiner, elements: Sequence[Value]) -> bool:
+    """Whether it sums products whose factors range over different axes, as a window and its weights do."""
+    term = elements[0]
+    is_product = combiner.name == "add" and isinstance(term, Apply) and term.op == "mul" and term.dtype.is_float
+    return is_product and term.operands[0].leaves != term.operands[1].leaves
+
+
 def written_out(combiner: Combiner, elements: Sequence[Value], axes: Sequence[Var]) -> tuple[Value, ...]:
     """A reduction over axes of constant extent as one expression, which combines along the last axis first.
 
-    Each axis is folded in pairs, so the windows of neighbouring results have many partial results in common. Products
-    that are summed have none, and are chained as multiply-adds instead.
+    Each axis is folded in pairs, so the windows of neighbouring results have many partial results in common. Weighted
+    sums have none, and are chained as multiply-adds instead.
     """
     state = tuple(elements)
-    if combiner.name == "add" and isinstance(state[0], Apply) and state[0].op == "mul" and state[0].dtype.is_float:
+    if is_weighted(combiner, elements):
         total = combiner.identity[0]
         for point in product(*(range(int(axis.extent)) for axis in axes)):
             factors = rewrite(state[0].operands, indices=dict(zip(axes, map(as_expr, point), strict=True)))

@@ -5,13 +5,13 @@ Addresses are tried out at a point in the middle of the results, which sees thro
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ingot.index import ALWAYS, Binary, Expr, FloorDiv, Mod, Var, as_expr, evaluate, holds
+from ingot.index import ALWAYS, Binary, Expr, FloorDiv, Leaf, Mod, Var, as_expr, evaluate, holds
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load
@@ -24,8 +24,10 @@ MOST_PERIOD = 8  # steps along an axis, after which an upsampled window has move
 
 class Footprint(NamedTuple):
     elements: int
+    lines: int  # of windows, along their last axis
     vectors: int  # aligned ones, that hold them
     stride: int  # in bytes, from one patch to the next along memory
+    addresses: int  # that are computed, since they are at no fixed distance from another
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Taps:
 
     problem: Problem
     accesses: tuple[GlobalAccess, ...]
+    _moves: dict[tuple[Var, int], int] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -44,6 +47,11 @@ class Taps:
     @cached_property
     def _loaded(self) -> list[Any]:
         return [leaf for access in self.accesses if access.value for leaf in access.value.loaded]
+
+    @cached_property
+    def _gathered(self) -> frozenset[Leaf]:
+        """The axes that reach an address through a value."""
+        return frozenset().union(*(leaf.source.leaves for leaf in self._loaded))
 
     @cached_property
     def overlap(self) -> bool:
@@ -62,34 +70,38 @@ class Taps:
 
     def footprint(self, patch: Patch, along: Var) -> Footprint:
         size = self.accesses[0].element_bytes
-        leaves = frozenset().union(*(access.address.leaves for access in self.accesses))
-        if self._loaded:  # nothing is shared, but an axis may still run along memory
-            lanes = patch[along] if all(access.leading([along]) for access in self.accesses) else 1
-            elements = self.count * math.prod(patch.values())
-            return Footprint(elements, elements // lanes, lanes * size)
-        patch = {axis: extent for axis, extent in patch.items() if axis in leaves}
-        addresses, used = self._addresses(patch, {})
-        width = min(ALIGNED, self.accesses[0].buffer.alignment) // size
-        stride = 0
-        is_regular = True  # every patch lies alike among its taps, so that the compiler can tell which coincide
-        for axis in (axis for axis in self.problem.rows if axis in leaves):
-            if (step := patch.get(axis, 1)) < self.extent(axis):
-                moves = (self._addresses(patch, {axis: step})[0] - addresses)[used]
-                move = int(np.median(moves)) if moves.size else 0
-                width = math.gcd(width, move)
-                stride = abs(move) * size if axis is along else stride
-                is_regular &= axis not in patch or step == 1 or self._repeats(axis, step)
-        touched = addresses[used]
-        if not is_regular:
-            lanes = math.gcd(width, patch.get(along, 1)) if self.accesses[0].leading([along]) else 1
-            return Footprint(touched.size, touched.size // lanes, stride)
-        return Footprint(len(np.unique(touched)), len(np.unique(touched // max(1, width))), stride)
+        patch = {axis: extent for axis, extent in patch.items() if axis in self._leaves}
+        steps = {axis: patch.get(axis, 1) for axis in self.problem.rows if axis in self._leaves}
+        moves = {axis: self._move(axis, step) for axis, step in steps.items() if step < self.extent(axis)}
+        width = math.gcd(max(1, min(ALIGNED, self.accesses[0].buffer.alignment) // size), *moves.values())
+        stride = abs(moves.get(along, 0)) * size
+        line = count(self.problem.columns[-1:])
+        if not (uneven := [axis for axis, step in steps.items() if self._is_uneven(axis, step)]):
+            addresses, used = self._addresses(patch, {})
+            starts = addresses.reshape(-1, line, len(self.accesses))[:, 0]
+            distinct = (len(np.unique(each)) for each in (addresses[used], starts, addresses[used] // width))
+            return Footprint(next(distinct), next(distinct), next(distinct), stride, 0)
+        elements = self.count * math.prod(patch.values())  # the compiler cannot tell which of them coincide
+        lanes = 1 if along in uneven else math.gcd(width, patch.get(along, 1))
+        computed = self.count * math.prod(steps[axis] for axis in uneven)
+        return Footprint(elements, elements // line, elements // lanes, stride, computed)
 
-    def _repeats(self, axis: Var, step: int) -> bool:
-        """Whether no floor division mixes a patch's place with the place inside it."""
+    @cached_property
+    def _leaves(self) -> frozenset[Leaf]:
+        return frozenset().union(*((access.value or access.address).leaves for access in self.accesses))
+
+    def _move(self, axis: Var, step: int) -> int:
+        """How far the taps go, in so many steps along an axis."""
+        if (axis, step) not in self._moves:
+            moves = self._addresses({}, {axis: step})[0] - self._addresses({}, {})[0]
+            self._moves[axis, step] = step if axis in self._gathered else int(np.median(moves))
+        return self._moves[axis, step]
+
+    def _is_uneven(self, axis: Var, step: int) -> bool:
+        """Whether patches of that extent lie differently among their taps."""
         outer, inner = Var("patch", axis.extent), Var("inside", as_expr(step))
-        address = self.accesses[0].address.substitute({axis: outer * step + inner})
-        return not any({outer, inner} <= division.leaves for division in _divisions(address))
+        divisions = _divisions(self.accesses[0].address.substitute({axis: outer * step + inner}))
+        return axis in self._gathered or (step < self.extent(axis) and any(outer in each.leaves for each in divisions))
 
     def extent(self, axis: Var) -> int:
         return int(evaluate(axis.extent, self._sizes))
@@ -104,10 +116,10 @@ class Taps:
         columns = self.problem.columns
         shape = [*patch.values(), *map(self.extent, columns)]
         steps = dict(zip([*patch, *columns], np.indices(shape, sparse=True), strict=True))
-        values: dict[Any, Any] = self._sizes | steps
+        values: dict[Any, Any] = self._sizes | steps | dict.fromkeys(self._loaded, 0)
         for axis in self.problem.rows:
             extent = patch.get(axis, 1)
-            values[axis] = (self.extent(axis) - 1) // 2 // extent * extent + shift.get(axis, 0) + steps.get(axis, 0)
+            values[axis] = self.extent(axis) // 2 // extent * extent + shift.get(axis, 0) + steps.get(axis, 0)
         whole = np.zeros(shape, np.int64)
         points = math.prod(patch.values())
         addresses = [whole + evaluate(access.address, values) for access in self.accesses]

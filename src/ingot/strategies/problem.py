@@ -66,6 +66,7 @@ class GlobalAccess:
     bytes: int
     value: Load | None  # None for a store
     func: Func | None  # what is stored
+    taps: tuple[int, ...] = (0,)  # how far from it the loads lie that can share its vectors, as a window's do
 
     @property
     def element_bytes(self) -> int:
@@ -85,10 +86,12 @@ class GlobalAccess:
             return size
         address = self.address.substitute(dict(zip(axes, unflatten(vector * lanes + lane, extents), strict=True)))
         base, offset = separate(address, [lane])
-        if offset.leaves != {lane}:
+        if offset.leaves != {lane} and (lanes > 1 or len(self.taps) == 1):
             return size
-        offsets = {int(offset.substitute({lane: as_expr(n)})) for n in range(lanes)}
-        run = next(n for n in range(1, lanes + 1) if min(offsets) + n not in offsets)
+        step = stride_of(self.address, axes[-1])
+        taps = [tap for tap in self.taps if abs(tap) < (step is not None and step.constant or 1)]  # those in its gaps
+        offsets = {int(offset.substitute({lane: as_expr(n)})) + tap for n in range(lanes) for tap in taps}
+        run = next(n for n in range(1, len(offsets) + 1) if min(offsets) + n not in offsets)
         return size * math.gcd(run, (base + min(offsets)).divisor, max(1, min(ALIGNED, self.buffer.alignment) // size))
 
 
@@ -111,7 +114,8 @@ class Problem:
     @cached_property
     def accesses(self) -> list[GlobalAccess]:
         loads = [v for v in self.fusion.values if isinstance(v, Load) and v.buffer.memory is Memory.GLOBAL]
-        found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None) for v in loads]
+        taps = _taps(loads)
+        found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None, taps[v]) for v in loads]
         for out in self.fusion.outputs:
             found.append(
                 GlobalAccess(out.buffer, out.address, out.buffer.dtype.size * count(out.func.axes), None, out.func)
@@ -202,6 +206,15 @@ class Problem:
                     carried.add(_unwidened(value))
             seen.update(values)
         return [value for value in reversed(self.fusion.values) if value in carried]
+
+
+def _taps(loads: Sequence[Load]) -> dict[Load, tuple[int, ...]]:
+    """For each load, the distances to those that differ from it only by a constant."""
+    windows: dict[object, dict[Load, int]] = {}
+    for each in loads:
+        shift = sum(coefficient for monomial, coefficient in each.index.terms if not monomial)
+        windows.setdefault((each.buffer, each.index - shift, each.mask), {})[each] = shift
+    return {each: tuple(n - own for n in window.values()) for window in windows.values() for each, own in window.items()}
 
 
 def cost_of(values: Iterable[Value]) -> int:

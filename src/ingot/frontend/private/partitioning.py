@@ -51,6 +51,9 @@ def _copied(graph: fx.Graph) -> fx.Graph:
 
 def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     choose = partitioners.choose_saved_values_set
+    kinds = partitioners.get_default_op_list()
+    for ops in (kinds.fusible_ops, kinds.recomputable_ops):  # so that what is upsampled is saved while it is small
+        ops.add(torch.ops.ingot.interpolate)
 
     def choose_with_draws(graph: fx.Graph, facts: Any, **budget: Any) -> list[fx.Node]:
         """What the backward turns out not to read is dropped again. A checkpoint repeats its own draws."""
@@ -58,7 +61,11 @@ def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.Graph
         drawn = [part for node in draws if not partitioners.must_recompute(node) for part in _results(node)]
         return list(dict.fromkeys([*choose(graph, facts, **budget), *drawn]))
 
-    with torch._functorch.config.patch(cse=False), replaced(partitioners, "choose_saved_values_set", choose_with_draws):
+    with (
+        torch._functorch.config.patch(cse=False),
+        replaced(partitioners, "choose_saved_values_set", choose_with_draws),
+        replaced(partitioners, "get_default_op_list", lambda: kinds),
+    ):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
 
 

@@ -218,7 +218,7 @@ def _collected(site: Site, sampling: Sampling, dim: int, shape: Position | None,
 
     def addend(position: Position, step: Position) -> list[Scalar]:
         reads, weight, value = term(position, step[0])
-        return [where(reads, value * weight, 0)]
+        return [where(reads, value, 0) * where(reads, weight, 0)]
 
     def written_out(position: Position) -> Scalar:
         total = scalar(0, widened(site.dtype))

@@ -89,10 +89,7 @@ def _sum(site: Site, windows: Sequence[Window], addend: Callable[[Position, Posi
 
 
 def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
-    """The maximum and its place in the plane. As in eager, the first of equals wins, but the last NaN.
-
-    They are computed apart, since the maximum alone takes a fraction of the work.
-    """
+    """The maximum and its place in the plane. As in eager, the first of equals wins, but the last NaN."""
     plane = x.shape[-len(windows) :]
     dtype = widened(x.dtype)
     place = place_type(product(plane))
@@ -112,14 +109,16 @@ def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
             source, inside = _tap(windows, position, as_shape(step))
             value = if_inside(inside, at(x, source).widen(), lowest)
             moved = flatten(source[-len(windows) :], plane) - flatten(corner, plane)
-            offset = where((value > best) | value.is_nan(), moved, offset)
-            best = value if best is lowest else call("max", best, value)
+            offset = where(value <= best, offset, moved)
+            rank = where(value.is_nan(), dtype.highest, value)  # after a NaN, only another passes that test
+            best = rank if best is lowest else call("max", best, rank)
         return offset + flatten(corner, plane)
 
-    (value,) = _combine(site, windows, folding("max", dtype), lambda _, source: [at(x, source).widen()])
+    value, index = _combine(site, windows, locating("max", dtype, place), located)
+    if _is_small(windows) or 1 in site.unused:  # the maximum alone takes a fraction of the work
+        (value,) = _combine(site, windows, folding("max", dtype), lambda _, source: [at(x, source).widen()])
     if _is_small(windows):
         return [site.map(value), site.map(chosen, 1)]
-    _, index = _combine(site, windows, locating("max", dtype, place), located)
     return [site.map(value), site.map(lambda position: abs(index(position)), 1)]
 
 

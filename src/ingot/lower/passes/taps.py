@@ -9,14 +9,15 @@ a known place in its vector, and what neighbouring lanes compute alike is one va
 from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
 
-from ingot.index import ALWAYS, Expr, Loaded, Predicate, Var, as_expr
+from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, evaluate
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, Store
 from ingot.ir.memory import ALIGNED, Buffer, Memory
-from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Load, Value, load
+from ingot.ir.rewrite import rebuilt, rewrite, walk
+from ingot.ir.values import Apply, Load, Masked, Shuffle, Temp, Value, load
 from ingot.lower.passes.jam import without_zero_padding
 from ingot.lower.visit import own_indexing, values
 
+TRIAL_VALUE = 100  # up to which counters and sizes are tried, to put addresses in order
 NewRegisters = Callable[[Buffer, int], Buffer]  # gives a buffer for so many elements of another
 
 
@@ -56,7 +57,7 @@ def written_out(loop: For, registers: NewRegisters) -> tuple[Block, Block] | Non
     return (*declared, *(each for lane in lanes for each in _rewritten(work, lane, {}))), tuple(copies)
 
 
-def _rewritten(work: list[Let | Store], lane: dict[Var, Expr], loads: dict[Value, Value]) -> Iterator[Statement]:
+def _rewritten(work: list[Let | Store], lane: dict[Var, Expr], loads: dict[Value, Value]) -> Iterator[Let | Store]:
     """All in one pass, since the statements have most of their values in common."""
     new = rewrite([statement.value for statement in work], lambda _, v: without_zero_padding(v), lane, loads)
     for statement, value in zip(work, new, strict=True):
@@ -74,18 +75,53 @@ def merge_taps(block: Block, written: Set[Buffer], registers: NewRegisters) -> B
         while (place := (tap.index % width).constant) is None:
             width //= 2
         vectors.setdefault(_Vector(tap.buffer, tap.index - place, tap.mask, width), {})[place] = tap
-    moves: list[Statement] = []
+    moves: dict[Buffer, Move] = {}
     fetched: dict[Value, Value] = {}
     for (buffer, start, mask, width), taps in vectors.items():
         for run in _covering(range(width), set(taps), buffer.size.divisor):
             held = registers(buffer, len(run))
-            moves += Declare(held), Move(held, as_expr(0), buffer, start + run.start, len(run), mask)
+            moves[held] = Move(held, ZERO, buffer, start + run.start, len(run), mask)
             fetched |= {tap: load(held, as_expr(place - run.start)) for place, tap in taps.items() if place in run}
     if not moves:
         return block
-    work = [statement for statement in block if isinstance(statement, Let | Store)]
-    declared = (statement for statement in block if isinstance(statement, Declare))
-    return (*declared, *moves, *_rewritten(work, {}, fetched))
+    declared = [*(statement for statement in block if isinstance(statement, Declare)), *map(Declare, moves)]
+    work = list(_rewritten([statement for statement in block if isinstance(statement, Let | Store)], {}, fetched))
+    return (*declared, *_in_memory_order(work, moves, written))
+
+
+def _in_memory_order(work: list[Let | Store], moves: dict[Buffer, Move], written: Set[Buffer]) -> Iterator[Statement]:
+    """Each load, and then all that it completes. A patch thus holds partial results, rather than all that it loads."""
+    roots = [statement.value for statement in work]
+    everything = walk(roots)
+    places: dict[Value, Expr] = {}
+    for value in everything:
+        if isinstance(value, Load) and value.buffer in moves:
+            places[value] = moves[value.buffer].start
+        elif isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL and not value.loaded:
+            if value.buffer not in written:
+                places[value] = value.index
+    trial = {leaf: int(min(leaf.hi, TRIAL_VALUE)) // 2 for place in places.values() for leaf in place.leaves}
+    turns = {value: evaluate(place, trial) for value, place in places.items()}
+    waiting: set[Value] = set()  # for a statement, so that it has no turn
+    for value in everything:
+        if value not in turns:
+            if isinstance(value, Masked | Temp | Shuffle) or not waiting.isdisjoint(value.children):
+                waiting.add(value)
+            elif after := [turns[child] for child in value.children if child in turns]:
+                turns[value] = max(after)
+    last = {turns[root] for root in roots if root in turns}
+    for value in everything:  # a division branches, and no load is issued ahead of a branch
+        is_late = isinstance(value, Apply) and value.op == "div" and turns.get(value) in last
+        if is_late or not waiting.isdisjoint(value.children):
+            waiting.add(value)
+    names: dict[Value, Value] = {}
+    pending = dict(moves)
+    for value in sorted((value for value in everything if value in turns and value not in waiting), key=turns.__getitem__):
+        if isinstance(value, Load) and value.buffer in pending:
+            yield pending.pop(value.buffer)
+        names[value] = temp = Temp(f"tap{len(names)}", value.dtype)
+        yield Let(temp, rebuilt(value, {child: names.get(child, child) for child in value.children}, {}))
+    yield from _rewritten(work, {}, names)
 
 
 def _covering(run: range, wanted: Set[int], size_divisor: int) -> list[range]:

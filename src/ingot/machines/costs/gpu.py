@@ -204,9 +204,9 @@ class StencilCosts:
     most_taps: int  # of a window that is written out
     most_phases: int  # an axis this short counts the results that upsampling makes of one element
     most_side: int  # of a patch, across memory
-    most_results: int  # of a patch
-    most_loaded_bytes: int  # by a patch, which bounds its registers
-    most_operations: int  # of a patch, which bounds the time to compile it
+    most_results: int  # of a patch, for all its reductions together, which bounds its registers
+    most_instructions: int  # of a patch, which bounds the time to compile it
+    doubling_instructions: int  # in a patch this long, each instruction would cost twice as much
     thread_instructions: int  # that find a patch's place
     access_instructions: int  # of a load or a store, with its mask and address
     line_instructions: int  # that could issue while the L1 cache serves one line

@@ -8,15 +8,16 @@ import itertools
 import math
 
 from ingot.index import Var
-from ingot.ir.contractions import factors
+from ingot.ir.combiners import is_weighted
 from ingot.ir.funcs import Reduce
 from ingot.ir.rewrite import walk
+from ingot.ir.values import IndexValue, Load, Value
 from ingot.machines import CACHE_LINE, REGISTER_BYTES, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import arrange, bind, merged, split
-from ingot.strategies.footprints import Patch, Taps, taps_of
+from ingot.strategies.footprints import Footprint, Patch, Taps, taps_of
 from ingot.strategies.gpu.common import busy_threads, whole_warps
-from ingot.strategies.problem import Problem, cost_of, count, divide_up, likely_count, most, powers_of_two
+from ingot.strategies.problem import Problem, clamp, cost_of, count, divide_up, likely_count, most, powers_of_two
 from ingot.strategies.recipe import FEW_RIVALS, Recipe
 
 
@@ -28,14 +29,14 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     windows = [taps for taps in tensors if taps.overlap]
     if not windows or (not problem.columns and _is_transposed(problem, tensors, gpu)):
         return []
-    vector = _vector(problem, tensors, gpu)
-    timed = [(_cost(problem, tensors, patch, gpu), patch) for patch in _patches(problem, windows, vector, gpu)]
+    patches = [patch for vector in _vectors(problem, tensors, gpu) for patch in _patches(problem, windows, vector, gpu)]
+    priced = sorted(((_cost(problem, tensors, patch, gpu), patch) for patch in patches), key=lambda pair: pair[0])
+    vector_axes = len(problem.rows) - problem.rows.index(_lane_axis(problem, gpu))
     found = []
-    for cost, patch in sorted(timed, key=lambda pair: pair[0])[: 1 + FEW_RIVALS]:
-        if math.isfinite(cost):
-            threads = whole_warps(divide_up(count(problem.rows), math.prod(patch.values())), costs.threads)
-            shape = tuple(patch.get(axis, 1) for axis in problem.rows)
-            found.append(Recipe(in_patches, shape=shape, vector_axes=len(vector), threads=threads))
+    for patch in [patch for cost, patch in priced if math.isfinite(cost)][: 1 + FEW_RIVALS]:
+        threads = whole_warps(divide_up(count(problem.rows), math.prod(patch.values())), costs.threads)
+        shape = tuple(patch.get(axis, 1) for axis in problem.rows)
+        found.append(Recipe(in_patches, shape=shape, vector_axes=vector_axes, threads=threads))
     return found + [best.but(threads=costs.rival_threads) for best in found[:1]]
 
 
@@ -77,65 +78,99 @@ def _is_transposed(problem: Problem, tensors: list[Taps], gpu: Gpu) -> bool:
     return any(along in a.address.leaves and a.leading(others) for taps in tensors for a in taps.accesses)
 
 
-def _vector(problem: Problem, tensors: list[Taps], gpu: Gpu) -> dict[Var, int]:
-    """The part of a patch that lies along memory."""
+def _vectors(problem: Problem, tensors: list[Taps], gpu: Gpu) -> list[dict[Var, int]]:
+    """The part of a patch that lies along memory: the cheapest to move, and one of half the length."""
     along = _lane_axis(problem, gpu)
     phases = {axis: count([axis]) for axis in problem.rows[problem.rows.index(along) + 1 :]}
     widest = gpu.vector_bytes // min(taps.accesses[0].element_bytes for taps in tensors)
-    vectors = [{along: lanes} | phases for lanes in powers_of_two(widest)]
-    return min(vectors, key=lambda vector: _cost(problem, tensors, vector, gpu))
+
+    def cost(lanes: int) -> float:
+        vector = {along: lanes} | phases
+        return _moving(problem, tensors, vector, gpu) * _patches_per_result(tensors[0], vector)
+
+    best = min(powers_of_two(widest), key=cost)
+    return [{along: lanes} | phases for lanes in dict.fromkeys([best, divide_up(best, 2)])]
 
 
 def _patches(problem: Problem, windows: list[Taps], vector: dict[Var, int], gpu: Gpu) -> list[Patch]:
-    """They extend along the axes in which windows overlap, and along the next one, which shares index arithmetic."""
+    """They extend along the axes in which windows overlap. Uneven ones share only their addresses, along the others."""
     costs = gpu.kernels.stencil
     along = _lane_axis(problem, gpu)
     outer = problem.rows[: problem.rows.index(along)]
 
     def shares(axis: Var) -> bool:
-        alone, double = ({axis: extent} | vector for extent in (1, min(costs.most_phases, most(axis.extent))))
-        return any(
-            taps.footprint(double, along).elements < double[axis] * taps.footprint(alone, along).elements
-            for taps in windows
-        )
+        steps = min(costs.most_phases, most(axis.extent))
+        pairs = ((taps.footprint(vector, along), taps.footprint({axis: steps} | vector, along)) for taps in windows)
+        return any(b.elements + b.addresses < steps * (a.elements + a.addresses) for a, b in pairs)
 
-    def extents(axis: Var) -> list[int]:
-        """A short axis is taken whole. Others are ragged only by a power of two."""
+    def extents(axis: Var) -> set[int]:
+        """A short axis is taken whole. Others are cut near the powers of two, evenly if they can be."""
         if 0 < (axis.extent.constant or 0) <= costs.most_phases:
-            return [1, count([axis])]
-        longest = min(costs.most_side, most(axis.extent))
-        return [n for n in range(1, longest + 1) if n.bit_count() == 1 or axis.extent.divisor % n == 0]
+            return {1, count([axis])}
+        even = [n for n in range(1, costs.most_side + 1) if axis.extent.divisor % n == 0]
+        wanted = powers_of_two(min(costs.most_side, most(axis.extent)))
+        return {next((m for m in (n, n + 1, n - 1, n + 2) if m in even and 2 * m > n), n) for n in wanted}
 
     sliding = [axis for axis in outer if shares(axis)] or list(outer[-1:])
     room = max(1, costs.most_results // math.prod(vector.values()))
-    shapes = (shape for shape in itertools.product(*map(extents, sliding)) if math.prod(shape) <= room)
+    shapes = (shape for shape in itertools.product(*map(sorted, map(extents, sliding))) if math.prod(shape) <= room)
     return [dict(zip(sliding, shape, strict=True)) | vector for shape in shapes]
 
 
 def _cost(problem: Problem, tensors: list[Taps], patch: Patch, gpu: Gpu) -> float:
-    """The instructions for each result, where an access counts once more for each line that its warp touches."""
+    """In instructions for each result. A long kernel holds many registers, and so hides less latency."""
     costs = gpu.kernels.stencil
     results = math.prod(patch.values())
-    along = _lane_axis(problem, gpu)
-    spent: float = costs.thread_instructions
-    held = 0
-    for taps in tensors:
-        elements, vectors, stride = taps.footprint(patch, along)
-        lines = min(max(stride, REGISTER_BYTES), CACHE_LINE) / REGISTER_BYTES
-        spent += vectors * (costs.access_instructions + costs.line_instructions * lines) + elements
-        held += elements * taps.accesses[0].element_bytes * (taps.accesses[0].value is not None)
-    if results > 1 and (held > costs.most_loaded_bytes or results * _operations(problem) > costs.most_operations):
+    footprints = [taps.footprint(patch, _lane_axis(problem, gpu)) for taps in tensors]
+    operations = _operations(problem, patch, max(footprints))
+    length = operations + sum(each.elements + each.addresses for each in footprints)
+    if length > costs.most_instructions or results * len(problem.reductions) > costs.most_results:
         return math.inf
-    patches = math.prod(divide_up(tensors[0].extent(axis), extent) for axis, extent in patch.items())
-    wanted = math.prod(tensors[0].extent(axis) for axis in patch)
+    spent = costs.thread_instructions + operations + _moving(problem, tensors, patch, gpu)
     idle = max(1.0, busy_threads(gpu) * results / likely_count(problem.rows))
-    return spent * patches / wanted * idle
+    return spent * _patches_per_result(tensors[0], patch) * idle * (1 + length / costs.doubling_instructions)
 
 
-def _operations(problem: Problem) -> int:
-    """For each result, in the code. Neighbours share the sums along all but one axis, unless taps have weights."""
-    sides = [count([axis]) for axis in problem.columns]
-    return problem.cost + sum(
-        math.prod(sides) if factors(each.combiner, each.elements) else sum(sides) * cost_of(walk(each.combiner.result))
-        for each in problem.reductions
-    )
+def _patches_per_result(taps: Taps, patch: Patch) -> float:
+    return math.prod(divide_up(taps.extent(axis), extent) / taps.extent(axis) for axis, extent in patch.items())
+
+
+def _moving(problem: Problem, tensors: list[Taps], patch: Patch, gpu: Gpu) -> float:
+    """The instructions that a patch's accesses are worth. Each also counts for the lines that its warp touches."""
+    costs = gpu.kernels.stencil
+    total = 0.0
+    for elements, _, vectors, stride, addresses in (taps.footprint(patch, _lane_axis(problem, gpu)) for taps in tensors):
+        lines = clamp(stride, REGISTER_BYTES, CACHE_LINE) / REGISTER_BYTES
+        total += elements + (vectors + addresses) * costs.access_instructions + vectors * lines * costs.line_instructions
+    return total
+
+
+def _operations(problem: Problem, patch: Patch, largest: Footprint) -> int:
+    """Of a patch. A value is computed once for all the points at which it is the same."""
+    sides = {axis: count([axis]) for axis in problem.columns}
+    results = math.prod(patch.values())
+    *outer, last = sides.values() or [1]
+    loaded = largest.elements
+    pairs = sum(min(loaded, largest.lines * last >> level) for level in range(1, last.bit_length() + 1))
+    shared: set[Value] = set()
+    total = 0
+    for window in problem.reductions:
+        combining = cost_of(walk(window.combiner.result))
+        if _slides(window):
+            shared.update(walk(window.elements))
+            total += (pairs + results * sum(outer) // 2) * combining
+        elif not is_weighted(window.combiner, window.elements):
+            total += results * count(window.reduced) * combining
+    for value in problem.fusion.values:
+        points = math.prod(extent for axis, extent in (sides | dict(patch)).items() if axis in value.leaves)
+        is_shared = value in shared or any(isinstance(part, Load) for part in value.operands)
+        total += cost_of([value]) * (min(points, loaded) if is_shared else points)
+    return total
+
+
+def _slides(window: Reduce) -> bool:
+    """Whether an element is the same in each window that holds it: it has no weight, and ignores the result's place."""
+    values = walk(window.elements)
+    taps = {value.leaves for value in values if value.indexing and not value.leaves.isdisjoint(window.reduced)}
+    loads = {value.leaves for value in values if isinstance(value, Load) and value.leaves in taps}
+    return len(loads) == 1 and all(value.leaves in taps for value in values if isinstance(value, IndexValue))
