@@ -121,7 +121,7 @@ def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer
     if accesses.on_gpu:
         if accesses.schedule.fusion.symbols:
             body = peel_certain_iterations(body)
-        body = widen_accesses(body, packed)
+        body = widen_accesses(body, accesses.gpu, packed)
     else:
         body = unswitch_loops(body)
     return eliminate_common_subexpressions(body)

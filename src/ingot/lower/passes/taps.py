@@ -7,6 +7,8 @@ a known place in its vector, and what neighbouring lanes compute alike is one va
 """
 
 from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, evaluate
@@ -15,10 +17,21 @@ from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rebuilt, rewrite, walk
 from ingot.ir.values import Apply, Load, Masked, Shuffle, Temp, Value, load
 from ingot.lower.passes.jam import without_zero_padding
+from ingot.lower.passes.streaming import stream
 from ingot.lower.visit import own_indexing, values
 
-TRIAL_VALUE = 100  # up to which counters and sizes are tried, to put addresses in order
-NewRegisters = Callable[[Buffer, int], Buffer]  # gives a buffer for so many elements of another
+
+@dataclass(frozen=True)
+class Scope:
+    """What widening needs to know of a whole kernel."""
+
+    written: Set[Buffer]
+    packed: frozenset[Buffer]  # of registers that are filled by moves too, so that narrow elements share a register
+    bytes_ahead: int  # of their use, that a window's loads are issued
+    serials: Iterator[int] = field(default_factory=count)
+
+    def registers(self, like: Buffer, size: int) -> Buffer:
+        return Buffer(f"lanes{next(self.serials)}", like.dtype, as_expr(size), Memory.REGISTERS, ALIGNED)
 
 
 class _Vector(NamedTuple):
@@ -37,7 +50,7 @@ def taps_in(block: Block, written: Set[Buffer]) -> list[Load]:
     return [tap for buffer, taps in by_buffer.items() if len(taps) > 1 and buffer not in written for tap in taps]
 
 
-def written_out(loop: For, registers: NewRegisters) -> tuple[Block, Block] | None:
+def written_out(loop: For, scope: Scope) -> tuple[Block, Block] | None:
     """A vector loop as the work of one lane after another, and the vector loops that then copy the results out."""
     if any(isinstance(leaf, Loaded) for each in loop.body for part in own_indexing(each) for leaf in part.leaves):
         return None
@@ -47,7 +60,7 @@ def written_out(loop: For, registers: NewRegisters) -> tuple[Block, Block] | Non
     for statement in loop.body:
         assert isinstance(statement, Let | Store)
         if isinstance(statement, Store) and statement.buffer.memory is not Memory.REGISTERS:
-            held = registers(statement.buffer, int(loop.var.extent))
+            held = scope.registers(statement.buffer, int(loop.var.extent))
             declared.append(Declare(held))
             copy = Store(statement.buffer, statement.index, load(held, loop.var), statement.mask)
             copies.append(For(loop.var, LoopKind.VECTOR, (copy,)))
@@ -67,10 +80,10 @@ def _rewritten(work: list[Let | Store], lane: dict[Var, Expr], loads: dict[Value
             yield Store(statement.buffer, statement.index.substitute(lane), value, statement.mask.substitute(lane))
 
 
-def merge_taps(block: Block, written: Set[Buffer], registers: NewRegisters) -> Block:
+def merge_taps(block: Block, scope: Scope) -> Block:
     """For a block without loops."""
     vectors: dict[_Vector, dict[int, Load]] = {}
-    for tap in taps_in(block, written):
+    for tap in taps_in(block, scope.written):
         width = max(1, min(ALIGNED, tap.buffer.alignment) // tap.dtype.size)
         while (place := (tap.index % width).constant) is None:
             width //= 2
@@ -79,57 +92,23 @@ def merge_taps(block: Block, written: Set[Buffer], registers: NewRegisters) -> B
     fetched: dict[Value, Value] = {}
     for (buffer, start, mask, width), taps in vectors.items():
         for run in _covering(range(width), set(taps), buffer.size.divisor):
-            held = registers(buffer, len(run))
+            held = scope.registers(buffer, len(run))
             moves[held] = Move(held, ZERO, buffer, start + run.start, len(run), mask)
             fetched |= {tap: load(held, as_expr(place - run.start)) for place, tap in taps.items() if place in run}
     if not moves:
         return block
     declared = [*(statement for statement in block if isinstance(statement, Declare)), *map(Declare, moves)]
     work = list(_rewritten([statement for statement in block if isinstance(statement, Let | Store)], {}, fetched))
-    return (*declared, *_in_memory_order(work, moves, written))
-
-
-def _in_memory_order(work: list[Let | Store], moves: dict[Buffer, Move], written: Set[Buffer]) -> Iterator[Statement]:
-    """Each load, and then all that it completes. A patch thus holds partial results, rather than all that it loads."""
-    roots = [statement.value for statement in work]
-    everything = walk(roots)
-    places: dict[Value, Expr] = {}
-    for value in everything:
-        if isinstance(value, Load) and value.buffer in moves:
-            places[value] = moves[value.buffer].start
-        elif isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL and not value.loaded:
-            if value.buffer not in written:
-                places[value] = value.index
-    trial = {leaf: int(min(leaf.hi, TRIAL_VALUE)) // 2 for place in places.values() for leaf in place.leaves}
-    turns = {value: evaluate(place, trial) for value, place in places.items()}
-    waiting: set[Value] = set()  # for a statement, so that it has no turn
-    for value in everything:
-        if value not in turns:
-            if isinstance(value, Masked | Temp | Shuffle) or not waiting.isdisjoint(value.children):
-                waiting.add(value)
-            elif after := [turns[child] for child in value.children if child in turns]:
-                turns[value] = max(after)
-    last = {turns[root] for root in roots if root in turns}
-    for value in everything:  # a division branches, and no load is issued ahead of a branch
-        is_late = isinstance(value, Apply) and value.op == "div" and turns.get(value) in last
-        if is_late or not waiting.isdisjoint(value.children):
-            waiting.add(value)
-    names: dict[Value, Value] = {}
-    pending = dict(moves)
-    for value in sorted((value for value in everything if value in turns and value not in waiting), key=turns.__getitem__):
-        if isinstance(value, Load) and value.buffer in pending:
-            yield pending.pop(value.buffer)
-        names[value] = temp = Temp(f"tap{len(names)}", value.dtype)
-        yield Let(temp, rebuilt(value, {child: names.get(child, child) for child in value.children}, {}))
-    yield from _rewritten(work, {}, names)
+    early, names = stream([statement.value for statement in work], moves, scope.written, scope.bytes_ahead)
+    return (*declared, *early, *_rewritten(work, {}, names))
 
 
 def _covering(run: range, wanted: Set[int], size_divisor: int) -> list[range]:
     """The shortest aligned runs that hold several wanted places. One with gaps must not pass the buffer's end."""
-    if (count := len(wanted & set(run))) < 2:
+    if len(inside := wanted & set(run)) < 2:
         return []
     halves = run[: len(run) // 2], run[len(run) // 2 :]
     spans_both = all(wanted & set(half) for half in halves)
-    if spans_both and (count == len(run) or size_divisor % len(run) == 0):
+    if spans_both and (len(inside) == len(run) or size_divisor % len(run) == 0):
         return [run]
     return [part for half in halves for part in _covering(half, wanted, size_divisor)]

@@ -18,8 +18,9 @@ from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, 
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Load, Value, load
-from ingot.lower.passes.taps import NewRegisters, merge_taps, taps_in, written_out
+from ingot.lower.passes.taps import Scope, merge_taps, taps_in, written_out
 from ingot.lower.visit import map_statement, stored_buffers, values
+from ingot.machines import Gpu
 
 MOST_WASTED = 2  # a load may fetch this many times what the lanes use
 
@@ -107,40 +108,34 @@ def _digits(index: Expr, lane: Var) -> tuple[Expr, list[_Digit]] | None:
     return base, sorted(digits, key=lambda digit: digit.stride.lo)
 
 
-def widen_accesses(block: Block, packed: frozenset[Buffer] = frozenset()) -> Block:
-    """The `packed` buffers of registers are filled by moves too, so that narrow elements share a register."""
-    serials = count()
-
-    def registers(like: Buffer, size: int) -> Buffer:
-        return Buffer(f"lanes{next(serials)}", like.dtype, as_expr(size), Memory.REGISTERS, ALIGNED)
-
-    return _widen(block, registers, packed, stored_buffers(block))
+def widen_accesses(block: Block, gpu: Gpu, packed: frozenset[Buffer] = frozenset()) -> Block:
+    return _widen(block, Scope(stored_buffers(block), packed, gpu.kernels.stencil.bytes_ahead))
 
 
-def _widen(block: Block, registers: NewRegisters, packed: frozenset[Buffer], written: set[Buffer]) -> Block:
+def _widen(block: Block, scope: Scope) -> Block:
     body: list[Statement] = []
     for is_plain, run in groupby(block, lambda statement: isinstance(statement, Let | Store)):
         if is_plain:
-            body += merge_taps(tuple(run), written, registers)
+            body += merge_taps(tuple(run), scope)
             continue
         for statement in run:
             if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
-                body += _as_copy(statement) or _as_window(statement, registers, packed, written)
+                body += _as_copy(statement) or _as_window(statement, scope)
             else:
-                body.append(map_statement(statement, block=lambda inner: _widen(inner, registers, packed, written)))
+                body.append(map_statement(statement, block=lambda inner: _widen(inner, scope)))
     return tuple(body)
 
 
-def _as_window(loop: For, registers: NewRegisters, packed: frozenset[Buffer], written: set[Buffer]) -> Block:
+def _as_window(loop: For, scope: Scope) -> Block:
     """Writes the lanes out, if that takes fewer loads than widening each access alone."""
-    taps = [tap for tap in taps_in(loop.body, written) if loop.var in tap.leaves]
+    taps = [tap for tap in taps_in(loop.body, scope.written) if loop.var in tap.leaves]
     runs = [_runs_of(loop, tap.buffer, tap.index, tap.mask) for tap in taps]
     is_whole = all(each and (len(each.starts) == 1 or each.width == max(o.width for o in runs if o)) for each in runs)
-    if is_whole or not packed.isdisjoint(stored_buffers(loop.body)) or not (parts := written_out(loop, registers)):
-        return _staged(loop, registers, packed)
+    if is_whole or not scope.packed.isdisjoint(stored_buffers(loop.body)) or not (parts := written_out(loop, scope)):
+        return _staged(loop, scope)
     work, copies = parts
-    merged = merge_taps(work, written, registers) + _widen(copies, registers, packed, written)
-    return min(_staged(loop, registers, packed), merged, key=_loads_made)
+    merged = merge_taps(work, scope) + _widen(copies, scope)
+    return min(_staged(loop, scope), merged, key=_loads_made)
 
 
 def _loads_made(block: Block) -> int:
@@ -189,13 +184,13 @@ def _as_copy(loop: For) -> Block:
     return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in vectors)
 
 
-def _staged(loop: For, new_registers: NewRegisters, packed: frozenset[Buffer]) -> Block:
+def _staged(loop: For, scope: Scope) -> Block:
     before: list[Statement] = []
     after: list[Statement] = []
     fetched: dict[Value, Value] = {}
 
     def registers(like: Buffer, runs: Runs) -> Buffer:
-        buffer = new_registers(like, runs.size)
+        buffer = scope.registers(like, runs.size)
         before.append(Declare(buffer))
         return buffer
 
@@ -219,7 +214,7 @@ def _staged(loop: For, new_registers: NewRegisters, packed: frozenset[Buffer]) -
         if isinstance(store, Let):
             body.append(Let(store.temp, value))
             continue
-        is_moved = store.buffer.memory is not Memory.REGISTERS or (store.buffer in packed and store.mask is ALWAYS)
+        is_moved = store.buffer.memory is not Memory.REGISTERS or (store.buffer in scope.packed and store.mask is ALWAYS)
         runs = _runs_of(loop, store.buffer, store.index, store.mask) if is_moved else None
         if runs is None:
             body.append(Store(store.buffer, store.index, value, store.mask))

@@ -201,6 +201,9 @@ class StencilCosts:
 
     threads: int
     rival_threads: int
+    resident: int  # blocks on an SM, whose share of the registers the assembler may spend on early loads
+    most_resident_partials: int  # with more partial results, a patch would spill from that share
+    bytes_ahead: int  # that a thread has asked for and not yet used
     most_taps: int  # of a window that is written out
     most_phases: int  # an axis this short counts the results that upsampling makes of one element
     most_side: int  # of a patch, across memory

@@ -31,16 +31,20 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return []
     patches = [patch for vector in _vectors(problem, tensors, gpu) for patch in _patches(problem, windows, vector, gpu)]
     priced = sorted(((_cost(problem, tensors, patch, gpu), patch) for patch in patches), key=lambda pair: pair[0])
-    vector_axes = len(problem.rows) - problem.rows.index(_lane_axis(problem, gpu))
+    along = _lane_axis(problem, gpu)
+    vector_axes = len(problem.rows) - problem.rows.index(along)
     found = []
     for patch in [patch for cost, patch in priced if math.isfinite(cost)][: 1 + FEW_RIVALS]:
         threads = whole_warps(divide_up(count(problem.rows), math.prod(patch.values())), costs.threads)
         shape = tuple(patch.get(axis, 1) for axis in problem.rows)
-        found.append(Recipe(in_patches, shape=shape, vector_axes=vector_axes, threads=threads))
-    return found + [best.but(threads=costs.rival_threads) for best in found[:1]]
+        partials = max(taps.footprint(patch, along).lines for taps in windows) * len(problem.reductions)
+        resident = costs.resident * (partials <= costs.most_resident_partials)
+        found.append(Recipe(in_patches, shape=shape, vector_axes=vector_axes, threads=threads, resident=resident))
+    rivals = [best.but(threads=n, resident=0) for best in found[:1] for n in (costs.threads, costs.rival_threads)]
+    return list(dict.fromkeys(found + rivals))
 
 
-def in_patches(s: Schedule, problem: Problem, shape: tuple[int, ...], vector_axes: int, threads: int) -> None:
+def in_patches(s: Schedule, problem: Problem, shape: tuple[int, ...], vector_axes: int, threads: int, resident: int) -> None:
     """`shape` is a patch's extent along each axis of the results. The last `vector_axes` of them are its lanes."""
     for window in s.stages_of(problem.reductions):
         window.inline()
@@ -51,6 +55,8 @@ def in_patches(s: Schedule, problem: Problem, shape: tuple[int, ...], vector_axe
     lane = merged(out, inner[-vector_axes:])
     rows = merged(out, inner[:-vector_axes]) if inner[:-vector_axes] else split(out, lane, int(lane.extent))[0]
     bind(out, {block: "block.x", thread: "thread.x", out.loops[-1]: "vector"})
+    if resident:
+        out.occupy(resident)
     out.jam(out.loops.index(rows))
     s.transform_like(out)
     s.inline_most()
