@@ -15,6 +15,7 @@ from ingot.lower.passes.divisions import avoid_divisions
 from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.vectors import widen_accesses
 from ingot.lower.sync.barriers import insert_barriers
+from ingot.machines import gpu_tables
 
 
 def buffer(name, memory=Memory.GLOBAL, alignment=16):
@@ -24,6 +25,10 @@ def buffer(name, memory=Memory.GLOBAL, alignment=16):
 x, y, tile, held = buffer("x"), buffer("y"), buffer("tile", Memory.SHARED), buffer("held", Memory.REGISTERS)
 b, t, k, v = (Var(name, as_expr(extent)) for name, extent in (("b", 8), ("t", 32), ("k", 4), ("v", 4)))
 n = Symbol("n", 2, 1024)
+
+
+def widened(block):
+    return widen_accesses(block, gpu_tables()["sm_90a"])
 
 
 def copy(to, at, source, start, mask=ALWAYS):
@@ -108,11 +113,11 @@ def test_lanes_in_any_order_move_as_one_run():
           lanes1[v] = t0
         y[t*4 :+ 4] = lanes1[0 :+ 4]
     """
-    assert_prints(widen_accesses((vector(copy(y, t * 4 + v, x, t * 4 + 3 - v)),)), expected)
+    assert_prints(widened((vector(copy(y, t * 4 + v, x, t * 4 + 3 - v)),)), expected)
 
 
 def test_a_plain_copy_needs_no_registers():
-    assert_prints(widen_accesses((vector(copy(tile, t * 4 + v, x, t * 4 + v)),)), "tile[t*4 :+ 4] = x[t*4 :+ 4]")
+    assert_prints(widened((vector(copy(tile, t * 4 + v, x, t * 4 + v)),)), "tile[t*4 :+ 4] = x[t*4 :+ 4]")
 
 
 def test_a_move_is_only_as_wide_as_it_is_aligned():
@@ -120,17 +125,17 @@ def test_a_move_is_only_as_wide_as_it_is_aligned():
         tile[t*4 :+ 2] = x[t*4 + 2 :+ 2]
         tile[t*4 + 2 :+ 2] = x[t*4 + 4 :+ 2]
     """
-    moves = widen_accesses((vector(copy(buffer("tile", Memory.SHARED, 8), t * 4 + v, x, t * 4 + v + 2)),))
+    moves = widened((vector(copy(buffer("tile", Memory.SHARED, 8), t * 4 + v, x, t * 4 + v + 2)),))
     assert_prints(moves, expected)
 
 
 def test_a_vector_that_an_edge_cuts_has_a_mask_for_each_lane():
-    (move,) = widen_accesses((vector(copy(tile, t * 4 + v, x, t * 4 + v, less(t * 4 + v, 99))),))
+    (move,) = widened((vector(copy(tile, t * 4 + v, x, t * 4 + v, less(t * 4 + v, 99))),))
     assert [move.mask_at(lane) for lane in range(4)] == [less(t * 4 + lane, 99) for lane in range(4)]
 
 
 def test_lanes_with_scattered_guards_stay_apart():
-    (loop,) = widen_accesses((vector(copy(y, t * 4 + v, x, t * 4 + v, less((t + v) % 3, 2))),))
+    (loop,) = widened((vector(copy(y, t * 4 + v, x, t * 4 + v, less((t + v) % 3, 2))),))
     assert loop.kind is LoopKind.UNROLLED
 
 

@@ -18,8 +18,8 @@ from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
 from ingot.schedule.loop_nest import UNROLL, LoopNest
 from ingot.schedule.online import go_online
-from ingot.schedule.substitution import inline_stage
 from ingot.schedule.steps import step
+from ingot.schedule.substitution import inline_stage
 from ingot.schedule.sums import absorbable
 from ingot.schedule.transforms import Drop, ancestry
 

@@ -89,7 +89,8 @@ class GlobalAccess:
         if offset.leaves != {lane} and (lanes > 1 or len(self.taps) == 1):
             return size
         step = stride_of(self.address, axes[-1])
-        taps = [tap for tap in self.taps if abs(tap) < (step is not None and step.constant or 1)]  # those in its gaps
+        gap = 1 if step is None else abs(step.constant or 1)
+        taps = [tap for tap in self.taps if abs(tap) < gap]
         offsets = {int(offset.substitute({lane: as_expr(n)})) + tap for n in range(lanes) for tap in taps}
         run = next(n for n in range(1, len(offsets) + 1) if min(offsets) + n not in offsets)
         return size * math.gcd(run, (base + min(offsets)).divisor, max(1, min(ALIGNED, self.buffer.alignment) // size))
@@ -214,7 +215,9 @@ def _taps(loads: Sequence[Load]) -> dict[Load, tuple[int, ...]]:
     for each in loads:
         shift = sum(coefficient for monomial, coefficient in each.index.terms if not monomial)
         windows.setdefault((each.buffer, each.index - shift, each.mask), {})[each] = shift
-    return {each: tuple(n - own for n in window.values()) for window in windows.values() for each, own in window.items()}
+    return {
+        each: tuple(n - own for n in window.values()) for window in windows.values() for each, own in window.items()
+    }
 
 
 def cost_of(values: Iterable[Value]) -> int:

@@ -31,7 +31,8 @@ _ALIASES = (aten.alias.default, aten.detach.default)
 _OPERANDS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _KEEP_CHANNELS = """
     cat clone constant_pad_nd reflection_pad2d replication_pad2d _unsafe_index max_pool2d_with_indices
-    max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d interpolate
+    max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d
+    interpolate
 """.split()  # noqa: SIM905
 
 

@@ -18,7 +18,22 @@ import numpy as np
 from ingot.frontend.rules.places import if_inside
 from ingot.frontend.scalars import Scalar, call, clamp, fma, scalar, where, widened
 from ingot.frontend.site import Element, NotLowered, Position, Site, at, lowers, replaced
-from ingot.index import ALWAYS, NEVER, ZERO, Expr, Predicate, as_expr, at_most, ceildiv, equal, exact_quotient, maximum, minimum, product, within
+from ingot.index import (
+    ALWAYS,
+    NEVER,
+    ZERO,
+    Expr,
+    Predicate,
+    as_expr,
+    at_most,
+    ceildiv,
+    equal,
+    exact_quotient,
+    maximum,
+    minimum,
+    product,
+    within,
+)
 from ingot.ir.combiners import folding
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import View
@@ -159,8 +174,8 @@ def _samplings(
     is_nearest = mode.startswith("nearest")
     is_copy = tuple(extents) == tuple(counts) and (not site.on_cpu or (mode == "cubic" and is_gradient))
     found = []
-    for extent, count, factor in zip(extents, counts, factors or [None] * len(extents), strict=True):
-        factor = None if corners else factor
+    for dim, (extent, count) in enumerate(zip(extents, counts, strict=True)):
+        factor = factors[dim] if factors and not corners else None
         if factor is not None and any(count is n * extent and factor != n for n in (1, 2)[: 1 + is_nearest]):
             raise NotLowered  # some of eager's kernels then go by the sizes, and some by the factor
         dtype = DType.F32 if is_nearest else widened(site.dtype)
@@ -223,7 +238,9 @@ def _collected(site: Site, sampling: Sampling, dim: int, shape: Position | None,
     def written_out(position: Position) -> Scalar:
         total = scalar(0, widened(site.dtype))
         for reads, weight, value in (term(position, as_expr(step)) for step in range(int(count))):
-            total = where(reads, total + value if len(_OFFSETS[sampling.mode]) == 1 else fma(value, weight, total), total)
+            total = where(
+                reads, total + value if len(_OFFSETS[sampling.mode]) == 1 else fma(value, weight, total), total
+            )
         return total
 
     if shape is None:

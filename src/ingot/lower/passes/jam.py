@@ -32,7 +32,7 @@ def can_jam(body: Block) -> bool:
 
 
 def jam(counter: Var, body: Block, guards: Set[Expr], inputs: Set[Buffer], shares_lanes: bool) -> Block:
-    """No launch writes the `inputs`. With `shares_lanes`, a vector's lanes are written out later, and share loads too."""
+    """No launch writes the `inputs`. With `shares_lanes`, a later pass writes out the vector's lanes too."""
     vector, statements = _innermost(body)
     counters = {counter, vector.var} if vector and shares_lanes else {counter}
     loosen = _loosening({guard for guard in guards if not counters.isdisjoint(guard.leaves)}, inputs)

@@ -6,16 +6,16 @@ Alone, each tap of a vector loop is strided or misaligned. Once the lanes are wr
 a known place in its vector, and what neighbouring lanes compute alike is one value.
 """
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, evaluate
+from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, Store
 from ingot.ir.memory import ALIGNED, Buffer, Memory
-from ingot.ir.rewrite import rebuilt, rewrite, walk
-from ingot.ir.values import Apply, Load, Masked, Shuffle, Temp, Value, load
+from ingot.ir.rewrite import rewrite
+from ingot.ir.values import Load, Value, load
 from ingot.lower.passes.jam import without_zero_padding
 from ingot.lower.passes.streaming import stream
 from ingot.lower.visit import own_indexing, values

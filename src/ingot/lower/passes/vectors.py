@@ -11,7 +11,7 @@ as they do at the ragged end of a row.
 
 import math
 from dataclasses import dataclass
-from itertools import count, groupby, product
+from itertools import groupby, product
 
 from ingot.index import ALWAYS, ZERO, Expr, Loaded, Predicate, Var, as_expr, dot, polynomial, separate, stride_of
 from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, Store
@@ -140,7 +140,9 @@ def _as_window(loop: For, scope: Scope) -> Block:
 
 def _loads_made(block: Block) -> int:
     """From global memory. The compiler makes equal moves once."""
-    moves = {(s.source, s.start, s.count, s.mask) for s in block if isinstance(s, Move) and s.source.memory is Memory.GLOBAL}
+    moves = {
+        (s.source, s.start, s.count, s.mask) for s in block if isinstance(s, Move) and s.source.memory is Memory.GLOBAL
+    }
     lanes = {s.var: int(s.var.extent) for s in block if isinstance(s, For)}
     loads = (value for value in values(block) if isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL)
     return len(moves) + sum(math.prod(n for lane, n in lanes.items() if lane in each.leaves) for each in loads)
@@ -214,7 +216,9 @@ def _staged(loop: For, scope: Scope) -> Block:
         if isinstance(store, Let):
             body.append(Let(store.temp, value))
             continue
-        is_moved = store.buffer.memory is not Memory.REGISTERS or (store.buffer in scope.packed and store.mask is ALWAYS)
+        is_moved = store.buffer.memory is not Memory.REGISTERS or (
+            store.buffer in scope.packed and store.mask is ALWAYS
+        )
         runs = _runs_of(loop, store.buffer, store.index, store.mask) if is_moved else None
         if runs is None:
             body.append(Store(store.buffer, store.index, value, store.mask))

@@ -28,7 +28,7 @@ WIDEST_BYTES = 8  # of an element: a result's tile is in the type that it is com
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
-    streams = traffic.outgrows_cache(problem, cpu)
+    streams = traffic.outgrows_cache(problem, cpu) and not _gathers(problem)
     fetches = traffic.outgrows_core(problem, cpu)
     lanes = max(native_lanes(problem, cpu), line_lanes(problem) if streams else 1)
     if problem.axes and (streams or problem.cost > cpu.kernels.cheap_ops) and _is_along_memory(problem):
@@ -38,6 +38,21 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
             lanes = side_by_side(problem, cpu, problem.axes[-1], lanes, streams)
     best = Recipe(transposed if _crosswise(problem) else flat, lanes=lanes, streams=streams, fetches=fetches)
     return list(dict.fromkeys([best, best.but(streams=False), best.but(fetches=False)]))
+
+
+def _gathers(problem: Problem) -> bool:
+    """Whether a large tensor is loaded lane by lane. Such a load waits for the streamed stores before it to drain."""
+    inner = innermost(problem.axes) if problem.axes else []
+    crosswise = _crosswise(problem)
+    for access in problem.heavy:
+        if access.value is None or access in crosswise:
+            continue
+        strides = [stride_of(access.address, axis) for axis in inner]
+        is_looked_up = any(axis in index.source.leaves for index in access.value.loaded for axis in inner)  # type: ignore[attr-defined]
+        is_cut_up = len(inner) > 1 and not access.value.mask.leaves.isdisjoint(inner)
+        if is_looked_up or is_cut_up or any(stride is None or stride.lo > CACHE_LINE for stride in strides):
+            return True
+    return False
 
 
 def _is_along_memory(problem: Problem) -> bool:

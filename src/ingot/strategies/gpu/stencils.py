@@ -44,12 +44,16 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     return list(dict.fromkeys(found + rivals))
 
 
-def in_patches(s: Schedule, problem: Problem, shape: tuple[int, ...], vector_axes: int, threads: int, resident: int) -> None:
+def in_patches(
+    s: Schedule, problem: Problem, shape: tuple[int, ...], vector_axes: int, threads: int, resident: int
+) -> None:
     """`shape` is a patch's extent along each axis of the results. The last `vector_axes` of them are its lanes."""
     for window in s.stages_of(problem.reductions):
         window.inline()
     out = s.stages[-1]
-    outer, inner = zip(*(split(out, axis, extent) for axis, extent in zip(problem.rows, shape, strict=True)), strict=True)
+    outer, inner = zip(
+        *(split(out, axis, extent) for axis, extent in zip(problem.rows, shape, strict=True)), strict=True
+    )
     arrange(out, [*outer, *inner])
     block, thread = split(out, merged(out, outer), threads)
     lane = merged(out, inner[-vector_axes:])
@@ -80,8 +84,10 @@ def _lane_axis(problem: Problem, gpu: Gpu) -> Var:
 
 def _is_transposed(problem: Problem, tensors: list[Taps], gpu: Gpu) -> bool:
     along = _lane_axis(problem, gpu)
-    others = [axis for axis in problem.rows[: problem.rows.index(along)] if count([axis]) > gpu.kernels.stencil.most_phases]
-    return any(along in a.address.leaves and a.leading(others) for taps in tensors for a in taps.accesses)
+    others = [
+        axis for axis in problem.rows[: problem.rows.index(along)] if count([axis]) > gpu.kernels.stencil.most_phases
+    ]
+    return any(along in a.address.leaves and a.leading(others) is not None for taps in tensors for a in taps.accesses)
 
 
 def _vectors(problem: Problem, tensors: list[Taps], gpu: Gpu) -> list[dict[Var, int]]:
@@ -145,9 +151,13 @@ def _moving(problem: Problem, tensors: list[Taps], patch: Patch, gpu: Gpu) -> fl
     """The instructions that a patch's accesses are worth. Each also counts for the lines that its warp touches."""
     costs = gpu.kernels.stencil
     total = 0.0
-    for elements, _, vectors, stride, addresses in (taps.footprint(patch, _lane_axis(problem, gpu)) for taps in tensors):
+    for elements, _, vectors, stride, addresses in (
+        taps.footprint(patch, _lane_axis(problem, gpu)) for taps in tensors
+    ):
         lines = clamp(stride, REGISTER_BYTES, CACHE_LINE) / REGISTER_BYTES
-        total += elements + (vectors + addresses) * costs.access_instructions + vectors * lines * costs.line_instructions
+        total += (
+            elements + (vectors + addresses) * costs.access_instructions + vectors * lines * costs.line_instructions
+        )
     return total
 
 
