@@ -58,11 +58,11 @@ class Drawer:
             stage.prefetch(self.rng.choice(["in0", "in1"]), during, self.position(during))
 
     def bind(self, stage):
-        at, kind = self.position(stage), self.rng.choice(["parallelize"] * 4 + ["unroll", "vectorize"])
+        at, kind = self.position(stage), self.rng.choice(["parallelize"] * 4 + ["unroll", "vectorize", "jam"])
         if kind == "parallelize":
             stage.parallelize(at, self.rng.choice(self.axes))
         else:
-            stage.unroll(at) if kind == "unroll" else stage.vectorize(-1)
+            stage.vectorize(-1) if kind == "vectorize" else getattr(stage, kind)(at)
 
     def bind_all(self, stage):
         rng = self.rng
@@ -176,7 +176,10 @@ class Drawer:
                 stage.split(at, extent)
                 stage.parallelize(at + 1, axis)
             if rng.random() < 0.7:
-                stage.unroll(at)
+                stage.jam(at) if len(s.stages) == 1 else stage.unroll(at)
+
+        for stage in list(s.stages) if rng.random() < 0.15 else ():
+            self.attempt(stage.inline)
 
         for stage in reversed(s.stages):
             self.attempt(tile if rng.random() < 0.6 or stage is s.stages[-1] else self.nest, stage)

@@ -46,6 +46,10 @@ def assert_says(message, *parts):
 
 ON_A_ROW_SUM = [
     ("b.split(2, 4)", "`sum_1` cannot split loop 2: it has 2 loops", "Print the stage"),
+    ("b.inline()", "`sum_1` cannot be inlined: it is an output", "cache_write"),
+    ("b.split(1, 4); a.inline()", "`add_0` cannot be inlined: other steps may rest", "Take inline first"),
+    ("b.jam(1)", "`sum_1` cannot jam loop 1: its iterations depend on each other", "Unroll it instead"),
+    ("b.jam(0)", "`sum_1` cannot jam loop i0: it holds more than one vector loop", "Inline the other stages"),
     ("b.split(1, 0)", "`sum_1` cannot split loop 1: the factor is 0", "Give one from 1"),
     ("b.unroll(1); b.split(1, 4)", "`sum_1` cannot split loop 1: it is already unroll", "Bind each loop last"),
     ("a.merge(1, 0)", "`add_0` cannot merge loops 1 to 0", "Swap the positions"),

@@ -42,6 +42,7 @@ CASES = {
         lambda x, y: x.permute(0, 2, 3, 1).contiguous() * y,
         [(2, 75, 7, 10), (2, 7, 1, 1)],
     ),
+    "overlapping windows": ("in_patches", lambda x: F.avg_pool2d(x, 5, 1, 2), [(2, 3, 13, 20)]),
     "held rows": ("rows_in_registers", lambda x: x.softmax(1), [(7, 1000)]),
     "held rows and places": ("rows_in_registers", lambda x: x.max(1), [(5, 333)]),
     "odd rows": ("odd_rows", lambda x: x.softmax(1), [(45, 197)]),

@@ -7,7 +7,7 @@ from ingot.index.algebra import xor
 from ingot.index.binary import Binary, FloorDiv, Max, Min, Mod, Xor
 from ingot.index.bounds import extreme, maximum, minimum, provably_at_most, provably_nonnegative, provably_within
 from ingot.index.division import ceildiv, total
-from ingot.index.evaluate import evaluate, holds
+from ingot.index.evaluate import evaluate, holds, tried
 from ingot.index.expr import Atom, Counted, Expr, Leaf, Loaded, Symbol, Var, polynomial_text
 from ingot.index.interning import Interned, node
 from ingot.index.polynomials import ONE, ZERO, as_expr, exact_quotient, polynomial, product, separate, stride_of
@@ -21,5 +21,5 @@ __all__ = [
     "at_most", "axes_of", "ceildiv", "dot", "equal", "evaluate", "exact_quotient", "extreme", "flatten", "holds",
     "less", "maximum", "minimum", "node", "nonnegative", "polynomial", "polynomial_text", "product", "provably_at_most",
     "provably_nonnegative", "provably_within", "row_major", "scale_divisions", "scaled_quotient", "separate", "span",
-    "stride_of", "total", "unflatten", "within", "xor",
+    "stride_of", "total", "tried", "unflatten", "within", "xor",
 ]  # fmt: skip

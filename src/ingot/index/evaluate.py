@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ingot.index.binary import Binary, FloorDiv, Max, Min, Mod, Xor
 from ingot.index.expr import Expr, Leaf
 from ingot.index.predicate import Predicate
@@ -33,6 +35,12 @@ def evaluate(e: Expr, values: Mapping[Any, Any]) -> Any:
             term = term * evaluate(atom, values)
         result = result + term
     return result
+
+
+def tried(e: Expr, values: Mapping[Any, Any]) -> Any:
+    """The same for values that are only a guess, and may make a divisor zero. The quotient is then zero too."""
+    with np.errstate(divide="ignore"):
+        return evaluate(e, {leaf: np.asarray(values[leaf], np.int64) for leaf in e.leaves})
 
 
 def holds(predicate: Predicate, values: Mapping[Any, Any]) -> Any:

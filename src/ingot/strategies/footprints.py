@@ -6,12 +6,12 @@ Addresses are tried out at a point in the middle of the results, which sees thro
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ingot.index import ALWAYS, Binary, Expr, FloorDiv, Leaf, Mod, Var, as_expr, evaluate, holds
+from ingot.index import Binary, Expr, FloorDiv, Leaf, Mod, Var, as_expr, tried
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load
@@ -104,7 +104,7 @@ class Taps:
         return axis in self._gathered or (step < self.extent(axis) and any(outer in each.leaves for each in divisions))
 
     def extent(self, axis: Var) -> int:
-        return int(evaluate(axis.extent, self._sizes))
+        return max(1, int(tried(axis.extent, self._sizes)))
 
     @cached_property
     def _sizes(self) -> dict[Any, int]:
@@ -122,8 +122,9 @@ class Taps:
             values[axis] = self.extent(axis) // 2 // extent * extent + shift.get(axis, 0) + steps.get(axis, 0)
         whole = np.zeros(shape, np.int64)
         points = math.prod(patch.values())
-        addresses = [whole + evaluate(access.address, values) for access in self.accesses]
-        used = [whole + holds(access.value.mask if access.value else ALWAYS, values) > 0 for access in self.accesses]
+        addresses = [whole + tried(access.address, values) for access in self.accesses]
+        margins = (access.value.mask.margins if access.value else () for access in self.accesses)
+        used = [reduce(np.minimum, (tried(margin, values) for margin in each), whole) == 0 for each in margins]
         return np.stack(addresses, -1).reshape(points, -1), np.stack(used, -1).reshape(points, -1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ingot.frontend.rules.places import Int, if_inside, place_type
 from ingot.frontend.scalars import Scalar, call, scalar, where, widened
-from ingot.frontend.site import Element, NotLowered, Position, Site, at, lowers, replaced, static
+from ingot.frontend.site import Element, NotLowered, Position, Site, at, lowers, static
 from ingot.index import (
     ALWAYS,
     Expr,
@@ -30,7 +30,6 @@ from ingot.ir.funcs import View
 
 # A window that is written out makes the op elementwise for whatever surrounds it. The limit is on code size.
 MOST_UNROLLED = 16
-LEAST_OVERLAP = 4  # windows that hold each element. With fewer, a second pass would move more than it saves
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,6 @@ def _tap(windows: Sequence[Window], position: Position, step: Position) -> tuple
     return tuple(source), inside
 
 
-def _counted(inside: Predicate, parts: Sequence[Scalar], combiner: Combiner) -> list[Scalar]:
-    return [if_inside(inside, part, Scalar(identity)) for part, identity in zip(parts, combiner.identity, strict=True)]
-
-
 def _is_small(windows: Sequence[Window]) -> bool:
     return 0 < (product(window.size for window in windows).constant or 0) <= MOST_UNROLLED
 
@@ -75,7 +70,8 @@ def _combine(
 
     def state(position: Position, step: Position) -> list[Scalar]:
         source, inside = _tap(windows, position, step)
-        return _counted(inside, elements(position, source), combiner)
+        parts = zip(elements(position, source), combiner.identity, strict=True)
+        return [if_inside(inside, part, Scalar(identity)) for part, identity in parts]
 
     def unrolled(part: int, position: Position) -> Scalar:
         steps = axes_of(sizes, "r")
@@ -86,40 +82,10 @@ def _combine(
     return site.reduce(site.shape, sizes, combiner, state)
 
 
-def _pool(
-    site: Site, x: View, windows: Sequence[Window], combiner: Combiner, elements: Callable[[Position], Sequence[Scalar]]
-) -> Sequence[Element]:
-    """Combines `elements(source)`, which are the same in every window. Large ones that overlap go dim by dim."""
-    first = len(x.shape) - len(windows)
-    taps = site.typical(product(window.size for window in windows))
-    overlaps = taps * site.typical(product(site.shape)) > LEAST_OVERLAP * site.typical(product(x.shape))
-    if taps <= site.costs.most_window_elements or not overlaps or len(windows) == 1:
-        return _combine(site, windows, combiner, lambda _, source: elements(source))
-
-    def along(dim: int, earlier: Sequence[Element], position: Position, step: Position) -> list[Scalar]:
-        (*_, index), inside = _tap([windows[dim - first]], position[: dim + 1], step)
-        source = replaced(position, dim, index)
-        parts = [part(source) for part in earlier] or elements(source)
-        return _counted(inside, parts, combiner)
-
-    parts: Sequence[Element] = ()
-    for dim, window in enumerate(windows, first):
-        shape = site.shape[: dim + 1] + x.shape[dim + 1 :]
-        parts = site.reduce(shape, (window.size,), combiner, partial(along, dim, parts))
-    return parts
-
-
-def _adding(site: Site) -> Combiner:
+def _sum(site: Site, windows: Sequence[Window], addend: Callable[[Position, Position], Scalar]) -> Element:
     if not site.dtype.is_float:
         raise NotLowered
-    return folding("add", widened(site.dtype))
-
-
-def _sum(site: Site, x: View, windows: Sequence[Window], addend: Element | None = None) -> Element:
-    """Of the elements of `x`, or of an `addend` of the same shape."""
-    return _pool(site, x, windows, _adding(site), lambda source: [addend(source) if addend else at(x, source).widen()])[
-        0
-    ]
+    return _combine(site, windows, folding("add", widened(site.dtype)), lambda *places: [addend(*places)])[0]
 
 
 def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
@@ -128,7 +94,7 @@ def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
     dtype = widened(x.dtype)
     place = place_type(product(plane))
 
-    def located(source: Position) -> list[Scalar]:
+    def located(_: Position, source: Position) -> list[Scalar]:
         value = at(x, source).widen()
         index = scalar(flatten(source[-len(windows) :], plane), place)
         return [value, where(value.is_nan(), -index, index)]
@@ -148,9 +114,9 @@ def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
             best = rank if best is lowest else call("max", best, rank)
         return offset + flatten(corner, plane)
 
-    value, index = _pool(site, x, windows, locating("max", dtype, place), located)
-    if _is_small(windows) or 1 in site.unused:  # alone, the maximum takes a fraction of the work
-        (value,) = _pool(site, x, windows, folding("max", dtype), lambda source: [at(x, source).widen()])
+    value, index = _combine(site, windows, locating("max", dtype, place), located)
+    if _is_small(windows) or 1 in site.unused:  # the maximum alone takes a fraction of the work
+        (value,) = _combine(site, windows, folding("max", dtype), lambda _, source: [at(x, source).widen()])
     if _is_small(windows):
         return [site.map(value), site.map(chosen, 1)]
     return [site.map(value), site.map(lambda position: abs(index(position)), 1)]
@@ -208,11 +174,11 @@ def _maximum_backward(site: Site, grad: View, places: View, readers: Sequence[Wi
     plane = site.shape[-len(readers) :]
     place = place_type(product(plane))
 
-    def share(position: Position, source: Position) -> list[Scalar]:
+    def share(position: Position, source: Position) -> Scalar:
         chose = at(places, source).to(place).eq(flatten(position[-len(readers) :], plane))
-        return [where(chose, at(grad, source).widen(), 0)]
+        return where(chose, at(grad, source).widen(), 0)
 
-    return site.map(_combine(site, readers, _adding(site), share)[0])
+    return site.map(_sum(site, readers, share))
 
 
 def max_pool_backward(rank: int, site: Site, grad: View, x: View, *parameters: Any) -> View:
@@ -238,17 +204,17 @@ def _divided(site: Site, total: Scalar, divisor: Int) -> Scalar:
 
 def average_pool(rank: int, site: Site, x: View, *parameters: Any) -> View:
     dims = _sliding(rank, x, *parameters[:3])
-    total = _sum(site, x, [dim.window for dim in dims])
+    total = _sum(site, [dim.window for dim in dims], lambda _, source: at(x, source).widen())
     return site.map(lambda position: _divided(site, total(position), _divisor(dims, position, *parameters[3:])))
 
 
 def average_pool_backward(rank: int, site: Site, grad: View, x: View, *parameters: Any) -> View:
     dims = _sliding(rank, x, *parameters[:3])
     if (divisor := as_expr(_divisor(dims, grad.axes, *parameters[3:]))).constant is not None:
-        total = _sum(site, grad, _readers(dims, grad))
+        total = _sum(site, _readers(dims, grad), lambda _, source: at(grad, source).widen())
         return site.map(lambda position: _divided(site, total(position), divisor))
     shares = site.stage(grad.shape, lambda i: at(grad, i).widen() / _divisor(dims, i, *parameters[3:]))
-    return site.map(_sum(site, grad, _readers(dims, grad), shares))
+    return site.map(_sum(site, _readers(dims, grad), lambda _, source: shares(source)))
 
 
 # Windows that share out a dim
@@ -276,14 +242,14 @@ def _area(windows: Sequence[Window], position: Position) -> Expr:
 
 def adaptive_average_pool(rank: int, site: Site, x: View, size: Any) -> View:
     windows = _adaptive_windows(rank, x.shape, site.shape)
-    total = _sum(site, x, windows)
+    total = _sum(site, windows, lambda _, source: at(x, source).widen())
     return site.map(lambda position: total(position) / _area(windows, position))
 
 
 def adaptive_average_pool_backward(rank: int, site: Site, grad: View, x: View) -> View:
     windows = _adaptive_windows(rank, x.shape, grad.shape)
     shares = site.stage(grad.shape, lambda position: at(grad, position).widen() / _area(windows, position))
-    return site.map(_sum(site, grad, _adaptive_windows(rank, grad.shape, x.shape), shares))
+    return site.map(_sum(site, _adaptive_windows(rank, grad.shape, x.shape), lambda _, source: shares(source)))
 
 
 def adaptive_max_pool(rank: int, site: Site, x: View, size: Any) -> list[View]:

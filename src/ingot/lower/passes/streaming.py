@@ -6,7 +6,7 @@ results, and the few loads that are issued ahead to hide their latency.
 
 from collections.abc import Mapping, Sequence, Set
 
-from ingot.index import evaluate
+from ingot.index import tried
 from ingot.ir.loops import Let, Move
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import rebuilt, walk
@@ -48,7 +48,7 @@ def _arrivals(fetches: list[Move | Load]) -> dict[Move | Load, int]:
     trial = {leaf: int(min(leaf.hi, TRIAL_VALUE)) // 2 for place in places.values() for leaf in place.leaves}
     arrivals = {}
     loaded = 0
-    for fetch in sorted(fetches, key=lambda fetch: evaluate(places[fetch], trial)):
+    for fetch in sorted(fetches, key=lambda fetch: tried(places[fetch], trial)):
         arrivals[fetch] = loaded = loaded + max(REGISTER_BYTES, fetch.bytes if isinstance(fetch, Move) else 0)
     return arrivals
 

@@ -15,7 +15,6 @@ class LoweringCosts:
     most_widened_elements: int
     most_widened_per_update: int
     sparse_rows_per_token: int  # a larger embedding table, if too large to widen, gets a gradient of its used rows only
-    most_window_elements: int  # of a pool. Larger ones that overlap are reduced dim by dim, through memory
     most_flex_scores: int  # that flex attention stores at a time, where it is not a chained kernel
 
 

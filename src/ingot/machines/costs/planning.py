@@ -8,6 +8,7 @@ class RewriteCosts:
     """For `plan/rewrites`."""
 
     least_two_step_elements: int  # a smaller reduction is in the cache, and not worth a second launch
+    most_window_elements: int  # larger windows that overlap are reduced one axis at a time, through memory
     least_two_step_lines: int  # so that the partial results are a small part of the traffic
 
 

@@ -15,11 +15,19 @@ from ingot.plan.rewrites.copies import skip_copies
 from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
 from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_of_distances
 from ingot.plan.rewrites.tanh import shorten_tanh
+from ingot.plan.rewrites.windows import separate_window
 
 __all__ = ["rewrite_graph"]
 
 # Each rule sees what those before it have made.
-REDUCTION_RULES = fold_one_hot_sum, online_softmax, running_variance, sum_of_distances, reduce_across_memory_first
+REDUCTION_RULES = (
+    fold_one_hot_sum,
+    online_softmax,
+    running_variance,
+    sum_of_distances,
+    separate_window,
+    reduce_across_memory_first,
+)
 GRAPH_RULES = move_biases, shorten_tanh, skip_copies
 
 

@@ -27,11 +27,11 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return []
     tensors = taps_of(problem)
     windows = [taps for taps in tensors if taps.overlap]
-    if not windows or (not problem.columns and _is_transposed(problem, tensors, gpu)):
+    along = _lane_axis(problem, gpu)
+    if not windows or _suits_others(problem, tensors, gpu):
         return []
     patches = [patch for vector in _vectors(problem, tensors, gpu) for patch in _patches(problem, windows, vector, gpu)]
     priced = sorted(((_cost(problem, tensors, patch, gpu), patch) for patch in patches), key=lambda pair: pair[0])
-    along = _lane_axis(problem, gpu)
     vector_axes = len(problem.rows) - problem.rows.index(along)
     found = []
     for patch in [patch for cost, patch in priced if math.isfinite(cost)][: 1 + FEW_RIVALS]:
@@ -51,17 +51,15 @@ def in_patches(
     for window in s.stages_of(problem.reductions):
         window.inline()
     out = s.stages[-1]
-    outer, inner = zip(
-        *(split(out, axis, extent) for axis, extent in zip(problem.rows, shape, strict=True)), strict=True
-    )
+    halves = [split(out, axis, extent) for axis, extent in zip(problem.rows, shape, strict=True)]
+    outer, inner = zip(*halves, strict=True)
     arrange(out, [*outer, *inner])
     block, thread = split(out, merged(out, outer), threads)
-    lane = merged(out, inner[-vector_axes:])
-    rows = merged(out, inner[:-vector_axes]) if inner[:-vector_axes] else split(out, lane, int(lane.extent))[0]
-    bind(out, {block: "block.x", thread: "thread.x", out.loops[-1]: "vector"})
+    line, lane = split(out, merged(out, inner), math.prod(shape[-vector_axes:]))
+    bind(out, {block: "block.x", thread: "thread.x", lane: "vector"})
     if resident:
         out.occupy(resident)
-    out.jam(out.loops.index(rows))
+    out.jam(out.loops.index(line))
     s.transform_like(out)
     s.inline_most()
 
@@ -82,12 +80,14 @@ def _lane_axis(problem: Problem, gpu: Gpu) -> Var:
     return outer[-1] if outer and is_short else last
 
 
-def _is_transposed(problem: Problem, tensors: list[Taps], gpu: Gpu) -> bool:
+def _suits_others(problem: Problem, tensors: list[Taps], gpu: Gpu) -> bool:
+    """Threads should share windows that start far apart along memory, and transpose what lies another way."""
     along = _lane_axis(problem, gpu)
-    others = [
-        axis for axis in problem.rows[: problem.rows.index(along)] if count([axis]) > gpu.kernels.stencil.most_phases
-    ]
-    return any(along in a.address.leaves and a.leading(others) is not None for taps in tensors for a in taps.accesses)
+    if problem.columns:
+        return problem.along_rows and any(taps.footprint({}, along).stride > gpu.vector_bytes for taps in tensors)
+    outer = problem.rows[: problem.rows.index(along)]
+    long = [axis for axis in outer if count([axis]) > gpu.kernels.stencil.most_phases]
+    return any(along in a.address.leaves and a.leading(long) is not None for taps in tensors for a in taps.accesses)
 
 
 def _vectors(problem: Problem, tensors: list[Taps], gpu: Gpu) -> list[dict[Var, int]]:
