@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial, reduce
-from operator import add, or_
+from operator import add, and_, or_
 from typing import Any
 
 import numpy as np
@@ -172,15 +172,16 @@ def _samplings(
 ) -> list[Sampling]:
     extents, counts = (site.shape[2:], x.shape[2:]) if is_gradient else (x.shape[2:], site.shape[2:])
     is_nearest = mode.startswith("nearest")
-    is_copy = tuple(extents) == tuple(counts) and (not site.on_cpu or (mode == "cubic" and is_gradient))
+    may_copy = not site.on_cpu or (mode == "cubic" and is_gradient)  # as eager does, if no size changes
+    copies = reduce(and_, map(equal, extents, counts)) if may_copy else NEVER
     found = []
     for dim, (extent, count) in enumerate(zip(extents, counts, strict=True)):
         factor = factors[dim] if factors and not corners else None
         if factor is not None and any(count is n * extent and factor != n for n in (1, 2)[: 1 + is_nearest]):
             raise NotLowered  # some of eager's kernels then go by the sizes, and some by the factor
         dtype = DType.F32 if is_nearest else widened(site.dtype)
-        repeats = equal(count, extent) if site.on_cpu and mode == "linear" else NEVER
-        found.append(Sampling("nearest" if is_copy else mode, extent, count, corners, factor, dtype, repeats))
+        repeats = equal(count, extent) if site.on_cpu and mode == "linear" else copies
+        found.append(Sampling("nearest" if copies is ALWAYS else mode, extent, count, corners, factor, dtype, repeats))
     return found
 
 

@@ -207,6 +207,7 @@ class StencilCosts:
     most_taps: int  # of a window that is written out
     most_phases: int  # an axis this short counts the results that upsampling makes of one element
     most_side: int  # of a patch, across memory
+    most_symbolic_side: int  # along a symbolic size, whose masks take long to compile
     most_results: int  # of a patch, for all its reductions together, which bounds its registers
     most_instructions: int  # of a patch, which bounds the time to compile it
     doubling_instructions: int  # in a patch this long, each instruction would cost twice as much

@@ -120,7 +120,8 @@ def _patches(problem: Problem, windows: list[Taps], vector: dict[Var, int], gpu:
         if 0 < (axis.extent.constant or 0) <= costs.most_phases:
             return {1, count([axis])}
         even = [n for n in range(1, costs.most_side + 1) if axis.extent.divisor % n == 0]
-        wanted = powers_of_two(min(costs.most_side, most(axis.extent)))
+        longest = costs.most_side if axis.extent.constant else costs.most_symbolic_side
+        wanted = powers_of_two(min(longest, most(axis.extent)))
         return {next((m for m in (n, n + 1, n - 1, n + 2) if m in even and 2 * m > n), n) for n in wanted}
 
     sliding = [axis for axis in outer if shares(axis)] or list(outer[-1:])

@@ -12,6 +12,7 @@ from ingot.errors import Error, ScheduleError
 from ingot.frontend import private
 from ingot.frontend.attention.rewrite import mark_attention
 from ingot.frontend.decompositions import decompositions
+from ingot.frontend.decompositions.interpolation import whole_interpolation
 from ingot.frontend.fx_passes.attention import Simplifier
 from ingot.frontend.translate import translate
 from ingot.ir.funcs import Input
@@ -86,7 +87,7 @@ class Function:
 
         f = private.uncompiled(f)
         try:
-            with nullcontext() if options is None else Simplifier(options).intercepting():
+            with nullcontext() if options is None else Simplifier(options).intercepting(), whole_interpolation():
                 module = self._tracer.trace(flat, fakes, decompositions())
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
