@@ -50,7 +50,7 @@ def doubt(proposal: Proposal, machine: Gpu) -> str | None:
     if disagree(access.address for access in accesses):
         return "their tensors lie in different orders in memory"
     is_crossed = frame.leading not in frame.columns and any(member.kept == frame.columns for member in members)
-    if (frame.columns and is_crossed) or limits.is_patch(proposal, machine):
+    if (frame.columns and is_crossed) or limits.reduces_in_tiles(proposal, machine):
         return "they reduce along different axes"
     return None
 
@@ -67,5 +67,5 @@ def objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]:
         yield from limits.scan_objections(proposal, machine)
     elif isinstance(machine, Gpu) and is_gemm(proposal.members, machine):
         yield from gemm.objections(proposal.members, machine)
-    elif not limits.is_patch(proposal, machine):
+    elif not limits.reduces_in_tiles(proposal, machine):
         yield from limits.row_objections(proposal, machine)

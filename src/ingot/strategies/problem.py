@@ -66,6 +66,7 @@ class GlobalAccess:
     bytes: int
     value: Load | None  # None for a store
     func: Func | None  # what is stored
+    taps: tuple[int, ...] = (0,)  # how far from it the loads lie that can share its vectors, as a window's do
 
     @property
     def element_bytes(self) -> int:
@@ -74,6 +75,11 @@ class GlobalAccess:
     def leading(self, axes: Sequence[Var]) -> Var | None:
         """The axis that is contiguous in memory."""
         return next((axis for axis in axes if stride_of(self.address, axis) in (ONE, -ONE)), None)
+
+    def densest(self, axes: Sequence[Var]) -> Var | None:
+        """That axis, or else one along which it takes every other element, as one part of a pair does."""
+        halves = (axis for axis in axes if stride_of(self.address, axis) is as_expr(2))
+        return next(halves, None) if (axis := self.leading(axes)) is None else axis
 
     def width(self, axes: Sequence[Var], lanes: int) -> int:
         """How many bytes one instruction can move, if consecutive lanes walk `axes` in row-major order."""
@@ -85,10 +91,13 @@ class GlobalAccess:
             return size
         address = self.address.substitute(dict(zip(axes, unflatten(vector * lanes + lane, extents), strict=True)))
         base, offset = separate(address, [lane])
-        if offset.leaves != {lane}:
+        if offset.leaves != {lane} and (lanes > 1 or len(self.taps) == 1):
             return size
-        offsets = {int(offset.substitute({lane: as_expr(n)})) for n in range(lanes)}
-        run = next(n for n in range(1, lanes + 1) if min(offsets) + n not in offsets)
+        step = stride_of(self.address, axes[-1])
+        gap = 1 if step is None else abs(step.constant or 1)
+        taps = [tap for tap in self.taps if abs(tap) < gap]
+        offsets = {int(offset.substitute({lane: as_expr(n)})) + tap for n in range(lanes) for tap in taps}
+        run = next(n for n in range(1, len(offsets) + 1) if min(offsets) + n not in offsets)
         return size * math.gcd(run, (base + min(offsets)).divisor, max(1, min(ALIGNED, self.buffer.alignment) // size))
 
 
@@ -111,7 +120,8 @@ class Problem:
     @cached_property
     def accesses(self) -> list[GlobalAccess]:
         loads = [v for v in self.fusion.values if isinstance(v, Load) and v.buffer.memory is Memory.GLOBAL]
-        found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None) for v in loads]
+        taps = _taps(loads)
+        found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None, taps[v]) for v in loads]
         for out in self.fusion.outputs:
             found.append(
                 GlobalAccess(out.buffer, out.address, out.buffer.dtype.size * count(out.func.axes), None, out.func)
@@ -127,7 +137,7 @@ class Problem:
     @cached_property
     def along_rows(self) -> bool:
         """Whether most of the traffic is contiguous along the columns, so that a row is one stretch of memory."""
-        across = sum(access.bytes for access in self.heavy if access.leading(self.axes) in self.rows)
+        across = sum(access.bytes for access in self.heavy if access.densest(self.axes) in self.rows)
         return across <= sum(access.bytes for access in self.heavy) / 2
 
     @cached_property
@@ -202,6 +212,21 @@ class Problem:
                     carried.add(_unwidened(value))
             seen.update(values)
         return [value for value in reversed(self.fusion.values) if value in carried]
+
+
+def constant_part(address: Expr) -> int:
+    return sum(coefficient for monomial, coefficient in address.terms if not monomial)
+
+
+def _taps(loads: Sequence[Load]) -> dict[Load, tuple[int, ...]]:
+    """For each load, the distances to those that differ from it only by a constant."""
+    windows: dict[object, dict[Load, int]] = {}
+    for each in loads:
+        shift = constant_part(each.index)
+        windows.setdefault((each.buffer, each.index - shift, each.mask), {})[each] = shift
+    return {
+        each: tuple(n - own for n in window.values()) for window in windows.values() for each, own in window.items()
+    }
 
 
 def cost_of(values: Iterable[Value]) -> int:

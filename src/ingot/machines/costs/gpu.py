@@ -79,7 +79,7 @@ class TileCosts:
     thread_vectors: int  # of the narrowest type, that a thread should take if there is no reduction
     reducing_thread_elements: int  # of a tile, that a thread should take if there are reductions
     most_thread_elements: int
-    most_patch_elements: int  # of a tile that is reduced along several of its axes
+    most_reduced_elements: int  # of a tile that is reduced along several of its axes
     resident_threads: int  # of one SM, at most, in a kernel with reductions
 
 
@@ -239,6 +239,27 @@ class ScanCosts:
 
 
 @dataclass(frozen=True)
+class StencilCosts:
+    """Overlapping windows, of which a thread computes a patch."""
+
+    threads: int
+    rival_threads: int
+    resident: int  # blocks on an SM, whose share of the registers the assembler may spend on early loads
+    most_resident_partials: int  # with more partial results, a patch would spill from that share
+    bytes_ahead: int  # that a thread has asked for and not yet used
+    most_taps: int  # of a window that is written out
+    most_phases: int  # an axis this short counts the results that upsampling makes of one element
+    most_side: int  # of a patch, across memory
+    most_symbolic_side: int  # along a symbolic size, whose masks take long to compile
+    most_results: int  # of a patch, for all its reductions together, which bounds its registers
+    most_instructions: int  # of a patch, which bounds the time to compile it
+    doubling_instructions: int  # in a patch this long, each instruction would cost twice as much
+    thread_instructions: int  # that find a patch's place
+    access_instructions: int  # of a load or a store, with its mask and address
+    line_instructions: int  # that could issue while the L1 cache serves one line
+
+
+@dataclass(frozen=True)
 class ScatterCosts:
     """Scatters."""
 
@@ -274,6 +295,7 @@ class GpuKernelCosts:
     columns: ColumnCosts
     second_launch: SecondLaunchCosts
     scan: ScanCosts
+    stencil: StencilCosts
     scatter: ScatterCosts
     choice: ChoiceCosts
     estimate: EstimateCosts

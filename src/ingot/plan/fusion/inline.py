@@ -55,6 +55,11 @@ def _widens(func: Func) -> bool:
     return isinstance(body, Cast) and isinstance(body.source, Read) and body.source.dtype.size < body.dtype.size
 
 
+def _root_of(use: Hashable) -> Func:
+    """A use is a root, or a use with the read that it makes."""
+    return use if isinstance(use, Func) else _root_of(use[0])  # type: ignore[index]
+
+
 class Inliner:
     def __init__(self, funcs: list[Func], required: set[Func], context: Context) -> None:
         """`funcs` come producers first. The host needs those in `required`, and what they do not need is dropped."""
@@ -157,12 +162,21 @@ class Inliner:
             is_large = widest > costs.free_broadcast_elements
             if (cost and follows_reduction) or (is_dear and is_large and not is_prologue):
                 return True
-        if len(self._uses[func]) < 2 or _widens(func):
+        if len(self._uses[func]) < 2 or _widens(func) or self._is_cheap_in_one_kernel(func, definition):
             return False
         extra = [access for access in reads if not self._is_read_anyway(access.func, func)]
         traffic = sum(access.dtype.size * self.sizes.count(access.leaves) for access in extra)
         stored = points * sum(dtype.size for dtype in func.dtypes)
         return cost > costs.most_shared_cost or traffic > costs.most_reread_ratio * stored + costs.free_reread_bytes
+
+    def _is_cheap_in_one_kernel(self, func: Func, definition: Definition) -> bool:
+        """Whether one root takes it in pieces or through a window. What that reads again then comes from a cache."""
+        uses = self._uses[func]
+        reader, *others = set(map(_root_of, uses))
+        if others or len(uses) * len(walk(definition.bodies)) > MOST_UNROLLED_NODES:
+            return False
+        repeats = len(uses) * self.sizes.count(domain(reader)) / max(1, self.sizes.count(func.axes))
+        return definition.cost * (repeats - 1) <= self.context.costs(func.device).inlining.most_shared_cost
 
     def _is_read_anyway(self, source: Func, func: Func) -> bool:
         """Whether several of the kernels that use `func` also read `source` through another Func."""

@@ -11,7 +11,7 @@ from ingot.ir.values import Load, Read, Value
 from ingot.machines import SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, Stage
 from ingot.strategies.estimate.sample import Sampler, Traffic, threads_of
-from ingot.strategies.problem import cost_of, likely_count, likely_size
+from ingot.strategies.problem import constant_part, cost_of, likely_count, likely_size
 
 
 class Counts:
@@ -60,16 +60,16 @@ class Counts:
         if combining:
             steps = _exchange_steps(stage, self._threads)
             self.exchanges += steps * (cost_of(combining) + len(stage.bodies)) * sampler.executions(stage.axes)
+        loads = [value for value in fresh if isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL]
+        for load, taps in _windows(loads).items():
+            traffic = sampler.traffic(load.index, load.mask if len(taps) == 1 else ALWAYS, load.dtype.size, taps)
+            self._loads.setdefault(load.buffer, []).append(traffic)
+            self.index_operations += traffic.requests / len(taps) * WARP * sampler.divisions(load.index)
+            serial = [loop for loop in sampler.loops_of(load.leaves) if loop not in stage.bindings]
+            key = stage if serial else stage.memory  # loads outside serial loops are all in flight together
+            self._trips[key] = max(self._trips.get(key, 0), likely_count(serial) * (1 + bool(load.loaded)))
         for value in fresh:
-            if isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL:
-                self._loads.setdefault(value.buffer, []).append(
-                    traffic := sampler.traffic(value.index, value.mask, value.dtype.size)
-                )
-                self.index_operations += traffic.requests * WARP * sampler.divisions(value.index)
-                serial = [loop for loop in sampler.loops_of(value.leaves) if loop not in stage.bindings]
-                key = stage if serial else stage.memory
-                self._trips[key] = max(self._trips.get(key, 0), likely_count(serial) * (1 + bool(value.loaded)))
-            elif isinstance(value, Read) and (source := stage.schedule.stage_of(value.func)).memory is Memory.SHARED:
+            if isinstance(value, Read) and (source := stage.schedule.stage_of(value.func)).memory is Memory.SHARED:
                 self.shared_accesses += sampler.executions(value.leaves) * (source.loops != stage.loops)
             elif isinstance(value, Read) and source.memory is Memory.GLOBAL:
                 self.memory_bytes += likely_count(source.axes) * value.dtype.size
@@ -77,6 +77,16 @@ class Counts:
             self._stores.append(traffic := sampler.traffic(output.address, ALWAYS, output.buffer.dtype.size))
             self.index_operations += traffic.requests * WARP * sampler.divisions(output.address)
             self.atomic_sectors += traffic.sectors * (output.scatter not in (None, "set"))
+
+
+def _windows(loads: list[Load]) -> dict[Load, list[int]]:
+    """One of each set of loads that differ only by a constant, with the distances to them all."""
+    found: dict[object, dict[Load, int]] = {}
+    for load in loads:
+        shift = constant_part(load.index)
+        found.setdefault((load.buffer, load.index - shift), {})[load] = shift
+    firsts = ((next(iter(window)), window) for window in found.values())
+    return {first: [shift - window[first] for shift in window.values()] for first, window in firsts}
 
 
 def _exchange_steps(stage: Stage, threads: dict[str, int]) -> float:

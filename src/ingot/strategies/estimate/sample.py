@@ -4,7 +4,7 @@ Addresses are arrays over (iteration, thread, lane). A *request* is what one war
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,20 +72,21 @@ class Sampler:
         divisors = _divisors(address.substitute(self.values))
         return sum(divisor.constant is None or divisor.constant.bit_count() > 1 for _, divisor in divisors)
 
-    def traffic(self, address: Expr, mask: Predicate, size: int) -> Traffic:
-        """`size` is an element's, in bytes."""
+    def traffic(self, address: Expr, mask: Predicate, size: int, taps: Sequence[int] = (0,)) -> Traffic:
+        """`size` is an element's, in bytes. The `taps` are the constants by which a thread's like accesses differ."""
         axes = {leaf for leaf in _variables(address) if leaf in self.stage.roots}
         at, shape = self._first_iterations(self.loops_of(axes))
         active = np.broadcast_to(holds(self.in_range, _known(self.in_range.leaves, at)), shape)
         roots = {axis: _evaluate(self.values[axis], at) for axis in axes}
         found = np.broadcast_to(_evaluate(address, roots), shape) * size
-        found = np.sort(np.where(active, found, found[0, 0, 0]), -1)
-        width = _vector_lanes(found[active.all(-1)], size)
-        by_request = found[:, :, ::width].reshape(shape[0], -1, WARP, shape[2] // width)
-        is_made = active[:, :, ::width].reshape(by_request.shape).any(2)
+        width, lanes, shifts = _vectors(found, active.all(-1), np.array(taps) * size, size)
+        by_request = ((found[:, :, lanes] + shifts) // width * width).reshape(shape[0], -1, WARP, len(lanes))
+        is_active = active[:, :, lanes].reshape(by_request.shape)
+        by_request = np.where(is_active, by_request, by_request[:, :, :1])
+        is_made = is_active.any(2)
         starts = np.sort(np.moveaxis(by_request, 2, -1)[is_made], -1)
 
-        used = _distinct(starts) * width * size
+        used = _distinct(starts) * width
         sectors = _distinct(starts // SECTOR)
         lines = np.maximum(_distinct(starts // LINE), used / LINE)
         real = _points(self.stage.roots) / _points(self.stage.loops) if len(axes) == len(self.stage.roots) else 1
@@ -94,16 +95,18 @@ class Sampler:
         totals = (float(each.sum()) * scale for each in (used, is_made, lines, sectors))
         vectors = np.unique(starts)
         sampled = np.unique(vectors // SECTOR)
-        return Traffic(sampled, scale, len(vectors) * width * size / (len(sampled) * SECTOR), *totals)
+        return Traffic(sampled, scale, len(vectors) * width / (len(sampled) * SECTOR), *totals)
 
     def _first_iterations(self, loops: list[Var]) -> tuple[dict[Leaf, Any], tuple[int, int, int]]:
         bindings = self.stage.bindings
         at: dict[Leaf, Any] = {loop: self._coordinates.get(bindings.get(loop, ""), 0) for loop in self.stage.loops}
-        lanes = 1
         own = [loop for loop in loops if not self.stage.is_parallel(loop)]
-        if own and bindings.get(own[-1]) == VECTOR:
-            lanes = int(own[-1].extent)
-            at[own.pop()] = np.arange(lanes)
+        together = [loop for loop in own if bindings.get(loop) == VECTOR or loop in self.stage.jammed]
+        own = [loop for loop in own if loop not in together]
+        lanes = _points(together)
+        lane = np.arange(lanes)
+        for loop in reversed(together):
+            lane, at[loop] = np.divmod(lane, _points([loop]))
         threads = -(-self.threads // WARP) * WARP
         count = max(1, min(_points(own), MOST_POINTS // (threads * lanes)))
         iteration = np.arange(count)[:, None, None]
@@ -159,15 +162,24 @@ def _hashed(x: Any, seed: int) -> Any:
     return x >> 4
 
 
-def _vector_lanes(addresses: Array, size: int) -> int:
-    """The most neighbouring lanes that are one aligned vector in each thread."""
-    lanes = math.gcd(addresses.shape[-1], max(1, ALIGNED // size))
-    while lanes > 1:
-        vectors = addresses.reshape(-1, lanes)
-        if not (vectors[:, 0] % (lanes * size)).any() and (vectors[:, -1] - vectors[:, 0] < lanes * size).all():
+def _vectors(addresses: Array, is_whole: Any, taps: Array, size: int) -> tuple[int, Array, Array]:
+    """The bytes that a thread moves at a time, and for each such vector a lane and a tap that lie in it.
+
+    Every thread must have its elements at the same places within its vectors, and those may be half unused.
+    """
+    whole = addresses[is_whole] if is_whole.any() else addresses[0, :1]
+    first = (whole[0, :, None] + taps).ravel()
+    is_alike = (whole - whole[:, :1] == whole[0] - whole[0, 0]).all()
+    width = max(size, ALIGNED if is_alike else size)
+    while width > size:
+        is_dense = len(np.unique(first // width)) * width <= 2 * len(np.unique(first)) * size
+        if is_dense and not ((whole[:, 0] - whole[0, 0]) % width).any():
             break
-        lanes //= 2
-    return lanes
+        width //= 2
+    lanes, tap = np.divmod(
+        np.unique(first // width, return_index=True)[1] if is_alike else np.arange(len(first)), len(taps)
+    )
+    return width, lanes, taps[tap]
 
 
 def _distinct(ordered: Array) -> Array:

@@ -3,15 +3,25 @@
 import math
 
 from ingot.machines import WARP, Gpu
-from ingot.strategies.gpu import columns, interleaved, patches, pointwise, rows, scan, scatter, tile_recipes
+from ingot.strategies.gpu import (
+    columns,
+    interleaved,
+    pointwise,
+    rows,
+    scan,
+    scatter,
+    short_reductions,
+    stencils,
+    tile_recipes,
+)
 from ingot.strategies.gpu.choice import fastest_first
 from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
-from ingot.strategies.gpu.patches import can_hold_patch
+from ingot.strategies.gpu.short_reductions import fits_a_tile
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import FEW_RIVALS, Recipe
 
-__all__ = ["can_cross", "can_hold_patch", "can_revisit", "fits_a_block", "recipes"]
+__all__ = ["can_cross", "can_revisit", "fits_a_block", "fits_a_tile", "recipes"]
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
@@ -20,8 +30,10 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if problem.scatters:
         return scatter.recipes(problem, gpu)
     if any(func.reduced != problem.rows for func in problem.crossing):
-        return patches.recipes(problem, gpu)
+        return short_reductions.recipes(problem, gpu)
     first, *others = _plain_recipes(problem, gpu)
+    if patches := stencils.recipes(problem, gpu):
+        return [*patches, first]
     tiles = tile_recipes.recipes(problem, gpu)
     found = [first, *tiles, *others[: FEW_RIVALS if tiles else None]]
     costs = gpu.kernels.choice
