@@ -68,6 +68,12 @@ CASES = {
     ),
     "mask": lambda: (lambda x, v: x.index_put((x[:, 0] > 0,), v), numbers(9, 5), numbers()),
     "put": lambda: (lambda x, i, v: x.t().put(i, v, True), numbers(5, 6), torch.randint(-30, 30, (4, 9)), numbers(36)),
+    "a window of a cache's rows": lambda: (
+        lambda x, i, v: x.index_add_(0, i, v[:, 1:65] - v[:, :64] + v[:, 2:66]),
+        numbers(9, 64),
+        torch.randint(9, (50,)),
+        numbers(50, 72),
+    ),
     "no updates": lambda: (lambda x, i, v: x.index_add(0, i, v), numbers(4, 3), torch.zeros(0).long(), numbers(0, 3)),
 }
 

@@ -74,6 +74,11 @@ CASES = {
         torch.randint(50, (700,)),
         whole(700, dtype=HALF),
     ),
+    "differences": lambda: (
+        lambda i, v: into_zeros(20)(i, v[:, 1:65] - v[:, :64] + v[:, 2:66]),
+        runs(20, 9, 64),
+        whole(9, 72),
+    ),
     "fewer rows of updates": lambda: (
         lambda x, i: x.scatter_add(2, i, i.float()),
         whole(6, 5, 9),
@@ -187,6 +192,7 @@ def test_a_schedule_by_hand_and_the_races_without_its_barriers(monkeypatch):
         (lambda base, scatter, result: scatter.compute_at(result, 0), "only some of its updates"),
         (lambda base, scatter, result: scatter.compute_at(result, 1), "each update repeatedly"),
         (lambda base, scatter, _: base.compute_at(scatter, 2), "wipe out the earlier updates"),
+        (lambda base, scatter, _: base.inline(), "a scatter updates its buffer"),
         (lambda base, scatter, _: scatter.combine_runs(2), "takes an unrolled loop"),
         (lambda base, scatter, _: (scatter.unroll(0), scatter.combine_runs(0)), "not the innermost"),
         (lambda base, scatter, _: base.combine_runs(0), "no scatter within rows"),

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import ingot
 import ingot.compiler
 from ingot.strategies import recipes
-from ingot.strategies.gpu.patches import patches
+from ingot.strategies.gpu.short_reductions import reduce_in_tile
 from ingot.strategies.gpu.tiles import tiled
 
 
@@ -58,7 +58,7 @@ def nth_tile(monkeypatch):
 
         def automatic(fusion, machine):
             found = recipes(fusion, machine)
-            tiles = [recipe for recipe in found if recipe.strategy in (tiled, patches)]
+            tiles = [recipe for recipe in found if recipe.strategy in (tiled, reduce_in_tile)]
             counts.append(len(tiles))
             return (tiles[min(n, len(tiles) - 1)] if tiles else found[0]).schedule(fusion, machine)
 

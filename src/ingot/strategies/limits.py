@@ -1,7 +1,7 @@
 """What the strategies for maps, reductions and scans can schedule well. The GEMM's limits are in `gemm/limits.py`.
 
 Each member of a kernel spans its whole frame, or only the rows. A *crossing* reduction folds the rows instead of the
-columns, as a norm's weight gradient does, and may ride along. In a *patch*, short reductions go along any axes.
+columns, as a norm's weight gradient does, and may ride along. Reductions that all fit one tile go along any axes.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def scan_objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]
         yield TOO_LARGE
 
 
-def is_patch(proposal: Proposal, machine: Machine) -> bool:
+def reduces_in_tiles(proposal: Proposal, machine: Machine) -> bool:
     """Whether its reductions go along different axes, none along all the rows, and a tile can be whole along them."""
     frame = proposal.frame
     reductions = [member for member in proposal.members if member.reduces]
@@ -60,7 +60,7 @@ def is_patch(proposal: Proposal, machine: Machine) -> bool:
     is_static = all((axis.extent.constant or 0) > 1 for axis in whole)
     has_shapes = all(member.axes in (frame.axes, *kept) and member.destination is None for member in proposal.members)
     is_own = any(axis.extent.hi > 1 for axis in frame.axes - whole)
-    return is_static and has_shapes and is_own and gpu.can_hold_patch(machine, count(whole))
+    return is_static and has_shapes and is_own and gpu.fits_a_tile(machine, count(whole))
 
 
 def row_objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]:

@@ -9,7 +9,6 @@ from ingot.frontend.complex_numbers.encoded import (
     Encoded,
     Pair,
     in_pairs,
-    innermost_dim,
     lowers_encoded,
     map_elements,
     map_pairs,
@@ -17,7 +16,7 @@ from ingot.frontend.complex_numbers.encoded import (
     spelt_out,
 )
 from ingot.frontend.rules import views
-from ingot.frontend.rules.reductions import Dims, Rows
+from ingot.frontend.rules.reductions import Dims
 from ingot.frontend.site import RULES, NotLowered, Rule, Site, at
 from ingot.index import axes_of, product
 from ingot.ir.dtypes import DType
@@ -80,11 +79,7 @@ for _valued, _ops in _PARTWISE.items():
 
 @lowers_encoded("sum")
 def total(site: Site, z: ComplexOperand, dim: Dims = None, keepdim: bool = False) -> Encoded:
-    """Only along memory. No dim of a part has a stride of 1, so the strategies take every sum to run that way."""
     if not isinstance(z, Encoded):
-        raise NotLowered
-    inner = innermost_dim(site, z)
-    if inner is not None and inner + len(z.shape) not in Rows(site, z.shape, dim).dims:
         raise NotLowered
     return _partwise(RULES["sum"], (0,), site, z, dim, keepdim)
 

@@ -37,7 +37,7 @@ from ingot.frontend.private.operators import (
     scalar_parameters,
     synchronises,
 )
-from ingot.frontend.private.patching import replaced
+from ingot.frontend.private.patching import replaced, traced_as
 from ingot.frontend.private.sizes import (
     expression,
     fills_storage,
@@ -68,6 +68,7 @@ from ingot.frontend.private.tensors import (
     map_tensors,
     real_tensors,
     storage_identity,
+    takes_custom_ops,
     watching_ops,
     without_autocast,
 )
@@ -136,8 +137,10 @@ __all__ = [
     "stream_number",
     "symbol_values",
     "synchronises",
+    "takes_custom_ops",
     "trace_aten",
     "trace_autograd",
+    "traced_as",
     "traced_constant",
     "traced_node",
     "uncompiled",

@@ -62,19 +62,19 @@ def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.Graph
     with (
         torch._functorch.config.patch(cse=False),
         replaced(partitioners, "choose_saved_values_set", choose_with_draws),
-        replaced(partitioners, "get_default_op_list", partial(_with_complex_ops, partitioners.get_default_op_list)),
+        replaced(partitioners, "get_default_op_list", partial(_with_our_ops, partitioners.get_default_op_list)),
     ):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
-def _with_complex_ops(stock: Callable[[], Any]) -> Any:
-    """Inductor does not fuse these, so the partitioner would save a complex tensor rather than its narrow source."""
+def _with_our_ops(stock: Callable[[], Any]) -> Any:
+    """Inductor does not fuse these, so the partitioner would save a complex or upsampled tensor, not its source."""
     aten = torch.ops.aten
     kinds = stock()
     views = [aten.view_as_complex, aten.view_as_real, aten._conj, aten._neg_view]
     kinds.view_ops.update(views)
     for ops in (kinds.fusible_ops, kinds.recomputable_ops):
-        ops.update([*views, aten.complex, aten.polar])
+        ops.update([*views, aten.complex, aten.polar, torch.ops.ingot.interpolate])
     return kinds
 
 

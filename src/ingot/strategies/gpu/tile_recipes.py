@@ -35,7 +35,7 @@ def _sides(problem: Problem, costs: TileCosts) -> list[int]:
     """In elements, the best first."""
     widest = max(each.element_bytes for each in problem.heavy)
     sides = [side for side in costs.sides if side * widest >= SECTOR]
-    is_short = count(problem.columns) * costs.wide_side <= costs.most_patch_elements
+    is_short = count(problem.columns) * costs.wide_side <= costs.most_reduced_elements
     is_wide = is_short if problem.columns else _suits_wide_tiles(problem, costs)
     return [costs.wide_side] * is_wide + sides
 

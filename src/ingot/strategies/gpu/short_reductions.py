@@ -15,9 +15,9 @@ from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, power_
 from ingot.strategies.recipe import Recipe
 
 
-def can_hold_patch(gpu: Gpu, elements: int) -> bool:
+def fits_a_tile(gpu: Gpu, elements: int) -> bool:
     """Given those of the smallest tile that is whole along all the reduced axes."""
-    return elements <= gpu.kernels.tiles.most_patch_elements
+    return elements <= gpu.kernels.tiles.most_reduced_elements
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
@@ -31,7 +31,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         if held <= gpu.shared_bytes * gpu.kernels.block_shared_share or side == 1:
             results = min(tile.size(func.axes) for func in reductions)
             threads = clamp(power_of_two_above(results), WARP, costs.most_threads // 2)
-            recipe = Recipe(patches, lengths=tuple(tile.size([axis]) for axis in problem.axes), threads=threads)
+            recipe = Recipe(reduce_in_tile, lengths=tuple(tile.size([axis]) for axis in problem.axes), threads=threads)
             found += [recipe, recipe.but(threads=2 * threads)]
     return list(dict.fromkeys(found))
 
@@ -42,7 +42,7 @@ def _fetched(problem: Problem) -> list[GlobalAccess]:
     return [each for each in loads if each.address.leaves.issuperset(problem.axes)][:1]
 
 
-def patches(s: Schedule, problem: Problem, lengths: tuple[int, ...], threads: int) -> None:
+def reduce_in_tile(s: Schedule, problem: Problem, lengths: tuple[int, ...], threads: int) -> None:
     """`lengths` has one for each axis."""
     tile = Tile(problem, dict(zip(problem.axes, lengths, strict=True)), ())
     guides = {s.stage_of(each.func): each for each in reversed(problem.accesses) if each.func is not None}
