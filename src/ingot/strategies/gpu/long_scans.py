@@ -8,7 +8,7 @@ their totals to a later launch, which reads the row again. Either way the order 
 from ingot.index import Var
 from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
-from ingot.schedule.stage import MOST_RESIDENT
+from ingot.schedule.hints import MOST_RESIDENT
 from ingot.strategies.common import (
     along,
     bind,
