@@ -65,9 +65,9 @@ def test_the_backward_of_learned_turns_keeps_the_narrow_input(reference):
     assert max(each.nbytes for each in saved) == x.nbytes
 
 
-def test_a_sum_across_memory_and_a_transpose_on_the_cpu_stay_with_aten(agrees):
+def test_a_sum_across_memory_is_ours_and_a_transpose_on_the_cpu_is_not(agrees):
     z = torch.randn(12, 20, dtype=torch.complex64)
-    agrees(lambda z: (z.sum(0), z.mH.contiguous()), (z,), library=["aten.sum.dim_IntList", "aten.clone.default"])
+    agrees(lambda z: (z.sum(0), z.mH.contiguous()), (z,), library=["aten.clone.default"])
 
 
 def arithmetic(z, w, x):
