@@ -8,12 +8,17 @@ import ingot
 import ingot.compiler
 from ingot.strategies import recipes
 from ingot.strategies.gpu.short_reductions import reduce_in_tile
-from ingot.strategies.gpu.tiles import tiled
+from ingot.strategies.gpu.tiled import tiled
 
 
 def norm_backward(x, g, w):
     dx = g * w - x.mT * (g * w * x.mT).mean(-1, keepdim=True)
     return dx, (g * x.mT).sum((0, 1))
+
+
+def many_sums(x, y):
+    z = x.t() * y
+    return z - z.mean(1, keepdim=True), *((z * power).abs().amax(0) for power in (z, y, 1, z * y))
 
 
 def stacked(q, k):
@@ -39,6 +44,7 @@ CASES = {
     "a sum of everything": (lambda x, y: (x * y.t()).mean(), [(150, 170), (170, 150)]),
     "sums both ways": (norm_backward, [(3, 40, 50), (3, 50, 40), (40,)]),
     "sums both ways across memory": (lambda x, g, w: norm_backward(x, g.mT, w), [(3, 40, 50), (3, 40, 50), (40,)]),
+    "many sums both ways": (many_sums, [(978, 40), (40, 978)]),
     "pieces of a stack": (stacked, [(5, 3, 21, 16), (5, 3, 16, 21)]),
     "pieces of a concatenation": (lambda x, y: torch.cat([x, y.mT], -1) + 1, [(2, 70, 24), (2, 40, 70)]),
     "a gather": (lambda x, y, at: x + y.gather(1, (at.abs() * 9).long() % 20).t(), [(70, 90), (90, 20), (90, 70)]),

@@ -9,8 +9,9 @@ from ingot.ir.memory import ALIGNED
 from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split, user_of, whole_stages
+from ingot.strategies.gpu.tile import Tile
 from ingot.strategies.gpu.tile_boxes import box
-from ingot.strategies.gpu.tiles import Tile, spread_over_banks
+from ingot.strategies.gpu.tiled import spread_over_banks
 from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 

@@ -8,8 +8,9 @@ from ingot.ir.memory import ALIGNED
 from ingot.machines import REGISTER_BYTES, RESERVED_BYTES, SECTOR, Gpu
 from ingot.machines.costs.gpu import TileCosts
 from ingot.strategies.gpu.persistent_buffers import held_bytes
+from ingot.strategies.gpu.tile import Tile
 from ingot.strategies.gpu.tile_boxes import box
-from ingot.strategies.gpu.tiles import Tile, tiled
+from ingot.strategies.gpu.tiled import tiled
 from ingot.strategies.orders import disagree, fastest_axis, strides_of
 from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, divide_up, power_of_two_above
 from ingot.strategies.recipe import Recipe
@@ -71,22 +72,9 @@ def _order_like(access: GlobalAccess, problem: Problem, lengths: dict[Var, int])
 
 def _fits(tile: Tile, gpu: Gpu) -> bool:
     costs = gpu.kernels.tiles
-    if tile.size(tile.order) > costs.most_threads * costs.most_thread_elements or len(tile.staged) > MOST_STAGED:
-        return False
+    has_registers = tile.size(tile.order) <= costs.most_threads * costs.most_thread_elements
     leaves_room = tile.shared_bytes <= gpu.shared_bytes * gpu.kernels.block_shared_share
-    return leaves_room and tile.shared_bytes + _exchanged_bytes(tile, costs) + RESERVED_BYTES <= gpu.shared_bytes
-
-
-def _exchanged_bytes(tile: Tile, costs: TileCosts) -> int:
-    """The most that threads hand each other, through shared memory, to combine their partial results."""
-    problem = tile.problem
-    total = 0
-    for func in problem.reductions + problem.crossing:
-        results = tile.size(func.axes)
-        sharing = min(tile.size(func.reduced), costs.most_threads)
-        partials = min(results * sharing, max(results, costs.most_threads * problem.most_lanes) * 2)
-        total += partials * sum(dtype.size for dtype in func.dtypes)
-    return total
+    return has_registers and leaves_room and len(tile.staged) <= MOST_STAGED
 
 
 def _recipes_for(tile: Tile, gpu: Gpu) -> Iterator[Recipe]:
@@ -102,20 +90,26 @@ def _recipes_for(tile: Tile, gpu: Gpu) -> Iterator[Recipe]:
     lengths = tuple(tile.size([axis]) for axis in problem.axes)
     recipe = Recipe(tiled, lengths=lengths, order=tuple(map(problem.axes.index, tile.order)))
     for threads, lanes in shapes:
-        if max(gpu.kernels.least_threads, size / costs.most_thread_elements) <= threads <= costs.most_threads:
-            resident = _resident(tile, gpu, threads) if problem.columns else 0
+        if not max(gpu.kernels.least_threads, size / costs.most_thread_elements) <= threads <= costs.most_threads:
+            continue
+        shared = (
+            tile.shared_bytes
+            + tile.exchanged_bytes(tile.block(threads, lanes))
+            + RESERVED_BYTES * (1 + len(tile.staged))
+        )
+        if shared <= gpu.shared_bytes:
+            resident = min(_resident(tile, gpu, threads), gpu.shared_bytes // shared) if problem.columns else 0
             yield recipe.but(threads=threads, lanes=lanes, parts=_parts(tile, gpu, resident), resident=resident)
 
 
 def _resident(tile: Tile, gpu: Gpu, threads: int) -> int:
-    """How many blocks an SM has the shared memory for, and nearly the registers."""
+    """How many blocks an SM has nearly enough registers for."""
     problem = tile.problem
     sums = sum(dtype.size for func in tile.unfinished for dtype in func.dtypes) / problem.most_lanes
     loaded = sum(access.element_bytes for access in problem.heavy if access.value is not None)
     held = tile.size(tile.order) * ((held_bytes(problem) if problem.revisits else loaded) + sums) / REGISTER_BYTES
     by_registers = gpu.register_file / (held + threads * (gpu.kernels.spare_registers + problem.cost / 2))
-    by_memory = gpu.shared_bytes // (tile.shared_bytes + RESERVED_BYTES)
-    return clamp(min(int(by_registers + 0.25), by_memory), 1, gpu.kernels.tiles.resident_threads // threads)
+    return clamp(int(by_registers + 0.25), 1, gpu.kernels.tiles.resident_threads // threads)
 
 
 def _parts(tile: Tile, gpu: Gpu, resident: int) -> int:
