@@ -16,7 +16,6 @@ import torch
 from torch import fx
 
 from ingot.compiler import compile_graph
-from ingot.frontend.fx_passes.in_place import write_in_place
 from ingot.frontend.translate import translate
 from ingot.gc import collection_paused
 from ingot.options import Options
@@ -123,9 +122,7 @@ def written(name, nodes):
 
 def compiled(module, inputs, target):
     with collection_paused():
-        overwritten = write_in_place(module)
         graph = translate(module, inputs)
-        graph.overwritten = overwritten
         return compile_graph(graph, Options.resolve(given={"target": target, "cache": False}))
 
 

@@ -61,8 +61,7 @@ class Site:
     funcs: list[Node] = field(default_factory=list)
     hints: Mapping[Symbol, int] = field(default_factory=dict)
     is_deterministic: bool = False  # `torch.use_deterministic_algorithms` is on
-    mutates: bool = False  # the op must write into its first operand
-    operand_is_dead: bool = False  # it may, since nothing else has that memory
+    mutates: bool = False  # the op must write into its first operand, whose memory nothing else has
     is_returned: bool = False  # the result is an output of the graph, and so needs memory anyway
 
     @property

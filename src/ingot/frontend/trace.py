@@ -23,7 +23,6 @@ from ingot.frontend.fx_passes.collectives import overlap_collectives
 from ingot.frontend.fx_passes.convolution_bias import split_off_biases
 from ingot.frontend.fx_passes.cudnn_attention import isolate_cudnn_attention
 from ingot.frontend.fx_passes.flex import spell_out_flex_attention
-from ingot.frontend.fx_passes.in_place import write_in_place
 from ingot.frontend.fx_passes.streams import join_streams
 from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
 from ingot.frontend.fx_passes.user_writes import skip_protective_copies
@@ -83,7 +82,7 @@ def trace(
         # Autograd itself joins a backward with the streams around it.
         joined = join_streams(module) if phase in ("inference", "forward") else lambda run: run
         compile_subgraphs(module, partial(compile_module, "subgraph"))
-        overwritten = sorted({*skip_protective_copies(module), *write_in_place(module)})
+        overwritten = skip_protective_copies(module)
         overlap_collectives(module.graph)
         with private.real_tensors(), collection_paused():
             graph = translate(module, inputs, is_deterministic)

@@ -2,6 +2,9 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,18 +12,20 @@ import torch
 from torch import SymInt, Tensor, fx
 
 from ingot.frontend import private
-from ingot.frontend.analysis.aliases import base_of, is_bare_storage, needing_real_memory
+from ingot.frontend.analysis.aliases import is_bare_storage, needing_real_memory
 from ingot.frontend.analysis.nodes import outputs_of, value_of
+from ingot.frontend.analysis.writes import IN_PLACE_FORMS, PART_VIEWS, writes_in_place
 from ingot.frontend.decompositions.range_checks import may_overflow
 from ingot.frontend.matmuls import MATMULS, as_matmul
 from ingot.frontend.rules import rule_for
+from ingot.frontend.rules.writes import call_in_place, scatter_in_place, write_part
 from ingot.frontend.scalars import Scalar
-from ingot.frontend.site import Layout, NotLowered, Site, at
+from ingot.frontend.site import Layout, NotLowered, Rule, Site, at
 from ingot.frontend.sizes import SizeSymbols, is_compound
 from ingot.index import ONE, ZERO, Expr, axes_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, Origin, View
-from ingot.ir.graph import Argument, Bind, Call, Constant, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.ir.graph import Argument, Bind, Call, Constant, Graph, Handle, Mutation, Node, Update, operands_in
 from ingot.ir.values import read
 
 aten = torch.ops.aten
@@ -49,6 +54,7 @@ class _Translation:
         self.mutations: list[Mutation] = []
         self.sizes = SizeSymbols()
         self.needs_memory = needing_real_memory(module.graph)
+        self.in_place = writes_in_place(module.graph, rule_for)
         # What each node stands for: a View, an Expr, a Handle, a plain value, or a list of Views.
         self.meanings: dict[fx.Node, Any] = {}
         # The numbers that come from data. PyTorch simplifies their expressions with the very facts that the graph
@@ -72,7 +78,22 @@ class _Translation:
             elif node.op == "call_function":
                 self.meanings[node] = self.translate(node)
         results = list(_substituted(outputs_of(self.module.graph), self.meanings.__getitem__))
+        for position in private.outputs_that_view_arguments(self.module.graph):
+            results[position] = self.in_argument(results[position])
         return Graph(len(arguments), self.nodes, self.mutations, results, self.sizes.hints)
+
+    def in_argument(self, output: Any) -> Any:
+        """A view of an argument's last version, as the same view of the argument. The version then needs no memory."""
+        if (
+            isinstance(output, View)
+            and isinstance(version := output.func, Input)
+            and isinstance(version.handle, Update)
+        ):
+            for each in self.mutations:
+                argument = each.destination
+                if each.value.func is version and (argument.shape, argument.layout) == (version.shape, version.layout):
+                    return replace(output, func=argument)
+        return output
 
     def translate(self, node: fx.Node) -> Any:
         traced = value_of(node)
@@ -86,7 +107,9 @@ class _Translation:
             if private.is_size(traced) and (size := self.size(traced)) is not None:
                 return size
             try:
-                return self.mutate(node) if node.target is aten.copy_.default else self.lower(node)
+                if node.target is aten.copy_.default:
+                    return self.mutate(node)
+                return self.write(node) if node in self.in_place else self.lower(node)
             except NotLowered:
                 pass
         call = self.call(node)
@@ -98,7 +121,7 @@ class _Translation:
     # Funcs
 
     def lower(self, node: fx.Node) -> Any:
-        rule = rule_for(node.target)
+        rule = self.rule(node)
         traced = value_of(node)
         if rule is None or node in self.needs_memory or node.kwargs.get("pin_memory"):
             raise NotLowered
@@ -115,8 +138,6 @@ class _Translation:
             decomposed=_is_decomposed(node),
             hints=self.sizes.hints,
             is_deterministic=self.is_deterministic,
-            mutates=private.mutates(node.target),
-            operand_is_dead=self.is_last_use(node),
             is_returned=any(user.op == "output" for user in node.users),
         )
         kwargs = {key: value for key, value in node.kwargs.items() if key not in _DESCRIBES_RESULT}
@@ -124,35 +145,28 @@ class _Translation:
             raise NotLowered
         args, kwargs = _substituted((node.args, kwargs), lambda source: self.operand(source, results[0].device))
         result = rule(site, *args, **kwargs)
-        if site.mutates:
-            self.finish(self.readers_of(node.all_input_nodes[0]))
         self.nodes += site.funcs
         return result
 
-    def is_last_use(self, node: fx.Node) -> bool:
-        """Whether its first operand is fresh memory that nothing else reads, not even another of its operands."""
-        source = node.args[0] if node.args else None
-        if not (isinstance(source, fx.Node) and len(source.users) == 1 and self.is_fresh(source)):
-            return False
-        return private.flatten((node.args, node.kwargs))[0].count(source) == 1
+    def rule(self, node: fx.Node) -> Rule | None:
+        rule = rule_for(node.target)
+        if rule is None or node not in self.in_place:
+            return rule
+        if show := rule_for(PART_VIEWS.get(node.target)):
+            return partial(write_part, show, self.in_place[node].encloses)
+        return partial(scatter_in_place, rule)
 
-    def is_fresh(self, node: fx.Node) -> bool:
-        """Whether it is a call's result, in memory that the call allocated."""
-        func = getattr(self.meanings[node], "func", None)
-        if not (isinstance(func, Input) and isinstance(call := func.handle, Call) and call.origin == _origin(node)):
-            return False
-        return not call.overwrites if isinstance(call, Scatter) else call.is_library and not call.may_alias
-
-    def readers_of(self, node: fx.Node) -> list[fx.Node]:
-        """The nodes so far whose meanings may have yet to read the memory that `node` views."""
-        base = base_of(node)
-        found = dict[fx.Node, None]()
-        stack = [base]
-        while stack:
-            users = [u for u in stack.pop().users if u in self.meanings and u not in found and not self.is_fresh(u)]
-            found |= dict.fromkeys(users)
-            stack += users
-        return list(found)
+    def write(self, node: fx.Node) -> Any:
+        """In place by its rule, or else by ATen if that spares an argument a copy, or else like any other op."""
+        with suppress(NotLowered):
+            return self.lower(node)
+        if self.in_place.pop(node).is_to_argument and node.target in IN_PLACE_FORMS and node not in self.needs_memory:
+            with suppress(NotLowered):
+                site = Site(_origin(node), [self.layout(value_of(node))], is_deterministic=self.is_deterministic)
+                result = call_in_place(site, self.as_call(node), IN_PLACE_FORMS[node.target])
+                self.nodes += site.funcs
+                return result
+        return self.lower(node)
 
     def operand(self, node: fx.Node, device: str) -> Any:
         """What a rule gets for `node`."""
@@ -192,12 +206,15 @@ class _Translation:
     # The host
 
     def call(self, node: fx.Node) -> Call:
+        if private.mutates(node.target):
+            self.finish_reads()
+        return self.emit(self.as_call(node))
+
+    def as_call(self, node: fx.Node) -> Call:
         def on_host(source: fx.Node) -> Any:
             meaning = self.meanings[source]
             return meaning if isinstance(meaning, View) else self.measured.get(source, meaning)
 
-        if private.mutates(node.target):
-            self.finish_reads()
         args, kwargs = _substituted((node.args, node.kwargs), on_host)
         touched = [node, *node.all_input_nodes]
         computes = any(_holds_tensor(value_of(each)) for each in touched) and not _only_describes(node.target)
@@ -205,17 +222,14 @@ class _Translation:
         masks = any(getattr(value_of(each), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
         effects = private.may_alias(target), private.mutates(target), masks
         call = Call(target, args, kwargs, _origin(node), computes, *effects)
-        return self.emit(as_matmul(call) if _name(target) in MATMULS else call)
+        return as_matmul(call) if _name(target) in MATMULS else call
 
     def finish_reads(self) -> None:
+        """Has all that is still needed computed now, since a Func could otherwise read after a write."""
         recent = list(islice(self.meanings, self.finished, None))
         self.finished += len(recent)
-        self.finish(recent)
+        self.compute([self.meanings[node] for node in recent if any(user not in self.meanings for user in node.users)])
         self.compute([mutation.value for mutation in self.mutations])
-
-    def finish(self, nodes: list[fx.Node]) -> None:
-        """Has those that are still needed computed now, since a Func could otherwise read after a write."""
-        self.compute([self.meanings[node] for node in nodes if any(user not in self.meanings for user in node.users)])
 
     def compute(self, needed: list[Any]) -> None:
         funcs = dict.fromkeys(view.func for view in operands_in(needed, View) if not isinstance(view.func, Input))

@@ -88,6 +88,10 @@ class Map(Func):
         return (self.body,)
 
 
+class Blank(Map):
+    """What `torch.empty` gives. Its contents are not defined, so nothing fills it before it is updated in place."""
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Bundle(Func):
     """Maps that are computed together before any is stored, which updates in place need. Only fusions hold them."""

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, Self
 
-from ingot.index import ZERO, Expr, Shape, Symbol
+from ingot.index import ALWAYS, ZERO, Expr, Shape, Symbol, dot
 from ingot.ir.contractions import Role
 from ingot.ir.dtypes import DType
-from ingot.ir.funcs import Func, Input, Origin, View
+from ingot.ir.funcs import Func, Input, Map, Origin, View
 from ingot.ir.fusion import Fusion
+from ingot.ir.regions import Region
+from ingot.ir.values import Read
 
 
 class Handle:
@@ -131,11 +133,31 @@ class Matmul(Call):
 
 
 @dataclass(eq=False, kw_only=True)
-class Scatter(Call):
-    """A call that is a kernel of our own. It writes into its first argument, which is also its result.
+class Update(Call):
+    """Writes into a `region` of its first argument. That is a whole Func, which nothing reads afterwards.
 
-    Three Views of one shape follow: the updates, their addresses in the first, and whether each counts.
+    The result is the same memory: a new *version* of the tensor. Unless it is one of the two kernels below, `target` is
+    an op of ATen, and gets the region as its first argument.
     """
+
+    region: Region
+    may_alias: bool = field(default=True, kw_only=True)
+
+    @property
+    def destination(self) -> Func:
+        return self.args[0].func  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False, kw_only=True)
+class Write(Update):
+    """Fills the region with its second argument."""
+
+    target: Any = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Scatter(Update):
+    """Three Views of one shape follow: the updates, their addresses in the region, and whether each counts."""
 
     target: Any = None
     op: str  # "set", or the scalar op that combines an update with what is there
@@ -227,6 +249,15 @@ class Graph:
             if isinstance(node, Input) and isinstance(matmul := node.handle, Matmul)
             if all(ZERO not in view.shape for view in matmul.args)
         }
+
+
+def copied_func(copy: Func) -> Func | None:
+    """The Func that this one repeats, with each element at the same address."""
+    if not (isinstance(copy, Map) and isinstance(body := copy.body, Read) and body.mask is ALWAYS):
+        return None
+    source = body.func
+    is_alike = (source.shape, source.layout, source.device) == (copy.shape, copy.layout, copy.device)
+    return source if is_alike and dot(body.indices, copy.layout) is dot(copy.axes, copy.layout) else None
 
 
 Operand = Handle | View | Expr

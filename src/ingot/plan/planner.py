@@ -44,6 +44,7 @@ from ingot.plan.matmul.pad_rule import forced_padding, padding_gains, worthwhile
 from ingot.plan.matmul.padding import Padder
 from ingot.plan.matmul.selection import candidates, unprofitable
 from ingot.plan.memory.donation import overwrite_saved
+from ingot.plan.memory.in_place import forward_writes, update_in_place
 from ingot.plan.memory.multi_tensor import batch_launches
 from ingot.plan.memory.suballocate import suballocate
 from ingot.plan.rewrites import rewrite_graph
@@ -59,7 +60,7 @@ def make_plan(
 ) -> Plan:
     """`machine_of` tells what runs the kernels of a device. `backends` overrides the options for single matmuls."""
     context = Context(machine_of, Sizes(graph.hints), options or Options(), backends or {})
-    graph = rewrite_graph(chain_products(graph, context), context)
+    graph = forward_writes(rewrite_graph(chain_products(graph, context), context))
     saved = paddable_outputs(graph, context)
     graph = with_strides(graph, strides_of_padded_arguments(graph, context))
     forced = forced_padding(graph, context)
@@ -91,6 +92,7 @@ def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, 
     decisions += [*notes.on_padding(gains, pads, context), *notes.on_copies(graph)]
     graph, padded = with_padded_outputs(padder.padded(pads), saved)
 
+    graph = update_in_place(graph)
     boundary = Boundary(graph, context)
     if orders := better_orders(boundary.roots, boundary.with_fixed_strides, context):
         boundary = Boundary(with_strides(graph, orders), context)
@@ -99,7 +101,7 @@ def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, 
     # Every layout is settled by now, before any kernel is made.
     mark_row_work(boundary.roots, context.sizes)
     order = dependencies(boundary)
-    decisions += Fuser(order, boundary.aliases, context, memo).run()
+    decisions += Fuser(order, boundary, context, memo).run()
     plan = list_steps(boundary, order.sorted(), context, memo)
     return replace(plan, padded=padded, notes=decisions)
 

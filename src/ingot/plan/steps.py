@@ -1,11 +1,12 @@
 """Lists fused groups and the host's calls as a plan's steps, with each tensor allocated just before its first use."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ingot.index import ZERO
 from ingot.ir.funcs import Func, Input, View
-from ingot.ir.graph import Argument, Bind, Call, Chain, ChainResult, Handle, Scatter, map_operands
+from ingot.ir.graph import Argument, Bind, Call, Chain, ChainResult, Handle, Scatter, Update, Write, map_operands
 from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Strided, Tensor
 from ingot.plan.context import Context
 from ingot.plan.fusion.boundary import Boundary
@@ -26,6 +27,8 @@ def list_steps(boundary: Boundary, tasks: list[Task], context: Context, memo: Me
             writer.launch(task, stored)
         elif isinstance(task, Scatter):
             writer.scatter(task)
+        elif isinstance(task, Update):
+            writer.update(task)
         elif isinstance(task, Chain):
             writer.chain(task)
         elif isinstance(task, ChainResult):
@@ -42,7 +45,7 @@ def list_steps(boundary: Boundary, tasks: list[Task], context: Context, memo: Me
 
 def _stored(boundary: Boundary, tasks: list[Task]) -> set[Part]:
     """What is needed outside the kernel that computes it."""
-    stored = {(func, 0) for func in (*boundary.required, *boundary.updates)}
+    stored = {(func, 0) for func in (*boundary.required, *boundary.destinations)}
     for group in (task for task in tasks if isinstance(task, Group)):
         own = {member.func for member in group.members}
         reads = (access for member in group.members for access in reads_in(member.definition.bodies))
@@ -70,7 +73,7 @@ class _Writer:
         results = [(member.func, part) for member, part in group.writes(stored)]
         if all(ZERO in func.shape for func, _ in results):
             for func, part in results:
-                self._tensor(self.boundary.updates.get(func, func), part)
+                self._tensor(self.boundary.destinations.get(func, func), part)
             return
         cut = partial(extract, group, stored, self.context)
         extracted = self.memo.extracted(group, stored, cut)
@@ -80,15 +83,16 @@ class _Writer:
     def scatter(self, scatter: Scatter) -> None:
         boundary = self.boundary
         updates = boundary.scattered[scatter]
-        exposed = boundary.exposed[scatter.args[0]]
-        is_ours = exposed.is_whole and not scatter.overwrites
-        destination = self._tensor(exposed.func, for_kernels=True) if is_ours else self.for_host(scatter.args[0])
+        destination = self._region(scatter) if scatter.region.offset is not ZERO else self._tensor(scatter.destination)
         definition = boundary.roots[updates]
         extracted = extract_scatter(scatter, updates, definition, self.context)
         operands = (*self._operands(extracted), destination)
         roots = tuple(node.name for node in boundary.nodes if isinstance(node, Input) and node.handle is scatter)
         self.steps.append(Launch(extracted.fusion, operands, updates.device, tuple(definition.origins), roots=roots))
-        self.handles[scatter] = destination
+
+    def update(self, update: Update) -> None:
+        args, kwargs = self.for_host((update.args[1:], update.kwargs))
+        self.steps.append(replace(update, args=(self._region(update), *args), kwargs=kwargs))
 
     def chain(self, chain: Chain) -> None:
         exposed = {view: self.boundary.exposed[view] for view in chain.args}
@@ -111,6 +115,8 @@ class _Writer:
                 return self.handles.get(operand, operand)
             exposed = self.boundary.exposed[operand]
             func = exposed.func
+            if exposed.is_whole and func in self.boundary.writes.memory:
+                return self._tensor(func)
             if exposed.is_whole and isinstance(func, Input) and (not returned or isinstance(func.handle, Argument)):
                 return self.handles.get(func.handle, func.handle)
             if exposed.is_whole:
@@ -124,11 +130,27 @@ class _Writer:
     def _operands(self, extracted: Extracted) -> tuple[Handle, ...]:
         return tuple(self._tensor(func, part, for_kernels=True) for func, part in extracted.tensors)
 
+    def _region(self, update: Update) -> Handle:
+        region = update.region
+        self.steps.append(
+            view := Strided(self._tensor(update.destination), region.shape, region.strides, region.offset)
+        )
+        return view
+
     def _tensor(self, func: Func, part: int = 0, for_kernels: bool = False) -> Handle:
         """The memory of a stored Func. It is allocated, or checked, when it is first asked for."""
-        if isinstance(func, Input) and isinstance(func.handle, Scatter | ChainResult):
+        versions = self.boundary.writes.memory
+        if isinstance(func, Input) and isinstance(func.handle, Write) and func not in versions:
+            return self._region(func.handle)
+        is_updated = func in versions
+        func = versions.get(func, func)
+        if isinstance(func, Input) and isinstance(func.handle, ChainResult):
             return self.handles[func.handle]
-        if isinstance(func, Input) and func in self.boundary.aliases:
+        if (
+            isinstance(func, Input)
+            and isinstance(func.handle, Argument)
+            and (is_updated or func in self.boundary.aliases)
+        ):
             return func.handle
         if (func, part) not in self.handles:
             step: RequireStrides | Tensor
@@ -140,5 +162,5 @@ class _Writer:
             self.handles[func, part] = step
         handle = self.handles[func, part]
         if isinstance(handle, RequireStrides):
-            handle.for_kernels |= for_kernels
+            handle.for_kernels |= for_kernels or is_updated
         return handle

@@ -10,6 +10,7 @@ from ingot.frontend.private.autograd import (
     is_plain_call,
     keep_in_backward,
     keep_saved_tensors,
+    outputs_that_view_arguments,
     primal_of,
     stock_decompositions,
     trace_autograd,
@@ -39,6 +40,7 @@ from ingot.frontend.private.operators import (
 )
 from ingot.frontend.private.patching import replaced
 from ingot.frontend.private.sizes import (
+    cannot_overlap,
     expression,
     fills_storage,
     has_hints,
@@ -85,6 +87,7 @@ __all__ = [
     "autocast_is_on",
     "block_mask_position",
     "boxed",
+    "cannot_overlap",
     "compiling_aside",
     "draws_random_numbers",
     "expression",
@@ -120,6 +123,7 @@ __all__ = [
     "mutates",
     "named_arguments",
     "numbered_stream",
+    "outputs_that_view_arguments",
     "primal_of",
     "protected_operands",
     "qualified_name",

@@ -119,6 +119,14 @@ def written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:
     return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in written]
 
 
+def outputs_that_view_arguments(graph: torch.fx.Graph) -> list[int]:
+    """The positions of the outputs that AOTAutograd's wrappers replace by views of the caller's own tensors."""
+    roles = enumerate(graph.output_node().meta.get("desc", ()))
+    plain = {at: role.idx for at, role in roles if type(role).__name__ == "PlainAOTOutput"}
+    outputs = getattr(_facts(), "output_info", ())
+    return [at for at, n in plain.items() if n < len(outputs) and outputs[n].output_type.name == "alias_of_input"]
+
+
 def primal_of(gradient: torch.fx.Node) -> torch.fx.Node | None:
     """The argument of a joint graph whose gradient this output is."""
     output = gradient.graph.output_node()

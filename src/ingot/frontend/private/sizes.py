@@ -87,6 +87,16 @@ def memory_format_of(traced: torch.Tensor) -> torch.memory_format:
     return suggest_memory_format(traced)
 
 
+def cannot_overlap(traced: torch.Tensor) -> bool:
+    """Whether each element provably has an address of its own."""
+    span: Any = 1
+    for size, stride in sorted(zip(traced.shape, traced.stride(), strict=True), key=lambda dim: hinted(dim[1])):
+        if not (statically_known_true(size == 1) or statically_known_true(stride >= span)):
+            return False
+        span += (size - 1) * stride
+    return True
+
+
 def fills_storage(traced: Any) -> bool:
     """Whether it is provably a tensor whose elements are all that its storage holds."""
     if not isinstance(traced, torch.Tensor) or traced.layout is not torch.strided:

@@ -7,16 +7,21 @@ import torch
 from ingot.frontend.rules.elementwise import Operand, element
 from ingot.frontend.scalars import Number, scalar, where, widened
 from ingot.frontend.site import NotLowered, Site, lowers
-from ingot.index import Expr, equal
+from ingot.index import Expr, axes_of, equal
 from ingot.ir.dtypes import DType
-from ingot.ir.funcs import Input, View
+from ingot.ir.funcs import Blank, Input, View
 from ingot.ir.graph import Constant
 
 
 @lowers("zeros", "new_zeros", "zeros_like", "zero", "_efficientzerotensor")
-@lowers("empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "empty_permuted")
 def zeros(site: Site, *_: Any) -> View:
     return site.map(lambda _: 0)
+
+
+@lowers("empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "empty_permuted")
+def empty(site: Site, *_: Any) -> View:
+    zero = scalar(0, site.dtype).value
+    return View.of(site.add(Blank, axes=axes_of(site.shape), body=zero, strides=site.results[0].strides))
 
 
 @lowers("ones")

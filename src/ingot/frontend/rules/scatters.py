@@ -77,7 +77,7 @@ def _by_slice(x: View, dim: int, index: View, source: View | Number, wraps: bool
     return Updates(shape, range(len(shape)), place, partial(element_of, source), wraps)
 
 
-@lowers("scatter", "scatter_")
+@lowers("scatter")
 def scatter(site: Site, x: View, dim: int, index: View, source: View | Number, reduce: str | None = None) -> View:
     updates = _by_element(x, dim, index, source)
     op = SET if reduce is None else _REDUCTIONS.get(reduce)
@@ -85,7 +85,7 @@ def scatter(site: Site, x: View, dim: int, index: View, source: View | Number, r
     if op is None:
         raise NotLowered
     is_one_hot = not is_empty(x.shape) and index.shape == replaced(x.shape, dim, ONE)
-    if site.mutates or site.operand_is_dead or not is_one_hot:
+    if site.mutates or not is_one_hot:
         return scattered(site, x, updates, op)
 
     def one_hot(position: Position) -> Scalar:
@@ -101,10 +101,10 @@ def scatter(site: Site, x: View, dim: int, index: View, source: View | Number, r
     return site.map(one_hot)
 
 
-lowers("scatter_add", "scatter_add_")(partial(scatter, reduce="add"))
+lowers("scatter_add")(partial(scatter, reduce="add"))
 
 
-@lowers("scatter_reduce", "scatter_reduce_")
+@lowers("scatter_reduce")
 def scatter_reduce(
     site: Site, x: View, dim: int, index: View, source: View, reduce: str, include_self: bool = True
 ) -> View:
@@ -118,19 +118,19 @@ def index_reduce(
     return _reduced(site, x, _by_slice(x, dim, index, source), reduce, include_self)
 
 
-@lowers("index_add", "index_add_")
+@lowers("index_add")
 def index_add(site: Site, x: View, dim: int, index: View, source: View, alpha: Number = 1) -> View:
     updates = _by_slice(x, dim, index, source)
     scaled = replace(updates, value=lambda position: at(source, position).widen() * scalar(alpha, x.dtype).widen())
     return scattered(site, x, scaled, "add")
 
 
-@lowers("index_copy", "index_copy_")
+@lowers("index_copy")
 def index_copy(site: Site, x: View, dim: int, index: View, source: View) -> View:
     return scattered(site, x, _by_slice(x, dim, index, source), SET)
 
 
-@lowers("index_fill", "index_fill_")
+@lowers("index_fill")
 def index_fill(site: Site, x: View, dim: int, index: View, value: View | Number) -> View:
     return scattered(site, x, _by_slice(x, dim, index, value, wraps=True), SET)
 
@@ -145,7 +145,7 @@ def put(site: Site, x: View, index: View, source: View, accumulate: bool = False
     return scattered(site, x, updates, "add" if accumulate else SET)
 
 
-@lowers("index_put", "index_put_", "_unsafe_index_put")
+@lowers("index_put", "_unsafe_index_put")
 def index_put(site: Site, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
     """The updates are shaped as `x[indices]` is."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}

@@ -1,11 +1,11 @@
 """Writes at positions that come from data. Every such index is checked, and one that fails writes nothing.
 
-A scatter is two steps: its base is put into the result's memory, unless it lies there already, and then each update
-goes to its place. Each rule only says what the updates are.
+A scatter is two steps: its base is copied, and then each update goes to its place in the copy. The planner drops a copy
+that is not needed. Each rule only says what the updates are.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from ingot.frontend.site import Element, NotLowered, Position, Site, at, is_empt
 from ingot.index import ZERO, Expr, Shape, axes_of, dot, product
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, Map, View
-from ingot.ir.graph import Scatter
+from ingot.ir.graph import Scatter, Update
+from ingot.ir.regions import region_of
 from ingot.ir.values import checked, index_value
 
 SET = "set"
@@ -51,15 +52,12 @@ def total_type(site: Site, updates: Updates) -> DType:
 
 def destination_with(site: Site, base: View | Number, dtype: DType) -> View:
     """Memory that holds the base, and that may be written to."""
-    strides = site.results[0].strides
-    is_ours = site.mutates or site.operand_is_dead
-    if is_ours and isinstance(base, View) and (base.dtype, base.strides) == (dtype, strides):
-        return base
     if site.mutates:
-        raise NotLowered
+        assert isinstance(base, View)
+        return base
     axes = axes_of(site.shape)
     body = scalar(0 if is_empty(site.shape) else element_of(base, axes), dtype)
-    return View.of(site.add(Map, axes=axes, body=body.value, strides=strides))
+    return View.of(site.add(Map, axes=axes, body=body.value, strides=site.results[0].strides))
 
 
 def element_of(x: View | Number, position: Position) -> Number:
@@ -70,9 +68,9 @@ def write_updates(site: Site, destination: View, updates: Updates, op: str) -> V
     """Returns the same memory, as it is afterwards."""
     if is_empty(updates.shape):
         return destination
-    if is_empty(site.shape):
+    if is_empty(site.shape) or (region := region_of(destination)) is None:
         raise NotLowered
-    strides = site.results[0].strides
+    strides = region.strides
     dtype = destination.dtype
     # The updates are taken in the order of the result's memory, so that neighbouring ones land side by side.
     order = sorted(range(len(updates.shape)), key=lambda n: -site.typical((*strides, ZERO)[updates.dims[n]]))
@@ -89,9 +87,16 @@ def write_updates(site: Site, destination: View, updates: Updates, op: str) -> V
         counts &= ok
     bodies = still_checked(lookup, value, address).value, index_value(address), counts.value
     operands = [View.of(site.add(Map, axes=axes, body=body)) for body in bodies]
-    scatter = Scatter(args=(destination, *operands), op=op, origin=site.origin, may_alias=True, overwrites=site.mutates)
-    site.funcs.append(scatter)
-    return View.of(site.add(Input, axes=axes_of(site.shape), strides=strides, handle=scatter, dtype=dtype))
+    whole = View.of(destination.func)
+    return updated(site, destination, Scatter(args=(whole, *operands), region=region, op=op, origin=site.origin))
+
+
+def updated(site: Site, destination: View, update: Update) -> View:
+    """Adds the update, and returns the same view of the version that it leaves."""
+    site.funcs.append(update)
+    old = destination.func
+    new = site.add(Input, axes=axes_of(old.shape), strides=old.layout, handle=update, dtype=destination.dtype)
+    return replace(destination, func=new)
 
 
 def update_at(site: Site, updates: Updates, position: Position) -> Scalar:

@@ -20,10 +20,12 @@ class LoweringCosts:
 
 @dataclass(frozen=True)
 class InPlaceCosts:
-    """Writing part of an argument takes a launch, and copying the whole fuses. The write needs both of these."""
+    """Writes to parts of a tensor are either selects over the whole, which fuse, or kernels that store in place."""
 
-    least_elements: int  # of the whole
-    least_whole_per_part: int
+    selects_per_pass: int  # so many take as long as a pass through memory
+    launch_elements: int  # a pass over so many takes as long as a launch
+    line_elements: int  # a write to fewer neighbours costs as much
+    passes_per_part: int  # its value may have to be computed aside
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ from typing import Any
 
 from ingot.index import axes_of
 from ingot.ir.funcs import Bundle, Func, Input, Map, View
-from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, operands_in
+from ingot.ir.graph import Call, Graph, Handle, Mutation, Node, Scatter, Update, Write, operands_in
+from ingot.plan.aliases import aliases_of
 from ingot.plan.context import Context
 from ingot.plan.fusion.inline import Inliner
 from ingot.plan.fusion.scatters import updates_of
+from ingot.plan.fusion.writes import Writes
 from ingot.plan.layout.host_views import Exposed, expose
 
 
@@ -23,22 +25,27 @@ class Boundary:
             if isinstance(node, Scatter):
                 self._expose(node.args[0])
                 self.scattered[node] = updates_of(node)
+            elif isinstance(node, Write):
+                self._expose(node.args[0])
             elif isinstance(node, Call):
                 self._expose((node.args, node.kwargs))
+            assert not isinstance(node, Update) or self.exposed[node.args[0]].func is node.destination
             self.nodes.append(node)
         self._expose(graph.outputs)
         self.required = {exposed.func for exposed in self.exposed.values()}
         # The Funcs that are stored over an argument, and that argument.
         self.updates: dict[Func, Input] = {_new_contents(each): each.destination for each in graph.mutations}
-        self.aliases = self._aliases_of_mutated()
+        self.aliases = aliases_of(self.updates.values(), self.nodes)
+        self.writes = Writes(self.nodes)
+        self.destinations = self.updates | self.writes.parts  # of each root that has no memory of its own
         funcs = [node for node in self.nodes if isinstance(node, Func)]
-        sinks = [*self.updates, *self.scattered.values()]
+        sinks = [*self.updates, *self.scattered.values(), *self.writes.roots.values()]
         self.roots = Inliner([*funcs, *sinks], self.required | graph.pinned | set(sinks), context).roots
 
     @property
     def with_fixed_strides(self) -> set[Func]:
         """The roots whose layout the host or a matmul has settled."""
-        return self.required | self.graph.pinned | set(self.updates)
+        return self.required | self.graph.pinned | set(self.destinations)
 
     def host_operands(self, call: Call) -> list[Func | Handle]:
         operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)
@@ -50,20 +57,6 @@ class Boundary:
                 self.exposed[view] = exposed = expose(view)
                 if exposed.func is not view.func:
                     self.nodes.append(exposed.func)
-
-    def _aliases_of_mutated(self) -> dict[Func, set[Any]]:
-        """For each mutated argument, the other inputs and the handles that may share its memory."""
-        bases: dict[Any, set[Func]] = {target.handle: {target} for target in self.updates.values()}
-        for node in self.nodes if bases else ():
-            if isinstance(node, Input) and node.handle in bases:
-                bases[node] = bases[node.handle]
-            elif isinstance(node, Call) and (node.may_alias or not node.is_library):
-                bases[node] = set().union(*(bases.get(operand, ()) for operand in self.host_operands(node)))
-        aliases: dict[Func, set[Any]] = {}
-        for alias, targets in bases.items():
-            for target in targets - {alias}:
-                aliases.setdefault(target, set()).add(alias)
-        return aliases
 
 
 def _new_contents(mutation: Mutation) -> Map:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ingot.ir.funcs import Func, Input, Map
-from ingot.ir.graph import Bind, Call, Scatter
+from ingot.ir.funcs import Blank, Func, Input, Map
+from ingot.ir.graph import Bind, Call, Scatter, Update, Write
 from ingot.ir.values import read
 from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.group import Group, single
@@ -17,11 +17,13 @@ Task = Group | Call | Bind
 def dependencies(boundary: Boundary) -> Order[Task]:
     builder = _OrderBuilder(boundary)
     for node in boundary.nodes:
-        if isinstance(node, Call | Bind):
+        if isinstance(node, Write):
+            builder.add_write(node)
+        elif isinstance(node, Call | Bind):
             builder.add_host_step(node)
         elif isinstance(node, Input) and node.handle in builder.maker:
             builder.maker[node] = builder.maker[node.handle]
-        elif node in boundary.roots:
+        elif node in boundary.roots and not (isinstance(node, Blank) and node in boundary.writes.memory):
             builder.add_root(node, boundary.roots[node])
     builder.add_updates()
     return builder.order
@@ -41,13 +43,25 @@ class _OrderBuilder:
         operands = boundary.host_operands(step) if isinstance(step, Call) else []
         if isinstance(step, Scatter):
             operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
-        self._add(step, step, operands, [self.last_on_host])
+        self._add(
+            step,
+            step,
+            operands,
+            [self.last_on_host, *(self._users(step.destination) if isinstance(step, Update) else ())],
+        )
         self.last_on_host = step
         if isinstance(step, Bind) or step.overwrites:
             self.barrier = step
 
-    def add_root(self, func: Func, definition: Definition, after: Iterable[Task] = ()) -> None:
-        group = single(func, definition, self.boundary.updates.get(func))
+    def add_write(self, write: Write) -> None:
+        writes = self.boundary.writes
+        root = writes.roots[write]
+        for func, definition in writes.definitions(write, self.boundary.roots[root]):
+            self.add_root(func, definition, self._users(write.destination) if func is root else ())
+        self.maker[write] = self.maker[root]
+
+    def add_root(self, func: Func, definition: Definition, after: Iterable[Task | None] = ()) -> None:
+        group = single(func, definition, self.boundary.destinations.get(func))
         self._add(group, func, [access.func for access in group.members[0].reads], [self.barrier, *after])
 
     def add_updates(self) -> None:
@@ -68,8 +82,12 @@ class _OrderBuilder:
                 self.add_root(value, definitions[update])
                 definitions[update] = Definition((read(value, value.axes),), {}, reduces=False)
         for update, target in updates.items():
-            readers = [task for name in (target, *aliases.get(target, ())) for task in self.readers.get(name, ())]
-            self.add_root(update, definitions[update], after=readers)
+            self.add_root(update, definitions[update], after=self._users(target))
+
+    def _users(self, old: Func) -> list[Task | None]:
+        """What must have run before its memory is overwritten."""
+        aliases = (*self.boundary.aliases.get(old, ()), *self.boundary.writes.aliases.get(old, ()))
+        return [self.maker.get(old), *(task for name in (old, *aliases) for task in self.readers.get(name, ()))]
 
     def _add(self, task: Task, result: Any, operands: list[Any], after: list[Task | None]) -> None:
         needs = [*map(self.maker.get, operands), *after]

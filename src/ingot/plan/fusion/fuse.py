@@ -8,6 +8,7 @@ from ingot.ir.graph import Call
 from ingot.ir.plan import Note, Topic
 from ingot.machines import Gpu
 from ingot.plan.context import Context
+from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
 from ingot.plan.fusion.group import Group, align
 from ingot.plan.fusion.legality import objections
@@ -28,9 +29,10 @@ def _name(node: Task) -> str:
 
 
 class Fuser:
-    def __init__(self, order: Order[Task], aliases: dict[Func, set[Func]], context: Context, memo: Memo) -> None:
+    def __init__(self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo) -> None:
         self.order = order
-        self.aliases = aliases
+        self.aliases = boundary.aliases
+        self.writes = boundary.writes
         self.context = context
         self.memo = memo
         groups = [node for node in order.sorted() if isinstance(node, Group)]
@@ -130,6 +132,8 @@ class Fuser:
             return Objection("they are on different devices")
         if (obstacle := self.order.obstacle(first, second)) is not None:
             return Objection("{} must run between them", _name(obstacle))
+        if objection := self.writes.objection(first, second):
+            return objection
         return self.memo.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
 
     def _in_one_frame(self, first: Group, second: Group) -> Group | Objection:

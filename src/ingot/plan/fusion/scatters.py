@@ -28,10 +28,9 @@ def extract_scatter(scatter: Scatter, updates: Bundle, definition: Definition, c
     plain = extract(single(updates, definition, None), parts, context)
     bodies = tuple(output.func.bodies[output.part] for output in plain.fusion.outputs)
     func = Bundle(name="scatter0", axes=plain.fusion.funcs[0].axes, parts=bodies)
-    destination: View = scatter.args[0]
-    size = span(destination.shape, destination.strides or destination.func.layout)
+    size = span(scatter.region.shape, scatter.region.strides)
     inputs = plain.fusion.parameters[: -len(parts)]
-    buffer = Buffer(f"out{len(inputs)}", destination.dtype, size, Memory.GLOBAL, ALIGNED)
+    buffer = Buffer(f"out{len(inputs)}", scatter.args[0].dtype, size, Memory.GLOBAL, ALIGNED)
     output = Output(func, 0, buffer, scattered_address(bodies[1], buffer), scatter.op)
     fusion = replace(plain.fusion, parameters=(*inputs, buffer), funcs=(func,), outputs=(output,))
     return Extracted(fusion, plain.tensors[: len(inputs)])

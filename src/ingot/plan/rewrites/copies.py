@@ -4,6 +4,7 @@ from ingot.index import ZERO
 from ingot.ir.funcs import Input, Map, View
 from ingot.ir.graph import Call, Graph, operands_in
 from ingot.ir.values import Read
+from ingot.plan.aliases import is_fresh
 from ingot.plan.context import Context
 from ingot.plan.editing import Replacements
 from ingot.plan.layout.host_views import expose
@@ -21,7 +22,7 @@ def skip_copies(graph: Graph, _: Context) -> Replacements:
             return view
         if element is not View(source, view.shape, element.indices).at(view.axes):  # it is masked
             return view
-        if source in lent or source.device != view.func.device or not _is_fresh(source.handle):
+        if source in lent or source.device != view.func.device or not is_fresh(source.handle):
             return view
         direct = View(source, view.shape, element.indices, view.strides)
         exposed = expose(direct)
@@ -33,10 +34,3 @@ def skip_copies(graph: Graph, _: Context) -> Replacements:
         if call.is_library and not call.may_alias
         if any(original(view) is not view for view in operands_in((call.args, call.kwargs), View))
     }
-
-
-def _is_fresh(handle: object) -> bool:
-    """Whether it is memory that a library call allocated, perhaps picked from a tuple of results."""
-    while isinstance(handle, Call) and not handle.is_library and handle.args:
-        handle = handle.args[0]
-    return isinstance(handle, Call) and not handle.may_alias

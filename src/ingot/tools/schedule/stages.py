@@ -13,7 +13,7 @@ from ingot.errors import ScheduleError
 from ingot.index import ONE, ZERO, Expr, Var, dot, span
 from ingot.ir.funcs import Func, Input, Map, Reduce, Scan, View
 from ingot.ir.fusion import Fusion, Output, domain
-from ingot.ir.graph import Argument, Bind, Call, Graph, Handle, Scatter, map_operands, operands_in
+from ingot.ir.graph import Argument, Bind, Call, Graph, Handle, Update, map_operands, operands_in
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.plan import Launch, Plan, Step, Strided, Tensor
 from ingot.ir.rewrite import masked, rewrite, walk
@@ -113,7 +113,7 @@ def _address(stage: Func, result: Func) -> Expr:
 
 def _require_pure(graph: Graph) -> None:
     for node in graph.nodes:
-        if isinstance(node, Scatter):
+        if isinstance(node, Update):
             name = node.origin.op if node.origin else "A scatter"
             raise ScheduleError(f"{name} needs a launch of its own. {_WAY_OUT}")
         if isinstance(node, Call) and (node.is_library or list(operands_in(node.args, View))):
