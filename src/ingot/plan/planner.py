@@ -2,15 +2,18 @@
 
     chain_products        chain/         attention's products, with the softmax between them, become one kernel
     rewrite_graph         rewrites/      algebra on Funcs
+    forward_writes        memory/        a read of what was just written takes the value itself
     paddable_outputs      layout/        which saved tensors a backward can take with padded strides
     forced_padding        matmul/        the padding that the options ask for
     candidates            matmul/        the matmuls that may be faster as kernels of ours
   . MatmulLayouts         layout/        aligned strides around matmuls
   . expand_matmuls        matmul/        ours become Funcs
   . worthwhile_padding    matmul/        the library's get zeros along M, N or K
+  . update_in_place       memory/        writes go to the tensor itself, and not to a copy
   . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
   . better_orders         layout/        the innermost dimension of each tensor between kernels
   . Fuser                 fusion/        roots are joined into groups
+  . within_memory         memory/        if that takes too much memory, the last four run again with more stored
   . list_steps            steps.py       each group becomes a Fusion and its launch
   . unprofitable          matmul/        which of our matmuls lose to the library
     economise             memory/        batched launches, shared allocations, overwritten saved tensors
@@ -22,6 +25,7 @@ is cached. `compiler.py` calls `economise` on that plan.
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from ingot.ir.graph import Graph, Matmul
 from ingot.ir.plan import Plan
@@ -46,6 +50,7 @@ from ingot.plan.matmul.selection import candidates, unprofitable
 from ingot.plan.memory.donation import overwrite_saved
 from ingot.plan.memory.in_place import forward_writes, update_in_place
 from ingot.plan.memory.multi_tensor import batch_launches
+from ingot.plan.memory.peak import CrowdingOf, Fused, within_memory
 from ingot.plan.memory.suballocate import suballocate
 from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.sizes import Sizes
@@ -72,7 +77,7 @@ def make_plan(
     verdicts: dict[str, bool] = {}  # whether a fusion beats the library, by its text
     answers: Answers = {}  # fusion's decisions, which also carry over from one round to the next
     while True:
-        plan = _plan_with(graph, ours, saved, context, Memo(answers))
+        plan = _plan_with(graph, ours, saved, context, answers)
         if not (losers := unprofitable(plan, ours, context, verdicts)):
             break
         ours -= losers
@@ -80,7 +85,7 @@ def make_plan(
     return replace(plan, notes=decisions)
 
 
-def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, memo: Memo) -> Plan:
+def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, answers: Answers) -> Plan:
     """One round of the dotted passes, in which `ours` become kernels and all other matmuls stay calls."""
     layouts = MatmulLayouts(graph, ours, saved, context)
     decisions = [*notes.on_layouts(layouts.strides, "so that tensor cores get aligned rows")]
@@ -92,18 +97,24 @@ def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, 
     decisions += [*notes.on_padding(gains, pads, context), *notes.on_copies(graph)]
     graph, padded = with_padded_outputs(padder.padded(pads), saved)
 
+    fused = within_memory(graph, partial(_fused, context=context, answers=answers), context)
+    plan = list_steps(fused.boundary, fused.tasks, context, fused.memo)
+    return replace(plan, padded=padded, notes=[*decisions, *fused.notes])
+
+
+def _fused(graph: Graph, crowding_of: CrowdingOf | None, context: Context, answers: Answers) -> Fused:
     graph = update_in_place(graph)
     boundary = Boundary(graph, context)
     if orders := better_orders(boundary.roots, boundary.with_fixed_strides, context):
         boundary = Boundary(with_strides(graph, orders), context)
-    decisions += notes.on_layouts(orders, "so that its kernels need not transpose")
+    decisions = [*notes.on_layouts(orders, "so that its kernels need not transpose")]
 
     # Every layout is settled by now, before any kernel is made.
     mark_row_work(boundary.roots, context.sizes)
     order = dependencies(boundary)
-    decisions += Fuser(order, boundary, context, memo).run()
-    plan = list_steps(boundary, order.sorted(), context, memo)
-    return replace(plan, padded=padded, notes=decisions)
+    memo = Memo(answers)
+    decisions += Fuser(order, boundary, context, memo, crowding_of(boundary) if crowding_of else None).run()
+    return Fused(boundary, order.sorted(), memo, decisions)
 
 
 def economise(plan: Plan, machine_of: Callable[[str], Machine], donated: Collection[int] = ()) -> Plan:

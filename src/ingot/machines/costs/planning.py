@@ -55,6 +55,10 @@ class MemoryCosts:
     small_tensor_bytes: int  # a smaller one is not worth an allocation, nor aligned vectors
     least_donated_bytes: int
     least_donated_share: float  # of the saved bytes. A smaller tensor hardly moves the peak
+    # A plan's peak may be above that of the program as written by the larger of these two.
+    free_peak_bytes: int
+    free_peak_share: float
+    least_crowding_bytes: int  # in a plan that is over that limit, holding fewer is not worth a kernel
 
 
 @dataclass(frozen=True)

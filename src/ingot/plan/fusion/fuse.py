@@ -14,6 +14,7 @@ from ingot.plan.fusion.group import Group, align
 from ingot.plan.fusion.legality import objections
 from ingot.plan.fusion.memo import Memo
 from ingot.plan.fusion.topological_order import Order
+from ingot.plan.memory.crowding import Crowding
 from ingot.strategies.problem import power_of_two_above
 from ingot.strategies.proposal import Objection
 
@@ -29,7 +30,10 @@ def _name(node: Task) -> str:
 
 
 class Fuser:
-    def __init__(self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo) -> None:
+    def __init__(
+        self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo, crowding: Crowding | None
+    ) -> None:
+        self.crowding = crowding
         self.order = order
         self.aliases = boundary.aliases
         self.writes = boundary.writes
@@ -134,7 +138,10 @@ class Fuser:
             return Objection("{} must run between them", _name(obstacle))
         if objection := self.writes.objection(first, second):
             return objection
-        return self.memo.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
+        joined = self.memo.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
+        if self.crowding and isinstance(joined, Group):
+            return self.crowding.objection(first, second, self.order.reorders(first, second)) or joined
+        return joined
 
     def _in_one_frame(self, first: Group, second: Group) -> Group | Objection:
         produced = {member.func for member in first.members}

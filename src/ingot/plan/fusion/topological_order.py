@@ -57,6 +57,11 @@ class Order(Generic[Node]):
         """Something that must run after `first` and before `second`."""
         return next(iter(self.sorted(self._between(first, second) & self._before[second])), None)
 
+    def reorders(self, first: Node, second: Node) -> bool:
+        """Whether the program needs one of them before it gets to the other, so that their union must run early."""
+        early, late = sorted((first, second), key=self._rank.__getitem__)
+        return any(self._rank[node] < self._rank[late] for node in self._after[early])
+
     def merge(self, first: Node, second: Node, merged: Node) -> None:
         """Puts `merged` where `second` was. There must be no obstacle."""
         position = self.position[second]

@@ -103,6 +103,7 @@ class _Uses:
     """Who uses each Func and handle of a graph, and when."""
 
     def __init__(self, graph: Graph, versions: list[Func]) -> None:
+        self.pinned = graph.pinned
         self.aliases = aliases_of(versions, graph.nodes)
         self.position: dict[Any, int] = {node: at for at, node in enumerate(graph.nodes)}
         self.position[None] = len(graph.nodes)  # stands for the end, at which results are returned or written back
@@ -126,7 +127,7 @@ class _Uses:
     def is_owned(self, func: Func) -> bool:
         """Whether it is stored anyway, in memory that is the program's alone."""
         if not isinstance(func, Input):
-            return type(func) is Map and any(isinstance(user, Call) for user in self.users.get(func, ()))
+            return func in self.pinned or any(isinstance(user, Call) for user in self.users.get(func, ()))
         handle: Any = func.handle
         return isinstance(handle, Update) or (
             is_fresh(handle) and not (_is_pick(handle) and self.picks[handle.args] > 1)
