@@ -2,7 +2,8 @@
 
     python fuzz_programs.py --seeds 0:20000 [--target sm_90a] [--device cuda] [--workers N] [--record FILE]
     python fuzz_programs.py --seeds 0:5000 --attention
-    python fuzz_programs.py --show SEED [--attention]
+    python fuzz_programs.py --seeds 0:5000 --writes
+    python fuzz_programs.py --show SEED [--attention | --writes]
 
 Values agree bit for bit, apart from gradients and outputs whose names start with `rounded`. A program is left out if
 eager raises, or if `aot_eager` fails on it too, which is a fault of PyTorch's tracing.
@@ -10,6 +11,7 @@ eager raises, or if `aot_eager` fails on it too, which is a fault of PyTorch's t
 
 import argparse
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -18,6 +20,7 @@ import torch
 from outcomes import find_fault, judge, observe, through_dynamo, without_dynamo
 from random_attention import generate_attention
 from random_programs import generate
+from random_writes import as_if_large, generate_writes
 from sweep import brief, verdict
 from torch.overrides import TorchFunctionMode
 
@@ -26,7 +29,9 @@ from ingot.frontend.backend import backend
 ROUNDED_TOLERANCES = {torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-7}
 
 
-def program_for(seed, attention=False):
+def program_for(seed, attention=False, writes=False):
+    if writes:
+        return generate_writes(seed, differentiates=seed % 8 == 3)
     if attention:
         return generate_attention(seed, differentiates=seed % 8 == 3)
     return generate(seed, large=seed % 40 == 22, differentiates=seed % 8 == 3)
@@ -53,12 +58,12 @@ def assert_same_values(actual, expected, program):
             assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit()), f"{name}: the sign of a zero"
 
 
-def check(device, target, case, attention=False):
+def check(device, target, case, attention=False, writes=False):
     """Dynamo would double the time, so it traces only one program in ten, and those whose inputs overlap.
 
     It traces all with attention, since the pass that they test edits Dynamo's graph.
     """
-    seed, program = int(case), program_for(int(case), attention)
+    seed, program = int(case), program_for(int(case), attention, writes)
     try:
         with RoundedRoots():
             expected = observe(program.function(), program.arguments(device))
@@ -74,7 +79,8 @@ def check(device, target, case, attention=False):
 
         return find_fault(run, expected, partial(assert_same_values, program=program))
 
-    return judge(fault_of, partial(backend, options={"target": target, "cache": False}))
+    with as_if_large() if writes and seed % 4 else nullcontext():
+        return judge(fault_of, partial(backend, options={"target": target, "cache": False}))
 
 
 def seeds(text):
@@ -86,13 +92,14 @@ def main():
     parser.add_argument("--seeds", default=range(100), type=seeds, metavar="FIRST:END")
     parser.add_argument("--target", default="auto", help="a GPU target with CPU tensors runs in the simulator")
     parser.add_argument("--attention", action="store_true", help="draw programs around scaled_dot_product_attention")
+    parser.add_argument("--writes", action="store_true", help="draw programs that write through views")
     parser.add_argument("--show", type=int, metavar="SEED", help="print a program, and run nothing")
     sweep.add_arguments(parser)
     args = parser.parse_args()
     if args.show is not None:
-        print(program_for(args.show, args.attention))
+        print(program_for(args.show, args.attention, args.writes))
         return 0
-    check_case = partial(check, args.device, args.target, attention=args.attention)
+    check_case = partial(check, args.device, args.target, attention=args.attention, writes=args.writes)
     return sweep.run(check_case, list(map(str, args.seeds)), args)
 
 

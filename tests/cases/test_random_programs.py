@@ -5,10 +5,11 @@ import pytest
 
 QUICK = {"cpu": 30, "simulator": 12, "card": 40}
 QUICK_ATTENTION = {"cpu": 12, "simulator": 6, "card": 20}
+QUICK_WRITES = {"cpu": 20, "simulator": 8, "card": 30}
 
 
-def check(seeds, place, attention=False):
-    verdicts = {seed: fuzz_programs.check(place.device, place.target, seed, attention) for seed in seeds}
+def check(seeds, place, **kind):
+    verdicts = {seed: fuzz_programs.check(place.device, place.target, seed, **kind) for seed in seeds}
     assert not {seed: found["reason"] for seed, found in verdicts.items() if found["status"] == "fail"}
     assert sum(found["status"] == "pass" for found in verdicts.values()) >= 0.8 * len(seeds)
 
@@ -19,6 +20,16 @@ def test_quick(place):
 
 def test_quick_with_attention(place):
     check(range(QUICK_ATTENTION[place.name]), place, attention=True)
+
+
+def test_quick_with_writes(place):
+    check(range(QUICK_WRITES[place.name]), place, writes=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(50, 500, 50))
+def test_sweep_with_writes(first, place):
+    check(range(first, first + 50), place, writes=True)
 
 
 @pytest.mark.slow

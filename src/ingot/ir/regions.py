@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ingot.index import ZERO, Expr, Shape, Symbol, Var, axes_of, dot, provably_at_most, provably_within, stride_of
+from ingot.index import ZERO, Expr, Shape, Symbol, Var, axes_of, dot, provably_at_most, provably_within, span, stride_of
 from ingot.ir.funcs import View
 
 
@@ -23,6 +23,11 @@ class Region:
     def indices_at(self, position: Sequence[Expr]) -> tuple[Expr, ...]:
         values = dict(zip(self.axes, position, strict=True))
         return tuple(index.substitute(values) for index in self.indices)
+
+    def lies_apart_from(self, other: "Region") -> bool:
+        """Whether one provably ends before the other starts."""
+        pairs = (self, other), (other, self)
+        return any(provably_at_most(a.offset + span(a.shape, a.strides), b.offset) for a, b in pairs)
 
     def misses(self, indices: Sequence[Expr]) -> bool:
         """Whether it provably holds none of the elements at `indices`: along some dim, they lie to one side."""

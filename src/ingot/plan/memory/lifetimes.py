@@ -102,8 +102,7 @@ def operands_of(task: Task, boundary: Boundary) -> set[Func]:
     if isinstance(task, Group):
         own = {member.func for member in task.members}
         used = [func for func in task.accesses if func not in own]
-        parts = (boundary.writes.parts[func] for func in own if func in boundary.writes.parts)
-        used += [part.handle.destination for part in parts if isinstance(part.handle, Update)]
+        used += [write.destination for write in map(boundary.writes.of_root.get, own) if write]
     elif isinstance(task, Call):
         used = boundary.host_operands(task)
         if task in boundary.scattered:
