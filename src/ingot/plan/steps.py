@@ -75,8 +75,9 @@ class _Writer:
             for func, part in results:
                 self._tensor(self.boundary.destinations.get(func, func), part)
             return
-        cut = partial(extract, group, stored, self.context)
-        extracted = self.memo.extracted(group, stored, cut)
+        placed = self.boundary.writes.in_shared_buffers(group)
+        cut = partial(extract, placed, stored, self.context)
+        extracted = self.memo.extracted(group, stored, cut) if placed is group else cut()  # it knows no offsets
         roots = tuple(member.func.name for member in group.members)
         self.steps.append(Launch(extracted.fusion, self._operands(extracted), group.device, group.origins, roots=roots))
 

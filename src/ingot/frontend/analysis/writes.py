@@ -178,7 +178,7 @@ class _Analysis:
                 as_selects += part
             else:
                 lines = max(1, costs.line_elements / min(map(_contiguous_elements, write.nodes)))
-                in_place += costs.passes_per_part * min(whole, part * lines) + costs.launch_elements
+                in_place += min(whole, part * lines) + costs.extra_passes * part + costs.launch_elements
         # Selects fuse with the kernel before or after them, if there is one.
         return in_place + (-whole if starts_stored and ends_stored else whole) < as_selects
 

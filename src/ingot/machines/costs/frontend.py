@@ -24,8 +24,8 @@ class InPlaceCosts:
 
     selects_per_pass: int  # so many take as long as a pass through memory
     launch_elements: int  # a pass over so many takes as long as a launch
-    line_elements: int  # a write to fewer neighbours costs as much
-    passes_per_part: int  # its value may have to be computed aside
+    line_elements: int  # a write to fewer neighbours costs as much. Less than a line, since columns often fuse
+    extra_passes: int  # over a part, whose value may have to be computed aside
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ its own, and the steps of a loop compile once. No other buffer of that kernel ma
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations, product
 from typing import Any
 
-from ingot.index import dot
+from ingot.index import ZERO, dot
 from ingot.ir.funcs import Func, Input, Map, View
 from ingot.ir.graph import Node, Update, Write
 from ingot.ir.regions import Region
@@ -29,10 +30,13 @@ class _Touch:
     is_write: bool
     region: Region | None = None  # None for the whole
 
-    def collides(self, other: "_Touch") -> bool:
+    def collides(self, other: "_Touch", may_interleave: bool) -> bool:
         if self.memory is not other.memory or not (self.is_write or other.is_write):
             return False
-        return not (self.region and other.region and self.region.lies_apart_from(other.region))
+        if self.region is None or other.region is None:
+            return True
+        are_apart = self.region.lies_apart_from(other.region)
+        return not (are_apart or (may_interleave and self.region.misses(other.region.indices)))
 
 
 class Writes:
@@ -81,13 +85,33 @@ class Writes:
         yield root, direct
 
     def objection(self, first: Group, second: Group) -> Objection | None:
-        theirs = list(self._touches(second)) if self.memory else []
-        for touch in self._touches(first) if theirs else ():
-            if other := next(filter(touch.collides, theirs), None):
-                return Objection(
-                    "{} and {} overlap in {}, which is written in place", touch.root, other.root, touch.memory
-                )
+        if not self.memory:
+            return None
+        ours, theirs = list(self._touches(first)), list(self._touches(second))
+        union = Group(first.members + second.members)
+        may_interleave = not union.products and union.accesses.keys().isdisjoint(map(self.parts.get, union.accesses))
+        # Writes that interleave in either group already must be allowed to in the union.
+        stores = [] if may_interleave else [touch for touch in ours + theirs if touch.region]
+        for a, b in (*product(ours, theirs), *combinations(stores, 2)):
+            if a.collides(b, may_interleave):
+                return Objection("{} and {} overlap in {}, which is written in place", a.root, b.root, a.memory)
         return None
+
+    def in_shared_buffers(self, group: Group) -> Group:
+        """Regions that interleave, as columns do, are written through one buffer for all of their tensor."""
+        stores = [touch for touch in self._touches(group) if touch.region]
+        interleaved = {a.memory for a, b in combinations(stores, 2) if a.collides(b, may_interleave=False)}
+        if not interleaved:
+            return group
+        members = {member.func: member for member in group.members}
+        buffers: dict[Func, Input] = {}
+        for store in (touch for touch in stores if touch.memory in interleaved):
+            memory, write, member = store.memory, self.of_root[store.root], members[store.root]
+            whole = replace(write, region=Region(memory.shape, memory.axes, memory.layout, ZERO))
+            buffer = replace(self.parts[store.root], axes=memory.axes, strides=memory.layout, handle=whole)
+            access = replace(member.write, address=member.write.address + write.region.offset)
+            members[store.root] = replace(member, destination=buffers.setdefault(memory, buffer), write=access)
+        return Group(list(members.values()))
 
     def _touches(self, group: Group) -> Iterator[_Touch]:
         for member in group.members:
