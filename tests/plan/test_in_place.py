@@ -93,6 +93,10 @@ def through_flatten(cache, slots, new):
     return cache[:2].sum()
 
 
+def through_an_inferred_size(cache, slots, new):
+    cache.view(len(cache) * cache.shape[1], len(new) + 1, -1)[slots] = new.view(len(new), len(new) + 1, -1)
+
+
 def through_a_transposed_part(cache, slots, new):
     cache.transpose(0, 2)[1, 2].index_add_(0, slots, new[:, :64])
 
@@ -111,10 +115,17 @@ def through_narrow(cache, slots, new):
     return cache[:5]
 
 
-VIEWS = [through_a_flat_view, through_flatten, through_a_transposed_part, through_unbind, through_narrow]
+VIEWS = [
+    through_a_flat_view,
+    through_flatten,
+    through_an_inferred_size,
+    through_a_transposed_part,
+    through_unbind,
+    through_narrow,
+]
 
 
-@pytest.mark.parametrize(("f", "dynamic"), [*((f, False) for f in VIEWS), *((f, True) for f in VIEWS[:3])])
+@pytest.mark.parametrize(("f", "dynamic"), [*((f, False) for f in VIEWS), *((f, True) for f in VIEWS[:4])])
 def test_a_write_through_a_view_costs_its_part(f, dynamic):
     args = torch.empty(2048, 16, 8, 64), torch.tensor([5, 99, 1000]), torch.empty(3, 512)
     for plan in plans_of(f, *args, dynamic=dynamic):

@@ -171,3 +171,16 @@ def test_programs_that_compilers_get_wrong_raise_no_false_alarm(name, place):
     for arguments in calls:
         compiled(*arguments)
     assert checker.graphs
+
+
+def test_a_wrong_write_to_part_of_an_argument_is_named(command, plant):
+    script = """
+        def f(cache, x):
+            cache[3] = x.tanh()
+            cache[5] += x
+
+        torch.compile(f, backend="ingot")(torch.zeros(64, 1024), torch.randn(1024))
+    """
+    assert command("check", script).exit_code == 0
+    plant("tanh", "erf")
+    assert re.search(r"The kernels? ingot_\w*tanh", command("check", script).output)

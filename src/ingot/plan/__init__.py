@@ -7,7 +7,7 @@ one `Fusion` for the strategies to schedule. `planner.py` lists the passes in or
     matmul/     whether a matmul is our kernel or the library's, and whether it is padded
     layout/     the strides of the tensors that no user sees
     fusion/     which Funcs are stored, and which share a kernel
-    memory/     fewer allocations and launches, once the kernels are settled
+    memory/     writes in place, the peak of memory, and fewer allocations and launches
 
 The docstrings of rewrites/, layout/ and fusion/ say where a new rule goes. Every pass takes one `Context`, and no pass
 changes a graph: it makes another with a `GraphEdit`. Tuned numbers are in `machines/costs/{planning,gemm}.py`.

@@ -22,10 +22,12 @@ from ingot.index import (
     minimum,
     product,
     provably_within,
+    row_major,
     unflatten,
 )
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Input, View
+from ingot.ir.graph import Update
 from ingot.ir.values import bitcast
 
 
@@ -51,8 +53,18 @@ def views(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 @lowers("_unsafe_view", "lift_fresh")
-@views("view.default", "_reshape_alias", "alias", "detach", "squeeze", "unsqueeze")
+@views("_reshape_alias", "alias", "detach", "squeeze", "unsqueeze")
 def reshape(site: Site, x: View, *_: Any) -> View:
+    return site.view(x, lambda _: _same_position(x.shape, site.shape))
+
+
+@views("view.default")
+def view(site: Site, x: View, size: Sequence[Int]) -> View:
+    """A write through a reshape ends by reshaping back, which the algebra misses if it takes `n // k * k == n`."""
+    func = x.func
+    is_written = isinstance(func, Input) and isinstance(func.handle, Update) and func.layout == row_major(func.shape)
+    if is_written and as_shape(size) == func.shape and x.indices == _same_position(func.shape, x.shape):
+        return View.of(func)
     return site.view(x, lambda _: _same_position(x.shape, site.shape))
 
 

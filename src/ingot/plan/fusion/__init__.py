@@ -7,6 +7,7 @@
     group           puts both in one *frame* of axes, and `slices` evens out the widths of sibling products
     legality        lists the objections to their union
     extract         cuts each group loose as a `Fusion`, over `canonical_axes`. `scatters` does so for a scatter
+    writes          a write to part of a tensor is a root, which is stored in that part
     memo            decides once for all the layers of a model
 
 To add a fusion rule: a pair that should be tried goes into `Fuser._candidates`. A reason why a union would be wrong or

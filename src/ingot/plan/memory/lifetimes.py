@@ -7,7 +7,7 @@ from typing import Any
 
 from ingot.index import span
 from ingot.ir.funcs import Func, Input, Map
-from ingot.ir.graph import Argument, Call, Update
+from ingot.ir.graph import Argument, Call, Scatter, Update, Write
 from ingot.plan.aliases import taken_by
 from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
@@ -58,7 +58,7 @@ class AsWritten:
         for at, node in reversed(list(enumerate(nodes))):
             if isinstance(node, Call):
                 used = [each for each in taken_by((node.args, node.kwargs)) if isinstance(each, Func)]
-                results.update(used)
+                results.update(used[:1] if isinstance(node, Scatter | Write) else used)
             elif isinstance(node, Func) and node in self.last_use:
                 used = [access.func for access in reads_in(node.bodies)]
                 results.update(func for func in used if not _are_of_one_op(func, node))

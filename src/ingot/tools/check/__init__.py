@@ -109,6 +109,7 @@ class _Check:
         self.graph = graph = traced.module.graph
         self.by_name = {node.name: node for node in graph.nodes}
         self.arguments = [each.clone() if at in self.plan.mutated else each for at, each in enumerate(arguments)]
+        self.mutated = {at: arguments[at] for at in self.plan.mutated}
         placeholders = graph.find_nodes(op="placeholder")
         self.sizes = private.symbol_values(map(repro.traced, placeholders), arguments)
         self.given = {node: repro.traced(node) for node in graph.find_nodes(op="get_attr")}
@@ -149,6 +150,9 @@ class _Check:
         (nodes,) = self.graph.output_node().args
         returned = zip(self.plan.outputs, outputs, nodes, strict=True)  # type: ignore[arg-type]
         self._judge_views(each for each in returned if isinstance(each[0], Handle) and not self._is_updated(each[0]))
+        # Writes to parts of an argument leave no node's value until the last of them.
+        partly = (each for each in self.unjudged if isinstance(each, Argument) and each.position in self.updates)
+        self._judge_views([(each, self.mutated[each.position], self.updates[each.position]) for each in partly])
 
     def _after_launch(self, launch: Launch, values: Mapping[Handle, Any]) -> None:
         read, written = launch.accesses
