@@ -107,6 +107,17 @@ def test_gradients_are_accumulated_where_they_lie():
         assert peak_bytes(plan) == totals[0].nbytes
 
 
+def test_a_few_large_chunks_go_straight_into_their_buffer():
+    def f(h, weight):
+        out = torch.empty(len(h), len(weight))
+        for part in (slice(0, 2048), slice(2048, None)):
+            out[part] = (h[part] @ weight.t()).relu()
+        return out
+
+    for plan in plans_of(f, torch.empty(4096, 16), torch.empty(32000, 16)):
+        assert peak_bytes(plan) == 1.5 * 4096 * 32000 * 4
+
+
 def test_small_chunks_still_share_a_kernel():
     for plan in plans_of(running_maximum, *operands(running_maximum, 256, 4096)):
         assert len(launches(plan)) == 1

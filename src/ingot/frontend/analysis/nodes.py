@@ -8,6 +8,7 @@ from torch import fx
 
 aten = torch.ops.aten
 
+EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 KEEP_VALUES = {aten.alias, aten.detach, aten._to_copy, torch.ops.prims.convert_element_type}
 _UNTAGGED_ELEMENTWISE = KEEP_VALUES | {aten.threshold_backward, aten.hardtanh_backward}
 

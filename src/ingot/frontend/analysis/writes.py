@@ -20,7 +20,7 @@ import torch
 from torch import fx
 
 from ingot.frontend import private
-from ingot.frontend.analysis.nodes import op_of, value_of
+from ingot.frontend.analysis.nodes import EMPTY, op_of, value_of
 from ingot.frontend.costs import costs_on
 
 aten = torch.ops.aten
@@ -116,7 +116,8 @@ class _Analysis:
         for run in self._runs(self._writes(updates)):
             first = run[0]
             maker = first.source.all_input_nodes[0] if first.source.target is operator.getitem else first.source
-            is_stored = first.source in stored or maker in self.library or maker.target in IN_PLACE_FORMS
+            is_allocated = maker in self.library or maker.target in IN_PLACE_FORMS or op_of(maker) in EMPTY
+            is_stored = is_allocated or first.source in stored
             if not (is_stored if first.needs_memory else self._pays(run, is_stored)):
                 continue
             for write in run:

@@ -13,10 +13,9 @@ from torch import fx
 
 from ingot.frontend import private
 from ingot.frontend.analysis.aliases import aliases, users_of_memory
+from ingot.frontend.analysis.nodes import EMPTY, op_of
 
 aten = torch.ops.aten
-
-_EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 
 
 def skip_protective_copies(module: fx.GraphModule) -> list[int]:
@@ -30,7 +29,7 @@ def skip_protective_copies(module: fx.GraphModule) -> list[int]:
         for key, operand in private.protected_operands(call).items():
             if _uses(call, operand) > 1:
                 continue
-            if getattr(operand.target, "overloadpacket", None) in _EMPTY and len(operand.users) == 1:
+            if op_of(operand) in EMPTY and len(operand.users) == 1:
                 operand.target = _unlowered(operand.target)
                 spared.add(key)
             elif operand in arguments and _write_through(call, key, operand, calls):
