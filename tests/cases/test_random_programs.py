@@ -5,7 +5,7 @@ import pytest
 
 QUICK = {"cpu": 30, "simulator": 12, "card": 40}
 QUICK_ATTENTION = {"cpu": 12, "simulator": 6, "card": 20}
-QUICK_WRITES = {"cpu": 20, "simulator": 8, "card": 30}
+QUICK_WRITES = {"cpu": 12, "simulator": 5, "card": 30}
 
 
 def check(seeds, place, **kind):

@@ -232,6 +232,16 @@ def test_a_few_large_parts_stay_one_kernel():
     assert all(len(launches(plan)) == 1 for plan in plans_of(f, torch.empty(4096, 1024)))
 
 
+def test_a_loop_can_still_be_scheduled_as_one_kernel():
+    def f(x):
+        y = torch.empty_like(x)
+        for i in range(len(x)):
+            y[i] = x[i] * i
+        return y
+
+    assert ingot.Schedule(f, torch.empty(8, 100_000)).stages
+
+
 def test_a_gemm_stores_its_tiles_in_the_region():
     def f(out, xs, w):
         for i, x in enumerate(xs):

@@ -34,8 +34,11 @@ DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 _DESCRIBES_RESULT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 
 
-def translate(module: fx.GraphModule, example_inputs: Sequence[Any], is_deterministic: bool = False) -> Graph:
-    return _Translation(module, is_deterministic).run(example_inputs)
+def translate(
+    module: fx.GraphModule, example_inputs: Sequence[Any], is_deterministic: bool = False, in_place: bool = True
+) -> Graph:
+    """Without `in_place`, a write to part of a tensor is always a Func."""
+    return _Translation(module, is_deterministic, in_place).run(example_inputs)
 
 
 def nodes_by_func(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict[str, fx.Node]:
@@ -47,14 +50,14 @@ def nodes_by_func(module: fx.GraphModule, example_inputs: Sequence[Any]) -> dict
 
 
 class _Translation:
-    def __init__(self, module: fx.GraphModule, is_deterministic: bool = False) -> None:
+    def __init__(self, module: fx.GraphModule, is_deterministic: bool = False, in_place: bool = True) -> None:
         self.module = module
         self.is_deterministic = is_deterministic or torch.are_deterministic_algorithms_enabled()
         self.nodes: list[Node] = []
         self.mutations: list[Mutation] = []
         self.sizes = SizeSymbols()
         self.needs_memory = needing_real_memory(module.graph)
-        self.in_place = writes_in_place(module.graph, rule_for)
+        self.in_place = writes_in_place(module.graph, rule_for) if in_place else {}
         # What each node stands for: a View, an Expr, a Handle, a plain value, or a list of Views.
         self.meanings: dict[fx.Node, Any] = {}
         # The numbers that come from data. PyTorch simplifies their expressions with the very facts that the graph

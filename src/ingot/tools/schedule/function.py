@@ -100,7 +100,7 @@ class Function:
                     )
         if options is not None:
             mark_attention(module, options)
-        self.graph = translate(module, fakes)
+        self.graph = translate(module, fakes, in_place=options is not None)
         handles = [node.handle for node in self.graph.nodes if isinstance(node, Input)]
         self._captured = [(h.value, Example.of(h.value, {})) for h in handles if isinstance(h, Constant)]
 
