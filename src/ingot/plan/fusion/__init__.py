@@ -9,6 +9,7 @@
     pricing         weighs a doubtful union against its parts, by the estimate of their times
     extract         cuts each group loose as a `Fusion`, over `canonical_axes`
     scatters        does so for a scatter, and `row_scatters` for one that stays within its rows
+    writes          a write to part of a tensor is a root, which is stored in that part
     memo            decides once for all the layers of a model
 
 To add a fusion rule: a pair that should be tried goes into `Fuser._candidates`. A reason why a union would be wrong or

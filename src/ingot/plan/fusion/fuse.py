@@ -15,6 +15,7 @@ from ingot.plan.fusion.legality import objections
 from ingot.plan.fusion.memo import Memo
 from ingot.plan.fusion.pricing import JoinPricer, Prices
 from ingot.plan.fusion.topological_order import Order
+from ingot.plan.memory.crowding import Crowding
 from ingot.strategies.problem import power_of_two_above
 from ingot.strategies.proposal import Objection
 
@@ -30,9 +31,13 @@ def _name(node: Task) -> str:
 
 
 class Fuser:
-    def __init__(self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo) -> None:
+    def __init__(
+        self, order: Order[Task], boundary: Boundary, context: Context, memo: Memo, crowding: Crowding | None
+    ) -> None:
+        self.crowding = crowding
         self.order = order
         self.aliases = boundary.aliases
+        self.writes = boundary.writes
         self._pricer = JoinPricer(boundary, Prices(context, memo))
         self.context = context
         self.memo = memo
@@ -133,8 +138,13 @@ class Fuser:
             return Objection("they are on different devices")
         if (obstacle := self.order.obstacle(first, second)) is not None:
             return Objection("{} must run between them", _name(obstacle))
+        if objection := self.writes.objection(first, second):
+            return objection
         joined = self.memo.joined(first, second, self.aliases, lambda: self._in_one_frame(first, second))
-        return joined if isinstance(joined, Objection) else self._pricer.objection(first, second, joined) or joined
+        if isinstance(joined, Objection):
+            return joined
+        crowding = self.crowding and self.crowding.objection(first, second, self.order.reorders(first, second))
+        return crowding or self._pricer.objection(first, second, joined) or joined
 
     def _in_one_frame(self, first: Group, second: Group) -> Group | Objection:
         produced = {member.func for member in first.members}

@@ -36,7 +36,7 @@ class JoinPricer:
 
     def __init__(self, boundary: Boundary, prices: Prices) -> None:
         self.prices = prices
-        self._on_host = {(func, 0) for func in (*boundary.required, *boundary.updates)}
+        self._on_host = {(func, 0) for func in (*boundary.required, *boundary.destinations)}
         self._readers: dict[Part, set[Func]] = {}
         for func, definition in boundary.roots.items():
             for access in reads_in(definition.bodies):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ingot.index import ONE, ZERO, Expr, Var, axes_of, exact_quotient, product, provably_within, stride_of, unflatten
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Map, View
-from ingot.ir.graph import Argument, Graph, Node, RowScatter, Scatter
+from ingot.ir.graph import Argument, Graph, Node, RowScatter, Scatter, copied_func
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import TRUE, Cast, Checked, Const, IndexValue, Value, index_value, read
 from ingot.machines import Gpu
@@ -23,7 +23,9 @@ def scatter_by_rows(graph: Graph, context: Context) -> Replacements:
 
     cast(scatter(copy(base), updates))[row] == cast(scatter(base[row], updates[row]))
     """
-    into = {node.args[0].func: node for node in graph.nodes if isinstance(node, Scatter) and not node.overwrites}
+    mutated = {each.destination for each in graph.mutations}  # these are updated in place
+    scatters = (node for node in graph.nodes if isinstance(node, Scatter) and _covers_all(node))
+    into = {node.destination: node for node in scatters if copied_func(node.destination) not in mutated}
     fresh = [base for base in into if isinstance(base, Map) and isinstance(context.machine(base.device), Gpu)]
     if not fresh:
         return {}
@@ -52,6 +54,11 @@ def scatter_by_rows(graph: Graph, context: Context) -> Replacements:
         if cast is not None:
             replacements |= {totals: [], cast: [Input(**like(cast), handle=scatter, dtype=cast.dtypes[0])]}
     return replacements
+
+
+def _covers_all(scatter: Scatter) -> bool:
+    region, base = scatter.region, scatter.destination
+    return (region.shape, region.strides, region.offset) == (base.shape, base.layout, ZERO)
 
 
 def _clearing(first: Scatter, second: Scatter) -> Const | None:

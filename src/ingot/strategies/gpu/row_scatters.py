@@ -20,7 +20,7 @@ from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, fixed, merged, nest, split
 from ingot.strategies.gpu.common import gpu_of, whole_warps
-from ingot.strategies.gpu.tiles import BANK_ROW
+from ingot.strategies.gpu.tiled import BANK_ROW
 from ingot.strategies.problem import (
     GlobalAccess,
     Problem,
@@ -165,7 +165,7 @@ def _recipe(scatter: _RowScatter, gpu: Gpu, tile: int, elements: int, trips: int
     in_memory = [func.along, *rows] if scatter.inner else [*rows, func.along]
     lanes = min(_lanes([scatter.store], in_memory), tile if scatter.inner else _whole(tile, [func.along]))
     return Recipe(
-        rows_in_shared,
+        scatter_in_shared,
         tile=tile,
         trips=trips,
         threads=threads,
@@ -193,7 +193,7 @@ def _lanes(accesses: list[GlobalAccess], axes: Sequence[Var]) -> int:
     return min(widest, SECTOR // max(access.element_bytes for access in along))
 
 
-def rows_in_shared(
+def scatter_in_shared(
     s: Schedule,
     problem: Problem,
     tile: int,
