@@ -121,7 +121,7 @@ def run(request, monkeypatch):
 def test_one_kernel_gives_eagers_result(run, case):
     f, *args = CASES[case]()
     ((best, *_),) = run(f, args)
-    assert best.strategy.__name__ == "rows_in_shared"
+    assert best.strategy.__name__ == "scatter_in_shared"
     assert dict(best.knobs)["trips"] > 1 or case not in ("shared index", "transposed updates", "one index")
 
 
@@ -138,7 +138,7 @@ def test_a_symbolic_row_may_outgrow_shared_memory(run):
     sizes = (7, 30, 21), (2, 70_001, 50)
     given = [(whole(n, row, dtype=HALF), runs(row, n, k), whole(n, k, dtype=HALF)) for n, row, k in sizes]
     offered = run(lambda x, i, v: x.scatter_add(1, i, v), *given, dynamic=True)
-    assert [found[0].strategy.__name__ for found in offered] == ["rows_in_shared", "through_memory"]
+    assert [found[0].strategy.__name__ for found in offered] == ["scatter_in_shared", "through_memory"]
 
 
 @pytest.mark.parametrize("wrong", [-1, 40])
