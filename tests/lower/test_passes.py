@@ -2,6 +2,10 @@
 
 from textwrap import dedent
 
+import pytest
+import torch
+
+import ingot
 from ingot.index import ALWAYS, ZERO, Symbol, Var, as_expr, less
 from ingot.ir.dtypes import DType
 from ingot.ir.loops import Barrier, For, LoopKind, Store
@@ -189,3 +193,17 @@ def test_a_division_by_a_size_becomes_a_multiply_and_one_by_a_constant_stays():
         block_lines(avoid_divisions(eliminate_common_subexpressions((copy(y, at // 7, x, at // n * 8 + at % n),))))
     )
     assert lines == ["t0 = x[((i)*per0 >> 62)*8 + (i - ((i)*per0 >> 62)*(n))]", "y[i // 7] = t0"]
+
+
+@pytest.mark.parametrize("width", [512, 260, 8])
+def test_a_thread_computes_only_its_own_piece_of_a_concatenation(width):
+    """Unless the pieces are so narrow that most warps would take both branches."""
+
+    def f(x, y):
+        return torch.cat([x.exp().sin(), y.tanh().log1p(), x.cos()], 1)
+
+    x, y = torch.rand(2, 9, width)
+    (kernel,) = ingot.explain(f, x, y, target="sm_90a").kernels
+    assert ("} else {" in kernel.source) == (width > 8)
+    compiled = torch.compile(f, backend="ingot", options={"target": "sm_90a"}, dynamic=False)
+    torch.testing.assert_close(compiled(x, y), f(x, y))

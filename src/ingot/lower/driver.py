@@ -20,6 +20,7 @@ from ingot.lower.passes.cse import eliminate_common_subexpressions
 from ingot.lower.passes.divisions import avoid_divisions
 from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.peeling import peel_certain_iterations
+from ingot.lower.passes.pieces import branch_on_pieces
 from ingot.lower.passes.unswitch import unswitch_loops
 from ingot.lower.passes.vectors import widen_accesses
 from ingot.lower.pipelining.buffers import make_rings
@@ -123,6 +124,8 @@ def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer
     if accesses.on_gpu:
         if accesses.schedule.fusion.symbols:
             body = peel_certain_iterations(body)
+        if not any(stage.slots or stage.tensorized for stage in accesses.schedule.stages):
+            body = branch_on_pieces(body, thread, accesses.margins, accesses.gpu)
         body = widen_accesses(body, accesses.gpu, packed)
     else:
         body = unswitch_loops(body)

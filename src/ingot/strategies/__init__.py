@@ -43,6 +43,8 @@ def doubt(proposal: Proposal, machine: Gpu) -> str | None:
     if is_gemm(members, machine):
         return None  # it is weighed against the library once it is whole
     frame = proposal.frame
+    if limits.reduces_in_tiles(proposal, machine):
+        return "they reduce along different axes"
     accesses = {access for member in members for access in (*member.reads, member.write)}
     most_bytes = frame.row_count * frame.column_count * sum(access.size for access in accesses)
     if most_bytes < machine.kernels.choice.least_tiled_launches * machine.rates.launch_bytes:
@@ -50,9 +52,7 @@ def doubt(proposal: Proposal, machine: Gpu) -> str | None:
     if disagree(access.address for access in accesses):
         return "their tensors lie in different orders in memory"
     is_crossed = frame.leading not in frame.columns and any(member.kept == frame.columns for member in members)
-    if (frame.columns and is_crossed) or limits.reduces_in_tiles(proposal, machine):
-        return "they reduce along different axes"
-    return None
+    return "they reduce along different axes" if frame.columns and is_crossed else None
 
 
 def is_gemm(members: Sequence[Placed], machine: Machine) -> bool:

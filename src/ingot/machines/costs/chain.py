@@ -9,7 +9,7 @@ class ChainCosts:
 
     columns: tuple[int, ...]  # of a tile, the best first
     most_accumulators: int  # of a thread, which leaves it registers for the work between the products
-    most_accumulators_in_pairs: int  # likewise, where two blocks of one warp group share an SM
+    most_accumulators_in_pairs: tuple[int, int]  # with a softmax and without, where two lone warp groups share an SM
     most_stages: int  # of the pipeline
     streamed_share_of_l2: float  # that the streamed operands of the tiles under way may take
     least_sharing_blocks: int  # that stream the same operands at one time, where those outgrow the share

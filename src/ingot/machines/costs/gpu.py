@@ -39,6 +39,8 @@ class PointwiseCosts:
     padded_row_vectors: int  # a row that is not whole vectors is padded to a multiple of so many
     padded_shapes: tuple[tuple[int, int], ...]
     padded_half_vector_shape: tuple[int, int]
+    least_branch_ops: int  # that a branch on the pieces of a concatenation must save, on average
+    branch_load_ops: int  # what a load counts for there
     most_deinterleaved: int  # elements of a short axis that a thread takes whole
     deinterleave_threads: int
     deinterleave_vector_bytes: int
@@ -100,6 +102,7 @@ class EstimateCosts:
 
     start_us: float
     l2_bytes_per_us: float  # in sectors, to and from all the SMs
+    l2_share: float  # of its bytes, that hold what the running blocks will read again
     sm_bytes_per_us: float  # to and from one
     partial_sectors_per_us: float  # that the L2 cache takes from stores which fill little of each
     atomic_sectors_per_us: float

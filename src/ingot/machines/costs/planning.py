@@ -26,6 +26,7 @@ class InliningCosts:
     """When a Func is recomputed rather than stored. A cost is a sum over `ir.ops`."""
 
     most_shared_cost: int  # of what is recomputed for several readers
+    reread_cost: int  # of a load that a kernel repeats
     most_reread_ratio: float  # what that may read, as a multiple of its own bytes,
     free_reread_bytes: int  # and a few scalars besides
     most_broadcast_cost: int  # of what is recomputed along a broadcast: less than one call of a math function

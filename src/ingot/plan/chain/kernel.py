@@ -102,7 +102,7 @@ class ChainKernel:
             sides = [side for side in (frame.rows, frame.columns) if side in access.leaves]
             outer = [axis for axis in frame.outer if axis in access.leaves]
             is_shared_tile = len(sides) == 2 and len(outer) < len(frame.outer) and access.dtype.is_float
-            is_fetched = (len(sides) == 1 or is_shared_tile) and access.leaves & frame.summed
+            is_fetched = is_shared_tile or (len(sides) == 1 and access.leaves & frame.summed)
             if is_fetched and not any(_lies_in_lines(access, frame.outer, *order) for order in (sides, sides[::-1])):
                 aligned = self._definitions.copied(access, outer + sides, self.device, ALIGNED // access.dtype.size)
                 self._known[access] = self.lowered(aligned)

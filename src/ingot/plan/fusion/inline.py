@@ -176,7 +176,9 @@ class Inliner:
         if others or len(uses) * len(walk(definition.bodies)) > MOST_UNROLLED_NODES:
             return False
         repeats = len(uses) * self.sizes.count(domain(reader)) / max(1, self.sizes.count(func.axes))
-        return definition.cost * (repeats - 1) <= self.context.costs(func.device).inlining.most_shared_cost
+        costs = self.context.costs(func.device).inlining
+        cost = definition.cost + costs.reread_cost * len(reads_in(definition.bodies))
+        return cost * (repeats - 1) <= costs.most_shared_cost
 
     def _is_read_anyway(self, source: Func, func: Func) -> bool:
         """Whether several of the kernels that use `func` also read `source` through another Func."""

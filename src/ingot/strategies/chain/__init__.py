@@ -9,8 +9,8 @@ scheduler.py   the strategy
 from ingot.index import Expr
 from ingot.ir.fusion import Fusion
 from ingot.machines import Gpu
-from ingot.strategies.chain.config import GROUP_ROWS, configs
-from ingot.strategies.chain.problem import ChainProblem
+from ingot.strategies.chain.config import configs
+from ingot.strategies.chain.problem import GROUP_ROWS, ChainProblem
 from ingot.strategies.chain.scheduler import chained
 from ingot.strategies.recipe import Recipe
 

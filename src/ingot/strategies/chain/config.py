@@ -8,10 +8,9 @@ from ingot.index import Loaded, Var
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP
 from ingot.ir.values import Load
 from ingot.machines import RESERVED_BYTES, Gpu
-from ingot.strategies.chain.problem import Addend, ChainProblem
+from ingot.strategies.chain.problem import GROUP_ROWS, Addend, ChainProblem
 from ingot.strategies.problem import most
 
-GROUP_ROWS = 64  # of one warp group, as wgmma has them
 MBARRIER_BYTES = 512  # the room that a kernel's mbarriers take, with their padding
 
 
@@ -64,7 +63,8 @@ def _sharing_an_sm(config: ChainConfig, problem: ChainProblem, gpu: Gpu) -> Chai
     """A lone warp group waits for each of its products, so it takes a second block to keep an SM busy."""
     stages = min(config.stages, 2)
     paired = replace(config, stages=stages, blocks_per_sm=2)
-    has_registers = accumulators(config, problem) <= gpu.chain.most_accumulators_in_pairs
+    forward, backward = gpu.chain.most_accumulators_in_pairs
+    has_registers = accumulators(config, problem) <= (backward if problem.maximum is None else forward)
     has_room = 2 * (_shared_bytes(paired, problem) + RESERVED_BYTES) <= gpu.shared_bytes
     return paired if config.groups == 1 and has_registers and has_room else config
 

@@ -19,6 +19,8 @@ from ingot.ir.fusion import Fusion, Output
 from ingot.ir.values import Apply, Holds, Load, Value
 from ingot.schedule.strided import is_mappable, tensor_view
 
+GROUP_ROWS = 64  # of one warp group, as wgmma has them
+
 
 @dataclass(frozen=True)
 class Product:
@@ -68,9 +70,11 @@ class ChainProblem:
     def addends(self) -> dict[Load, Addend]:
         """What the elementwise work loads anew in each step, as a bias is, where TMA could fetch it.
 
-        That leaves out a whole tile of a mask, which only some steps need.
+        That leaves out a whole tile of a mask, which only some steps need. So it does a matrix that is one tile: all
+        SMs would ask the L2 cache for the same few lines, where a plain load finds them in L1.
         """
         found: dict[Load, Addend] = {}
+        is_small = max(self.rows.extent.hi, self.columns.extent.hi) <= GROUP_ROWS
         for func in self.fusion.funcs:
             if not isinstance(func, Map) or self.columns not in func.axes:
                 continue
@@ -80,7 +84,7 @@ class ChainProblem:
                 if view is None or not self.is_streamed(load) or not is_mappable(load.buffer, *view):
                     continue
                 sides = sorted(view[1].keys() & {self.rows, self.columns}, key=lambda axis: view[1][axis] is ONE)
-                if sides and view[1][sides[-1]] is ONE and (len(sides) == 1 or load in always):
+                if sides and view[1][sides[-1]] is ONE and (len(sides) == 1 or (load in always and not is_small)):
                     found.setdefault(load, Addend(func, tuple(sides)))
         return found
 

@@ -22,9 +22,9 @@ from ingot.ir.values import Load
 from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, Schedule, Stage
 from ingot.schedule.strided import is_mappable, tensor_view
-from ingot.strategies.chain.config import GROUP_ROWS, ChainConfig
+from ingot.strategies.chain.config import ChainConfig
 from ingot.strategies.chain.order import section_size
-from ingot.strategies.chain.problem import Addend, ChainProblem, Product
+from ingot.strategies.chain.problem import GROUP_ROWS, Addend, ChainProblem, Product
 from ingot.strategies.common import arrange, bind, merged, nest, reversed_loop, sorted_loop, split, zigzagged
 from ingot.strategies.problem import most
 

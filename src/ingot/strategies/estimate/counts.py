@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from ingot.index import ALWAYS, Var
+from ingot.index import ALWAYS
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load, Read, Value
 from ingot.machines import SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, Stage
+from ingot.strategies.estimate.occupancy import Path, path_of
 from ingot.strategies.estimate.sample import Sampler, Traffic, threads_of
 from ingot.strategies.problem import constant_part, cost_of, likely_count, likely_size
 
@@ -26,21 +27,28 @@ class Counts:
         self.shared_accesses = 0.0
         self.atomic_sectors = 0.0
         self.memory_bytes = 0.0  # to and from the card's memory
+        self.reread_bytes = 0.0  # by later passes of a block
         self.l2_bytes = 0.0  # between the L2 cache and the SMs
-        self._loads: dict[Buffer, list[Traffic]] = {}
+        self._loads: dict[Buffer, dict[Path, list[Traffic]]] = {}  # in each pass
         self._stores: list[Traffic] = []
         self._trips: dict[object, int] = {}  # of each loop that waits for loads
-        self._seen: dict[tuple[Var, ...], set[Value]] = {}
+        self._seen: dict[Path, set[Value]] = {}
         for stage in stages:
             self._add(stage)
 
-        for buffer, accesses in self._loads.items():
-            self.l2_bytes += (fetched := _fetched_bytes(accesses))
-            self.memory_bytes += min(fetched, likely_size(buffer.size) * buffer.dtype.size)
+        for buffer, passes in self._loads.items():
+            fetched = [_fetched_bytes(accesses) for accesses in passes.values()]
+            distinct = [min(each, likely_size(buffer.size) * buffer.dtype.size) for each in fetched]
+            self.l2_bytes += sum(fetched)
+            self.memory_bytes += max(distinct)
+            self.reread_bytes += sum(distinct) - max(distinct)
         self.l2_bytes += SECTOR * sum(each.sectors for each in self._stores)
         self.memory_bytes += sum(each.bytes for each in self._stores)
         self.partial_sectors = sum(each.sectors * (1 - each.density) for each in self._stores)
-        accesses = [*(each for own in self._loads.values() for each in own), *self._stores]
+        accesses = [
+            *(each for passes in self._loads.values() for own in passes.values() for each in own),
+            *self._stores,
+        ]
         self.requests = sum(each.requests for each in accesses)
         self.lines = sum(each.lines for each in accesses)
         self.round_trips = max(1, sum(self._trips.values()))  # to memory, that a block makes one after another
@@ -50,7 +58,8 @@ class Counts:
     def _add(self, stage: Stage) -> None:
         sampler = Sampler(stage, self._threads)
         combining = walk(stage.combiner.result) if stage.combiner else []
-        seen = self._seen.setdefault(tuple(stage.loops), set())  # stages of the same loops compute a value once
+        path = path_of(stage)
+        seen = self._seen.setdefault(path, set())  # stages that share all their loops compute a value once
         fresh = [value for value in walk(stage.bodies) if value not in seen]
         seen.update(fresh)
         by_axes: dict[frozenset[object], list[Value]] = {frozenset(stage.roots): list(combining)}
@@ -63,10 +72,12 @@ class Counts:
         loads = [value for value in fresh if isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL]
         for load, taps in _windows(loads).items():
             traffic = sampler.traffic(load.index, load.mask if len(taps) == 1 else ALWAYS, load.dtype.size, taps)
-            self._loads.setdefault(load.buffer, []).append(traffic)
+            self._loads.setdefault(load.buffer, {}).setdefault(path, []).append(traffic)
             self.index_operations += traffic.requests / len(taps) * WARP * sampler.divisions(load.index)
             serial = [loop for loop in sampler.loops_of(load.leaves) if loop not in stage.bindings]
-            key = stage if serial else stage.memory  # loads outside serial loops are all in flight together
+            key = (
+                (path[: stage.loops.index(serial[-1]) + 1]) if serial else stage.memory
+            )  # loads outside serial loops are all in flight together
             self._trips[key] = max(self._trips.get(key, 0), likely_count(serial) * (1 + bool(load.loaded)))
         for value in fresh:
             if isinstance(value, Read) and (source := stage.schedule.stage_of(value.func)).memory is Memory.SHARED:
@@ -102,7 +113,7 @@ def _exchange_steps(stage: Stage, threads: dict[str, int]) -> float:
 
 
 def _fetched_bytes(accesses: list[Traffic]) -> float:
-    """From the L2 cache. A block's L1 cache serves it whatever the block has asked for before."""
+    """From the L2 cache. A block's L1 cache serves it what it has asked for before, in the same pass."""
     alone = sum(len(each.sampled) for each in accesses)
     together = len(np.unique(np.concatenate([each.sampled for each in accesses])))
     return SECTOR * sum(len(each.sampled) * each.scale for each in accesses) * together / alone

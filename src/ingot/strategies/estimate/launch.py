@@ -39,8 +39,10 @@ def estimate_launch(counts: Counts, footprint: Footprint, gpu: Gpu) -> Estimate:
         + costs.request_instructions * WARP * counts.requests
         + costs.thread_instructions * counts.blocks * counts.threads
     )
+    under_way = counts.memory_bytes * min(1, resident * gpu.sms / counts.blocks)
+    missed = 1 - min(1, costs.l2_share * gpu.l2_bytes / max(1, under_way))  # of what a later pass reads again
     bounds = {
-        "memory": counts.memory_bytes / rates.memory_bytes_per_us,
+        "memory": (counts.memory_bytes + missed * counts.reread_bytes) / rates.memory_bytes_per_us,
         "L2": (counts.l2_bytes + spills) / min(costs.l2_bytes_per_us, sms * costs.sm_bytes_per_us),
         "partial stores": counts.partial_sectors / costs.partial_sectors_per_us,
         "atomics": counts.atomic_sectors / costs.atomic_sectors_per_us,

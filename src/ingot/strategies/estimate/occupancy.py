@@ -14,7 +14,7 @@ from ingot.strategies.problem import cost_of, likely_count
 
 MOST_REGISTERS = 255  # of a thread
 
-Path = list[tuple[Stage, Var]]  # loops, each with the outermost stage that has it
+Path = tuple[tuple[Stage, Var], ...]  # loops, each with the outermost stage that has it
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,13 @@ def _loaded_bytes(stage: Stage) -> int:
     return sum(each.dtype.size * likely_count(loop for loop in unrolled if roots[loop] & each.leaves) for each in loads)
 
 
-def _path(stage: Stage) -> Path:
-    outer = _path(stage.attach_point.stage)[: len(stage.attach_point.loops)] if stage.attach_point else []
-    return outer + [(stage, loop) for loop in stage.loops[len(outer) :]]
+def path_of(stage: Stage) -> Path:
+    outer = path_of(stage.attach_point.stage)[: len(stage.attach_point.loops)] if stage.attach_point else ()
+    return outer + tuple((stage, loop) for loop in stage.loops[len(outer) :])
 
 
 def _stored_loops(stage: Stage, readers: list[Stage]) -> list[Var]:
-    paths = [_path(each) for each in (stage, *readers)]
+    paths = [path_of(each) for each in (stage, *readers)]
     depth = len(list(takewhile(lambda loops: len(set(loops)) == 1, zip(*paths, strict=False))))
     inner = [loop for loop in stage.loops[depth:] if not stage.is_parallel(loop)]
     shared = [loop for loop in stage.loops if stage.is_parallel(loop) and stage.bindings[loop] not in BLOCK_AXES]
