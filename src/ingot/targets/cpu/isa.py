@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import llvmlite.binding as llvm
+import torch
 
 from ingot.ir.dtypes import DType
 
@@ -24,6 +26,16 @@ class Isa:
         except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
             features = ""
         return Isa(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    @staticmethod
+    def usual() -> Isa:
+        """The host's, but without AVX-512 if eager is held to AVX2, as `ATEN_CPU_CAPABILITY=avx2` does."""
+        host = Isa.host()
+        return host.without_avx512() if torch.backends.cpu.get_cpu_capability() == "AVX2" else host
+
+    def without_avx512(self) -> Isa:
+        """The CPU's name implies features, so they are turned off and not just left out."""
+        return replace(self, features=re.sub(r"\+(?=avx512|avx10|evex512)", "-", self.features))
 
     @cached_property
     def enabled(self) -> frozenset[str]:

@@ -31,7 +31,7 @@ class CpuTarget:
     queue = launch.Queue
 
     def __init__(self, isa: Isa | None = None) -> None:
-        self.isa = isa or Isa.host()
+        self.isa = isa or Isa.usual()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.machine = replace(
             cpu_table(self.isa.cpu), cores=cores or 1, vector_bytes=self.isa.vector_bytes, registers=self.isa.registers
