@@ -10,7 +10,7 @@
   . worthwhile_padding    matmul/        the library's get zeros along M, N or K
   . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
   . better_orders         layout/        the innermost dimension of each tensor between kernels
-  . add_transposing_copies layout/        what a scan or a gather could only read across memory
+  . add_transposing_copies layout/        what a kernel could only read across memory
   . Fuser                 fusion/        roots are joined into groups
   . list_steps            steps.py       each group becomes a Fusion and its launch
   . unprofitable          matmul/        which of our matmuls lose to the library

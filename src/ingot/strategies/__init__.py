@@ -69,3 +69,5 @@ def objections(proposal: Proposal, machine: Machine) -> Iterator[Objection]:
         yield from gemm.objections(proposal.members, machine)
     elif not limits.reduces_in_tiles(proposal, machine):
         yield from limits.row_objections(proposal, machine)
+    if isinstance(machine, Cpu):  # a GPU's are priced
+        yield from cpu.order_objections(proposal, machine)

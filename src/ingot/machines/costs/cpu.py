@@ -39,6 +39,9 @@ class CpuPointwiseCosts:
     square_elements: int  # the side of a square that is transposed in registers
     tile_bytes: int  # of the tiles that wait on the stack
     most_tile_side_elements: int
+    block_lines: int  # of a tensor whose short runs are transposed, that are read side by side
+    block_line_bytes: int  # of each
+    least_copied_repeats: int  # from which a broadcast tensor is transposed once, by a kernel of its own
 
 
 @dataclass(frozen=True)

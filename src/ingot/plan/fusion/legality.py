@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from ingot import strategies
 from ingot.ir.funcs import Func
-from ingot.machines import Cpu
 from ingot.plan.context import Context
-from ingot.plan.fusion.group import Group, Member, frame_of, leading_axis
+from ingot.plan.fusion.group import Group, Member, frame_of
 from ingot.plan.fusion.slices import in_equal_slices
-from ingot.plan.sizes import Sizes
-from ingot.strategies.proposal import TOO_LARGE, Frame, Objection, Proposal
+from ingot.strategies.proposal import TOO_LARGE, Objection, Proposal
 
 MOST_MEMBERS = 48  # each join takes time in proportion to them
 MOST_COST = 1000  # of the ops at one point: such a kernel is bound by arithmetic, and a longer one is slow to compile
@@ -33,9 +31,6 @@ def objections(first: Group, second: Group, aliases: Mapping[Func, set[Func]], c
     for objection in strategies.objections(Proposal(sliced.members, frame), machine):
         yield objection.about(roots)
 
-    if isinstance(machine, Cpu) and _transposes(first, second, frame, machine, context.sizes):  # a GPU's is priced
-        yield Objection("they run through memory in different orders")
-
 
 def _dependence_objections(group: Group, aliases: Mapping[Func, set[Func]]) -> Iterator[Objection]:
     """No point of a kernel can wait for another, so a value is read only at the point that computes or replaces it."""
@@ -56,15 +51,3 @@ def _racing_readers(update: Member, group: Group, aliases: set[Func]) -> Iterato
             in_step = access.address is update.write.address and member.axes == update.axes
             if access.func in aliases or (access.func is update.destination and not in_step):
                 yield member
-
-
-def _transposes(first: Group, second: Group, frame: Frame, cpu: Cpu, sizes: Sizes) -> bool:
-    """Whether a large reduction or scan would go through the tensors of one of them across memory."""
-    most = cpu.kernels.most_transposed_points
-    if not frame.columns or frame.row_count * frame.column_count <= most:
-        return False
-    spanning = [part for part in (first, second) if len(part.axes) == len(frame.axes)]
-    leaders = {axis for part in spanning if (axis := leading_axis(part, sizes)) is not None}
-    if any(member.scanned is not None for member in first.members + second.members):
-        return len(leaders) > 1
-    return len({axis in frame.columns for axis in leaders}) > 1

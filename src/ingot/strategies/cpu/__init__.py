@@ -1,12 +1,13 @@
-"""Picks the strategy for a fusion on the CPU. docs/cpu.md gives the reasons."""
+"""Picks the strategy for a fusion on the CPU. docs/internals/cpu.md gives the reasons."""
 
 from ingot.machines import Cpu
 from ingot.strategies.cpu import columns, ordered, pointwise, products, rows
+from ingot.strategies.cpu.limits import is_crosswise, order_objections
 from ingot.strategies.cpu.rows import can_cross
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import Recipe
 
-__all__ = ["can_cross", "can_revisit", "recipes"]
+__all__ = ["can_cross", "can_revisit", "is_crosswise", "order_objections", "recipes"]
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:

@@ -46,6 +46,8 @@ def side_by_side(problem: Problem, cpu: Cpu, row: Var, lanes: int, streams: bool
         return lanes
     length = row.extent.constant or int(row.extent.lo) | 1  # a symbolic one counts as short and odd
     unit = max(lanes, CACHE_LINE // LANE_BYTES) if streams else lanes
+    if problem.cost > cpu.kernels.cheap_ops:  # more vectors would spill
+        unit = native_lanes(problem, cpu)
     longest = min(costs.together * unit, costs.most_lanes)
     widths = (lanes * vectors for vectors in powers_of_two(2 * costs.together))
     fitting = [n for n in widths if n <= longest and -length % n <= length / costs.least_elements_per_idle_lane]

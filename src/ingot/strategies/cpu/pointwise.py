@@ -1,14 +1,13 @@
-"""Fusions with no reduction: vectors along the output, and tiles where a tensor is transposed."""
+"""Fusions with no reduction: vectors along the output."""
 
 import math
 
 from ingot.index import Var, stride_of
 from ingot.machines import CACHE_LINE, Cpu
-from ingot.schedule import Schedule, Stage
-from ingot.strategies.common import bind, merged, split, user_of, without
-from ingot.strategies.cpu import traffic
+from ingot.schedule import Schedule
+from ingot.strategies.common import bind, merged, split, without
+from ingot.strategies.cpu import tiles, traffic
 from ingot.strategies.cpu.loops import (
-    SHORT,
     bundles,
     cpu_of,
     evenly,
@@ -19,12 +18,10 @@ from ingot.strategies.cpu.loops import (
     task_size,
     tasks,
 )
-from ingot.strategies.problem import GlobalAccess, Problem, clamp, count, power_of_two_above
+from ingot.strategies.problem import GlobalAccess, Problem, count, power_of_two_above
 from ingot.strategies.recipe import Recipe
 
 MOST_UNROLLED = 8  # vectors of a row. The code, and the time to build it, grow with them
-MOST_TRANSPOSED = 8  # tensors. Each has its own tile on the stack, and its own copy in the code
-WIDEST_BYTES = 8  # of an element: a result's tile is in the type that it is computed in
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
@@ -36,14 +33,15 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
             lanes = min(2 * lanes, cpu.kernels.vectors.most_lanes)
         else:
             lanes = side_by_side(problem, cpu, problem.axes[-1], lanes, streams)
-    best = Recipe(transposed if _crosswise(problem) else flat, lanes=lanes, streams=streams, fetches=fetches)
+    strategy = tiles.transposed if tiles.crosswise(problem) else blocked if _scattered_runs(problem, cpu) else flat
+    best = Recipe(strategy, lanes=lanes, streams=streams, fetches=fetches)
     return list(dict.fromkeys([best, best.but(streams=False), best.but(fetches=False)]))
 
 
 def _gathers(problem: Problem) -> bool:
     """Whether a large tensor is loaded lane by lane. Such a load waits for the streamed stores before it to drain."""
     inner = innermost(problem.axes) if problem.axes else []
-    crosswise = _crosswise(problem)
+    crosswise = tiles.crosswise(problem)
     for access in problem.heavy:
         if access.value is None or access in crosswise:
             continue
@@ -57,7 +55,7 @@ def _gathers(problem: Problem) -> bool:
 
 def _is_along_memory(problem: Problem) -> bool:
     """Whether long vectors of each large tensor are plain loads and stores, or come from a tile."""
-    others = [access for access in problem.heavy if access not in _crosswise(problem)]
+    others = [access for access in problem.heavy if access not in tiles.crosswise(problem)]
     return all(a.leading([last]) is last for last in problem.axes[-1:] for a in others if last in a.address.leaves)
 
 
@@ -112,69 +110,35 @@ def _period(problem: Problem, cpu: Cpu, inner: list[Var], lanes: int) -> int:
     return vectors if is_masked and is_short and is_cheap else 1
 
 
-def _crosswise(problem: Problem) -> list[GlobalAccess]:
-    """The large accesses that are contiguous along one and the same outer axis, and far apart along the innermost."""
-    if len(problem.axes) < 2 or count(problem.axes[-1:]) <= SHORT:
+def _scattered_runs(problem: Problem, cpu: Cpu) -> list[tuple[GlobalAccess, Var]]:
+    """The large accesses whose short runs follow each other in memory along an outer axis, each with that axis."""
+    if len(problem.axes) < 3 or problem.axes[-1].extent.constant is None:
         return []
-    *outer, last = problem.axes
-    found = [
-        access
+    *outer, along, run = problem.axes
+    return [
+        (access, across)
         for access in problem.heavy
-        if count([access.leading(outer)]) > SHORT and not (access.value and access.value.loaded)
-        if (stride := stride_of(access.address, last)) is not None and stride.hi > SHORT
+        if count([run]) * access.element_bytes < CACHE_LINE and count([along]) > cpu.kernels.pointwise.block_lines
+        for across in outer
+        if traffic.is_contiguous(access, [across, run]) and along in access.address.leaves
     ]
-    return [access for access in found if access.leading(outer) is found[0].leading(outer)][:MOST_TRANSPOSED]
 
 
-def transposed(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches: bool) -> None:
-    """A crosswise tensor waits in a tile on the stack. Squares of it are transposed in registers as they pass."""
+def blocked(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches: bool) -> None:
+    """Transposes short runs, such as pairs. Within a block, the lines that one row loads serve the next rows too."""
     cpu = cpu_of(s)
     costs = cpu.kernels.pointwise
-    crosswise = _crosswise(problem)
-    along = problem.axes[-1]
-    across = crosswise[0].leading(problem.axes[:-1])
-    assert across is not None
-    sizes = [access.element_bytes if access.func is None else WIDEST_BYTES for access in crosswise]
-    square = min(costs.square_elements, CACHE_LINE // crosswise[0].buffer.dtype.size)
-    lanes = clamp(power_of_two_above(count([along])), square, max(square, lanes))
-    width = lanes * math.ceil(evenly(along, costs.most_tile_side_elements) / lanes)
-    most_squares = costs.tile_bytes // sum(sizes) // width // square
-    height = square * math.ceil(evenly(across, most_squares * square) / square)
-
-    def cut(stage: Stage, side: int) -> tuple[dict[Var, str], list[Var], list[Var]]:
-        down, rows = split(stage, across, height)
-        right, columns = split(stage, along, width)
-        others = [axis for axis in problem.axes if axis not in (across, along)]
-        outer = tasks(stage, [*others, down, right], height * width, task_size(problem, cpu))
-        return outer, split(stage, rows, square), split(stage, columns, side)
-
-    def by_squares(stage: Stage, lanes_across: bool) -> list[int]:
-        """Returns the positions of a tile's loops in row-major order."""
-        outer, (down, row), (right, column) = cut(stage, square)
-        line, lane = (column, row) if lanes_across else (row, column)
-        bind(stage, outer | {right: "serial", down: "serial", line: "unroll", lane: "vector"})
-        return [stage.loops.index(loop) for loop in (down, row, right, column)]
-
-    for load in (access for access in crosswise if access.value is not None):
-        assert load.value is not None
-        user = user_of(load.value, s.stages)
-        fetched = user.cache(load.value)
-        tile = user.cache_read(fetched)
-        by_squares(fetched, lanes_across=True)
-        tile.order_storage(by_squares(tile, lanes_across=False))
-        if fetches and (stride := traffic.constant_stride(load, along)):
-            traffic.read_ahead([fetched], load, square * stride)
-    for func in dict.fromkeys(access.func for access in crosswise if access.func is not None):
-        out = s.stage_of(func)
-        by_squares(out.cache_read(out.cache_write()), lanes_across=False)
-        by_squares(out, lanes_across=True)
-    plain = [stage for stage in s.stages if not stage.history]
-    for stage in plain:
-        outer, (down, row), (right, lane) = cut(stage, lanes)
-        bind(stage, outer | dict.fromkeys([down, row, right], "serial") | {lane: "vector"})
-    for load in traffic.large_inputs(problem) if fetches else ():
-        if load not in crosswise and (stride := traffic.constant_stride(load, across)):
-            traffic.read_ahead(plain, load, cpu.kernels.traffic.prefetched_pages * stride)
+    access, across = _scattered_runs(problem, cpu)[0]
+    *outer, along, run = problem.axes
+    others = [axis for axis in outer if axis is not across]
+    out = s.stages[-1]
+    period = count([run]) // math.gcd(count([run]), lanes)
+    trips = max(1, costs.block_lines * count([run]) // (period * lanes))
+    down, row = split(out, across, evenly(across, costs.block_line_bytes // (count([run]) * access.element_bytes)))
+    right, trip, step, lane = split(out, merged(out, [along, run]), trips, period, lanes)
+    loops = tasks(out, [*others, down, right], count([row, trip, step, lane]), task_size(problem, cpu))
+    bind(out, loops | {row: "serial", trip: "serial", step: "unroll", lane: "vector"})
+    s.transform_like(out)
     if streams:
         traffic.stream_outputs(s, problem)
     s.inline_most()

@@ -20,6 +20,7 @@ I32 = DType.I32
 I64 = DType.I64
 LN2 = math.log(2)
 SIGN = 1 << 31
+BOTH_BIASES = 2 * 127  # of two float32 exponents
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2)/2
 EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
@@ -61,13 +62,14 @@ def _format(x: Reg) -> tuple[DType, int, int]:
     return (I32, 23, 127) if x.dtype is F32 else (I64, 52, 1023)
 
 
-def _nearest(x: Reg, scale: float) -> tuple[Reg, Reg]:
+def _nearest(x: Reg, scale: float, offset: int = 0) -> tuple[Reg, Reg]:
     """The integer nearest to `x * scale`, as a float and as an integer.
 
     Adding 1.5 * 2^23 rounds the fraction away and leaves the integer in the low bits, with no cast to mind a NaN.
+    An even `offset` that the caller goes on to add to the integer then costs nothing.
     """
     integer, fraction, _ = _format(x)
-    shifter = 3 << fraction - 1
+    shifter = (3 << fraction - 1) + offset
     shifted = fma(x, scale, shifter)
     return shifted - shifter, shifted.view(integer) - x.like(shifter).view(integer)
 
@@ -78,25 +80,32 @@ def _power_of_two(k: Reg, like: Reg) -> Reg:
     return (k + bias << fraction).view(like.dtype)
 
 
-def _scale(x: Reg, n: Reg, k: Reg) -> Reg:
-    """`x * 2^n`, rounded once even if it is subnormal. `k` is `n` as an integer."""
+def _scale(x: Reg, n: Reg, k: Reg, plus_one: bool = False) -> Reg:
+    """`x * 2^n` or `(x + 1) * 2^n`, where only the sum and the result are rounded. `k` is `n` as an integer."""
+    if x.builder.isa.has_avx512 and x.lanes >= 16 and x.lanes.bit_count() == 1:
+        return _scalef(x + 1 if plus_one else x, n)
+    # 2^n may be out of range where its two halves are not. Their biased exponents add up to `both`.
+    _, fraction, bias = _format(x)
+    both = k + 2 * bias
+    first, second = ((half << fraction).view(x.dtype) for half in (both >> 1, both - (both >> 1)))
+    return (fma(x, first, first) if plus_one else x * first) * second
+
+
+def _scalef(x: Reg, n: Reg) -> Reg:
     builder = x.builder
-    if builder.isa.has_avx512 and x.lanes >= 16 and x.lanes.bit_count() == 1:
-        if x.lanes > 16:
-            low, high = (range(start, start + x.lanes // 2) for start in (0, x.lanes // 2))
-            halves = [_scale(x.shuffle(lanes), n.shuffle(lanes), k) for lanes in (low, high)]
-            return halves[0].shuffle(range(x.lanes), halves[1])
-        every_lane = builder.constant(-1, DType.I16)
-        usual_rounding = builder.constant(4, I32)
-        name = builder.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", x, n, x, every_lane, usual_rounding)
-        return Reg(builder, name, *x.shape)
-    half = k >> 1
-    return x * _power_of_two(half, x) * _power_of_two(k - half, x)
+    if x.lanes > 16:
+        low, high = (range(start, start + x.lanes // 2) for start in (0, x.lanes // 2))
+        halves = [_scalef(x.shuffle(lanes), n.shuffle(lanes)) for lanes in (low, high)]
+        return halves[0].shuffle(range(x.lanes), halves[1])
+    every_lane = builder.constant(-1, DType.I16)
+    usual_rounding = builder.constant(4, I32)
+    name = builder.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", x, n, x, every_lane, usual_rounding)
+    return Reg(builder, name, *x.shape)
 
 
 def _reduced_expm1(x: Reg) -> tuple[Reg, Reg, Reg]:
     """`q` and `n`, as a float and as an integer, with `e^x == (1 + q) * 2^n`."""
-    n, k = _nearest(x, 1 / LN2)
+    n, k = _nearest(x, 1 / LN2, BOTH_BIASES)
     high, low = _two_parts(-LN2)
     r = fma(n, low, fma(n, high, x))
     return fma(r * r, _horner(r, EXP), r), n, k
@@ -104,7 +113,7 @@ def _reduced_expm1(x: Reg) -> tuple[Reg, Reg, Reg]:
 
 def exp(x: Reg) -> Reg:
     q, n, k = _reduced_expm1(_clamp(x, -110, 90))
-    return _scale(q + 1, n, k)
+    return _scale(q, n, k, plus_one=True)
 
 
 def expm1(x: Reg) -> Reg:
@@ -173,7 +182,7 @@ def log1p(x: Reg) -> Reg:
 def erf(x: Reg) -> Reg:
     size = abs(x)
     near = fma(size, _horner(x * x, ERF_NEAR), size)
-    p, _, k = _reduced_exp2(_horner(_clamp(size, 1, 4) - 1, ERF_FAR))
+    p, _, k = _reduced_exp2(_horner(minimum(size, 4) - 1, ERF_FAR))
     far = fma(-p, _power_of_two(k, x), 1)
     return copysign((size < 1).select(near, far), x)
 
