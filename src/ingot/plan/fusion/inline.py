@@ -17,6 +17,7 @@ from ingot.ir.ops import OPS
 from ingot.ir.rewrite import masked, rewrite, walk
 from ingot.ir.values import Apply, Cast, Read, Value
 from ingot.plan.context import Context
+from ingot.plan.fusion.gathers import is_gathered_once, large_gathers
 from ingot.plan.sizes import Sizes
 
 # Inlining copies a body into each reader, so these three bound the size of the code and the time to compile it.
@@ -70,6 +71,7 @@ class Inliner:
         self._uses: dict[Func, set[Hashable]] = {func: set() for func in required}
         self._widest: dict[Func, int] = {}  # the largest domain that would recompute a Func
         self._broadcast: set[Func] = set()  # what is broadcast, itself or after further steps
+        self._gathered: set[Func] = set()  # what a CPU reads most of, element by element
         self._readers: dict[Func, set[Func]] = {}
         self._sinks: dict[Func, int] = {}  # a bit for each reduction or stored result that a Func's values go into
         self._sink_numbers = itertools.count()
@@ -98,6 +100,9 @@ class Inliner:
         points = self.sizes.count(domain(reader))
         if reader in self._required or not isinstance(reader, Map):
             self._sinks[reader] = 1 << next(self._sink_numbers)
+        for access in large_gathers(reader.bodies, reader.device, self.context):
+            if 2 * points >= self.sizes.count(access.func.axes):
+                self._gathered.add(access.func)
         for access in reads_in(reader.bodies):
             func = access.func
             self._sinks[func] = self._sinks.get(func, 0) | self._sinks[reader]
@@ -154,6 +159,10 @@ class Inliner:
         points = self.sizes.count(func.axes)
         reads = [value for value in values if isinstance(value, Read)]
         cost = definition.cost
+        if func in self._gathered and sum(bool(access.leaves) for access in reads) > 1:  # each would be a gather
+            return True
+        if is_gathered_once(func, len(self._uses[func]), set(map(_root_of, self._uses[func])), self.context):
+            return True
         widest = self._widest.get(func, 0)
         if widest > points:
             follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)

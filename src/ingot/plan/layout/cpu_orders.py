@@ -7,6 +7,7 @@ elementwise kernel transposes in tiles, but would do so again for each repeat of
 from ingot.index import Expr, Var, dot
 from ingot.ir.funcs import Func, Scan
 from ingot.ir.fusion import domain
+from ingot.ir.rewrite import walk
 from ingot.ir.values import Read
 from ingot.machines import Cpu
 from ingot.plan.fusion.inline import Definition, reads_in
@@ -27,6 +28,9 @@ def crosswise_reads(func: Func, definition: Definition, cpu: Cpu, sizes: Sizes) 
         along = fastest_axis(dot(func.axes, func.layout))
     if along is None:
         return []
+    # A crosswise gather is done in its own order, which its indices have already.
+    gathers = [access for access in reads if access.loaded and is_crosswise(_address(access), along)]
+    reads = [access for access in reads if access not in walk(gathers)]
     least_repeats = 1 if definition.reduces or isinstance(func, Scan) else cpu.kernels.pointwise.least_copied_repeats
     return [
         (access, dim, points >= least_repeats * sizes.count(access.func.axes))

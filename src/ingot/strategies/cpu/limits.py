@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ingot.index import Expr, Var
+from ingot.index import ONE, Expr, Loaded, Var, stride_of
 from ingot.machines import Cpu
 from ingot.strategies.cpu.loops import SHORT
 from ingot.strategies.orders import fastest_axis, strides_of
@@ -16,6 +16,14 @@ def is_crosswise(address: Expr, along: Var) -> bool:
     if own is None or own is along or strides_of(address).get(along, 0) <= SHORT:
         return False
     return min(likely_size(own.extent), likely_size(along.extent)) > SHORT
+
+
+def gathers_elements(address: Expr) -> bool:
+    """Whether it is looked up, and has no long runs as the rows of an embedding are."""
+    lookups = [leaf.source.leaves for leaf in address.leaves if isinstance(leaf, Loaded)]  # type: ignore[attr-defined]
+    free = [leaf for leaf in address.leaves.difference(*lookups) if isinstance(leaf, Var)]
+    has_runs = any(stride_of(address, axis) is ONE and likely_size(axis.extent) > SHORT for axis in free)
+    return bool(lookups) and not has_runs
 
 
 def order_objections(proposal: Proposal, cpu: Cpu) -> Iterator[Objection]:
@@ -37,6 +45,12 @@ def order_objections(proposal: Proposal, cpu: Cpu) -> Iterator[Objection]:
     addresses = _whole_addresses(spanning) - given
     if any(is_crosswise(address, axis) for address in addresses for axis in leaders):
         yield Objection("they run through memory in different orders")
+    for member in spanning:
+        is_across = not leaders <= frame.columns and member not in folding
+        if is_across and any(map(gathers_elements, _whole_addresses([member]))):
+            yield Objection(
+                "{} gathers single elements, in another order than the reduction", member.func
+            )
 
 
 def _leading_axis(member: Placed) -> Var | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ingot.index import Var
+from ingot.ir.rewrite import walk
 from ingot.machines import CACHE_LINE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, factored, merged, split
@@ -24,7 +25,9 @@ def cpu_of(s: Schedule) -> Cpu:
 
 def native_lanes(problem: Problem, cpu: Cpu) -> int:
     """How many of the widest numbers fill a register. Indices and what is computed once for a row do not count."""
-    moving = {access.element_bytes for access in problem.heavy}
+    gathers = [access.value for access in problem.accesses if access.value is not None and access.value.loaded]
+    indices = set(walk(gathers)).difference(gathers)
+    moving = {access.element_bytes for access in problem.heavy if access.value not in indices} or {LANE_BYTES}
     floats = {value.dtype.size for value in problem.fusion.values if value.dtype.is_float and value.leaves}
     states = {min(LANE_BYTES, dtype.size) for func in problem.reductions for dtype in func.dtypes}
     return cpu.vector_bytes // max(moving | floats | states)

@@ -263,5 +263,5 @@ def _masked_store(start: Pointer, value: Reg, mask: Reg) -> None:
         return
     if builder.isa.has_avx512 and value.dtype not in (DType.F32, DType.F64):
         # If LLVM 22 finds that one lane passes, it stores a truncated value at its old width, over the next element.
-        mask &= builder.opaque(1).differs(0)
+        mask &= builder.opaque(builder.constant(1, DType.I32)).differs(0)
     builder.call("void", f"llvm.masked.store.{value.suffix}.p0", value, start, _alignment(start), mask)

@@ -268,11 +268,9 @@ class Builder:
         elements = ", ".join(f"{_ELEMENTS[dtype]} {_literal(number, dtype)}" for number in numbers)
         return Reg(self, f"<{elements}>", dtype, len(numbers))
 
-    def opaque(self, number: int) -> Reg:
-        """A constant that LLVM cannot see through, but may still hoist."""
-        return Reg(
-            self, self.assign(f'call i32 asm "", "=r,0"(i32 {number}) nounwind willreturn memory(none)'), DType.I32
-        )
+    def opaque(self, number: Reg) -> Reg:
+        """An int32 that LLVM cannot see through, but may still hoist."""
+        return Reg(self, self.assign(f'call i32 asm "", "=r,0"({number}) nounwind willreturn memory(none)'), DType.I32)
 
     def call(self, result: str, function: str, *arguments: Reg | Pointer, attributes: str = "") -> str:
         """Calls a function from outside, and declares it."""

@@ -49,6 +49,9 @@ def _from_float16(x: Reg) -> Reg:
     builder = x.builder
     halves = vector_of("half", x.lanes)
     if builder.isa.converts_float16:
+        if x.lanes == 1 and not builder.isa.is_arm:
+            # LLVM would load it into one lane of any register, and so wait for whatever last wrote the other lanes.
+            x = builder.opaque(x.resize(I32)).resize(DType.F16)
         half = builder.assign(f"bitcast {x} to {halves}")
         return Reg(builder, builder.assign(f"fpext {halves} {half} to {type_of(F32, x.lanes)}"), F32, x.lanes)
     bits = x.resize(I32)

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ingot.index import (
+    ONE,
+    ZERO,
     Atom,
     Binary,
     Expr,
@@ -52,6 +54,8 @@ class IndexScope:
     unrolled: dict[Var, Expr] = field(default_factory=dict)
     lane: Var | None = None
     simpler: dict[Expr, Expr] = field(default_factory=dict)  # what some expressions equal here: see `straighten`
+    decided: dict[Expr, bool] = field(default_factory=dict)  # whether some margins hold here: see `unswitch`
+    is_edge: bool = False  # of a loop, which runs too seldom to be worth more code
     done: dict[Any, Any] = field(default_factory=dict)  # loads and hints that every way to here has made
 
     @property
@@ -69,7 +73,8 @@ class IndexScope:
         """Puts in what is known here, such as the counters of unrolled loops. The other methods take the result."""
         settled = indexing.substitute(self.unrolled)
         if isinstance(settled, Predicate):
-            return Predicate(tuple(self.simpler.get(margin, margin) for margin in settled.margins))
+            margins = (self.simpler.get(margin, margin) for margin in settled.margins)
+            return Predicate(tuple(m if m not in self.decided else ZERO if self.decided[m] else -ONE for m in margins))
         return self.simpler.get(settled, settled)
 
     def split(self, e: Expr) -> tuple[Expr, Expr]:

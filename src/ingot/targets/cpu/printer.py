@@ -16,6 +16,7 @@ from ingot.targets.cpu.indices import IndexScope
 from ingot.targets.cpu.isa import Isa
 from ingot.targets.cpu.library import call_library
 from ingot.targets.cpu.straighten import straighten
+from ingot.targets.cpu.unswitch import Stretch, stretches
 
 
 def blocks_function(kernel: Kernel, isa: Isa, name: str) -> str:
@@ -85,7 +86,7 @@ class _Printer:
                 self.builder.branch(
                     scope.holds(scope.settle(condition).margins),
                     lambda: self.block(then, scope.branched()),
-                    lambda: self.block(otherwise, scope.branched()),
+                    lambda: self.block(otherwise, scope.branched(is_edge=True)),
                 )
             case For():
                 self.loop(statement, scope)
@@ -108,13 +109,29 @@ class _Printer:
     def vector(self, body: Block, scope: IndexScope) -> None:
         condition, simpler = straighten(body, scope)
         if not simpler or condition is NEVER:
-            self.block(body, scope)
+            self.unswitched(body, scope)
         else:
             usual = scope.branched(simpler=simpler)
             rare = scope.branched()
             self.builder.branch(
-                scope.holds(condition.margins), lambda: self.block(body, usual), lambda: self.block(body, rare)
+                scope.holds(condition.margins), lambda: self.unswitched(body, usual), lambda: self.block(body, rare)
             )
+
+    def unswitched(self, body: Block, scope: IndexScope) -> None:
+        def first_of(remaining: list[Stretch]) -> None:
+            if not remaining:
+                self.block(body, scope.branched())
+                return
+            stretch, *others = remaining
+            inside = scope.branched(decided=stretch.decided)
+            self.builder.branch(
+                scope.holds(stretch.condition.margins), lambda: self.block(body, inside), lambda: first_of(others)
+            )
+
+        if found := [] if scope.is_edge else stretches(body, scope):
+            first_of(found)
+        else:
+            self.block(body, scope)
 
     def value(self, value: Value, scope: IndexScope) -> Reg:
         operands = [self.value(operand, scope) for operand in value.operands]

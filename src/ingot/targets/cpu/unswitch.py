@@ -1,0 +1,85 @@
+"""Finds the stretches of a loop in which a vector's masks are all true or all false.
+
+A concatenation or a padding tests one position against a few bounds. For `cat([f(a), g(b)])` with 500 columns each:
+
+    0 <= i + lane < 500       f(a), with no mask
+    500 <= i + lane < 1000    g(b), with no mask
+    any other vector          both, masked, and a select
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ingot.index import Expr, Loaded, Predicate, nonnegative
+from ingot.ir.loops import Block, Let, Store
+from ingot.targets.cpu.indices import IndexScope
+
+# Each stretch is another copy of the body, so these three bound the time to compile it.
+MOST_STRETCHES = 4
+MOST_STATEMENTS = 1024  # of all the copies
+LEAST_SHARE = 1 / 8  # of the position's range
+
+
+@dataclass(frozen=True)
+class Stretch:
+    condition: Predicate  # which all lanes share
+    decided: dict[Expr, bool]  # whether each margin holds there
+
+
+def stretches(body: Block, scope: IndexScope) -> list[Stretch]:
+    """Those of the position that the body tests most often."""
+    tests = Counter(margin for margin in _margins(body, scope) if _is_decidable(margin, scope))
+    families: dict[Expr, list[Expr]] = {}
+    for margin in tests:
+        position = margin - _constant(margin)
+        families.setdefault(-position if -position in families else position, []).append(margin)
+    ranked = sorted(families, key=lambda position: -sum(tests[margin] for margin in families[position]))
+    for position in ranked:
+        found = _along(position, families[position], scope)
+        # A test that all lanes share is cheap. Only the work that it rules out is worth saving.
+        if len(found) >= (1 if scope.varies(position) else 2):
+            return found[: min(MOST_STRETCHES, MOST_STATEMENTS // len(body))]
+    return []
+
+
+def _margins(body: Block, scope: IndexScope) -> list[Expr]:
+    values = (statement.value for statement in body if isinstance(statement, Let | Store))
+    masks = (part for value in values for part in value.indexing if isinstance(part, Predicate))
+    return [margin for mask in masks for margin in scope.settle(mask).margins]
+
+
+def _is_decidable(margin: Expr, scope: IndexScope) -> bool:
+    """Whether it is unknown now, but known for all lanes before the body runs."""
+    if any(isinstance(leaf, Loaded) for leaf in margin.leaves):
+        return False
+    shared, rest = scope.split(margin)
+    return shared.constant is None and scope.pattern(rest) is not None
+
+
+def _constant(e: Expr) -> int:
+    return sum(coefficient for monomial, coefficient in e.terms if not monomial)
+
+
+def _along(position: Expr, margins: list[Expr], scope: IndexScope) -> list[Stretch]:
+    """The long stretches between the places where a margin changes its sign, longest first."""
+    shared, rest = scope.split(position)
+    offsets = scope.pattern(rest)
+    assert offsets is not None
+    rises = {margin: (margin - position).constant is not None for margin in margins}
+    cuts = {margin: -_constant(margin) if rises[margin] else _constant(margin) + 1 for margin in margins}
+
+    def length(ends: tuple[float, float]) -> float:
+        return min(ends[1], position.hi + 1) - max(ends[0], position.lo)
+
+    whole = length((-math.inf, math.inf))
+    least = max(max(offsets) - min(offsets) + 1, 0 if math.isinf(whole) else LEAST_SHARE * whole)
+    spans = sorted(pairwise([-math.inf, *sorted(set(cuts.values())), math.inf]), key=length, reverse=True)
+    found = []
+    for start, stop in (ends for ends in spans if length(ends) >= least):
+        above = [] if math.isinf(start) else [shared + min(offsets) - int(start)]
+        below = [] if math.isinf(stop) else [int(stop) - 1 - shared - max(offsets)]
+        decided = {margin: (start >= cuts[margin]) == rises[margin] for margin in margins}
+        found.append(Stretch(nonnegative(above + below), decided))
+    return found
