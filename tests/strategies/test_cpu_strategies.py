@@ -99,7 +99,7 @@ def chosen(monkeypatch, tmp_path):
     def install(name, choice=0):
         target, taken = target_for(ISAS[name], tmp_path), []
         kernels = target.machine.kernels
-        uncached = replace(kernels.traffic, cache_bytes_per_core=0, private_cache_bytes=0)
+        uncached = replace(kernels.traffic, least_streamed_caches=0, least_prefetched_l2s=0)
         target.machine = replace(target.machine, cores=3, kernels=replace(kernels, traffic=uncached))
 
         def automatic(fusion, machine):

@@ -25,7 +25,7 @@ def table_name(model: str) -> str:
 
 @cache
 def cpu_table(model: str = "") -> Cpu:
-    """`model` is LLVM's name for the CPU. A target puts in the host's own cores and vectors."""
+    """`model` is LLVM's name for the CPU. A target puts in the host's own cores, vectors and caches."""
     own = TABLES / f"{table_name(f'cpu {model}')}.toml"
     return read_cpu(own if own.exists() else TABLES / "cpu.toml")
 

@@ -47,6 +47,9 @@ class Cpu(_Processor):
     cores: int
     vector_bytes: int
     registers: int  # vector registers
+    l1_bytes: int  # of one core's data cache
+    l2_bytes: int  # of one core
+    l3_bytes: int  # one core's share
     private_bytes: int  # what one kernel may keep on a worker's stack
     rates: CpuRates
     kernels: CpuKernelCosts

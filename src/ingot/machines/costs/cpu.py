@@ -25,8 +25,9 @@ class VectorCosts:
 class TrafficCosts:
     """Prefetches and non-temporal stores."""
 
-    cache_bytes_per_core: int  # about a core's share of all the levels of cache
-    private_cache_bytes: int  # what its own cache holds
+    most_l3_bytes: int  # that one core counts on. A virtual machine is told of the whole cache, which it shares
+    least_streamed_caches: float  # the bytes moved over the cores' L2 and L3, from which stores stream. `inf` is never
+    least_prefetched_l2s: float  # the same over their L2, from which loads are prefetched
     prefetched_pages: int  # that are fetched side by side
 
 
@@ -67,9 +68,9 @@ class CpuRowCosts:
 class CpuColumnCosts:
     """Reductions across memory, which go down a strip of results a few lines at a time."""
 
-    strip_bytes: int  # of a strip's accumulators
+    strip_l1s: float  # the share of L1 for a strip's accumulators
     least_strip_elements: int
-    revisited_bytes: int  # of a strip's lines, if a later pass needs them again
+    revisited_l2s: float  # the share of L2 for its lines, if a later pass needs them again
     most_revisited_lines: int
     least_split_lines: int  # that a task takes of a split reduction
     lines: int  # that are added up in registers, if one tensor is read. With several, half as many

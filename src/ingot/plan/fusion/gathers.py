@@ -8,7 +8,7 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Read, Value
 from ingot.machines import Cpu
 from ingot.plan.context import Context
-from ingot.strategies.cpu import gathers_elements
+from ingot.strategies.cpu.limits import gathers_elements
 
 
 def large_gathers(bodies: tuple[Value, ...], device: str, context: Context) -> list[Read]:

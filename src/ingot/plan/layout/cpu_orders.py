@@ -4,6 +4,8 @@ Its reductions and scans have vectors along one axis, and would load a tensor th
 elementwise kernel transposes in tiles, but would do so again for each repeat of a broadcast tensor.
 """
 
+from collections import Counter
+
 from ingot.index import Expr, Var, dot
 from ingot.ir.funcs import Func, Scan
 from ingot.ir.fusion import domain
@@ -12,7 +14,7 @@ from ingot.ir.values import Read
 from ingot.machines import Cpu
 from ingot.plan.fusion.inline import Definition, reads_in
 from ingot.plan.sizes import Sizes
-from ingot.strategies.cpu import is_crosswise
+from ingot.strategies.cpu.limits import busiest_axis, is_crosswise
 from ingot.strategies.orders import fastest_axis, strides_of
 
 
@@ -23,7 +25,10 @@ def crosswise_reads(func: Func, definition: Definition, cpu: Cpu, sizes: Sizes) 
         return []
     reads = [access for access in reads_in(definition.bodies) if access.func.device == func.device]
     if definition.reduces:
-        along = _busiest_axis(func, [access for access in reads if sizes.count(access.leaves) >= points])
+        traffic: Counter[Expr] = Counter()
+        for access in (access for access in reads if sizes.count(access.leaves) >= points):
+            traffic[_address(access)] += access.dtype.size
+        along = busiest_axis(traffic, set(domain(func)).difference(func.axes))
     else:
         along = fastest_axis(dot(func.axes, func.layout))
     if along is None:
@@ -38,15 +43,6 @@ def crosswise_reads(func: Func, definition: Definition, cpu: Cpu, sizes: Sizes) 
         if len(access.func.dtypes) == 1 and is_crosswise(_address(access), along)
         if (dim := _walked_dim(access, along)) is not None
     ]
-
-
-def _busiest_axis(func: Func, reads: list[Read]) -> Var | None:
-    """Along which most bytes are contiguous. In a tie it is a reduced one, since rows can stay in the cache."""
-    traffic: dict[Var, int] = {}
-    for access in reads:
-        if (axis := fastest_axis(_address(access))) is not None:
-            traffic[axis] = traffic.get(axis, 0) + access.dtype.size
-    return max(traffic, key=lambda axis: (traffic[axis], axis not in func.axes), default=None)
 
 
 def _walked_dim(access: Read, along: Var) -> int | None:

@@ -2,12 +2,12 @@
 
 from ingot.machines import Cpu
 from ingot.strategies.cpu import columns, ordered, pointwise, products, rows
-from ingot.strategies.cpu.limits import gathers_elements, is_crosswise, order_objections
+from ingot.strategies.cpu.limits import order_objections
 from ingot.strategies.cpu.rows import can_cross
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import Recipe
 
-__all__ = ["can_cross", "can_revisit", "gathers_elements", "is_crosswise", "order_objections", "recipes"]
+__all__ = ["can_cross", "can_revisit", "order_objections", "recipes"]
 
 
 def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:

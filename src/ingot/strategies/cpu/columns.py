@@ -52,15 +52,19 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     return list(dict.fromkeys([best, best.but(streams=False), best.but(fetches=False), best.but(lines=other_lines)]))
 
 
+def _strip_bytes(cpu: Cpu) -> int:
+    return int(cpu.kernels.columns.strip_l1s * cpu.l1_bytes)
+
+
 def share_out(problem: Problem, cpu: Cpu, results: Sequence[Var], thin: int) -> tuple[int, int]:
     """How wide a strip may be, and how many tasks share its lines. Long runs matter more than a second launch."""
     costs = cpu.kernels.columns
     length = count(problem.columns)
     across = count(innermost(results))
-    width = costs.strip_bytes // (thin * sum(dtype.size for func in problem.reductions for dtype in func.dtypes))
+    width = _strip_bytes(cpu) // (thin * sum(dtype.size for func in problem.reductions for dtype in func.dtypes))
     if problem.revisits:
         line = length * sum(access.element_bytes for access in traffic.large_inputs(problem))
-        width = min(width, max(costs.least_strip_elements, costs.revisited_bytes // max(1, line)))
+        width = min(width, max(costs.least_strip_elements, int(costs.revisited_l2s * cpu.l2_bytes) // max(1, line)))
     wanted = clamp(count(problem.axes) // task_size(problem, cpu), 1, cpu.cores)
     others = count(problem.rows) // across // thin
     strips = others * math.ceil(across / width)
@@ -104,7 +108,7 @@ def add_up_partials(
     """Schedules a second launch."""
     cpu = cpu_of(s)
     costs = cpu.kernels.columns
-    width = costs.strip_bytes // LANE_BYTES // sum(body.dtype.size for stage in sums for body in stage.bodies)
+    width = _strip_bytes(cpu) // LANE_BYTES // sum(body.dtype.size for stage in sums for body in stage.bodies)
     strips = Strips(cpu.vector_bytes // LANE_BYTES, width, costs.lines)
     _strips(s, problem, sums, stages, results, [], part, strips)
 

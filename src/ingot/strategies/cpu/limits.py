@@ -1,8 +1,10 @@
 """What the CPU's strategies cannot schedule well. Only an elementwise kernel can transpose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 from ingot.index import ONE, Expr, Loaded, Var, stride_of
+from ingot.ir.rewrite import walk
+from ingot.ir.values import Load
 from ingot.machines import Cpu
 from ingot.strategies.cpu.loops import SHORT
 from ingot.strategies.orders import fastest_axis, strides_of
@@ -31,47 +33,35 @@ def order_objections(proposal: Proposal, cpu: Cpu) -> Iterator[Objection]:
     frame = proposal.frame
     if not frame.columns or frame.row_count * frame.column_count <= cpu.kernels.most_transposed_points:
         return
-    spanning = [member for member in proposal.members if member.axes == frame.axes]
-    folding = [member for member in spanning if member.reduces or member.scanned is not None]
-    leaders = {axis for member in folding if (axis := _leading_axis(member)) is not None}
+    traffic = {member.func: _traffic(member) for member in proposal.members if member.axes == frame.axes}
+    folding = [member.func for member in proposal.members if member.reduces or member.scanned is not None]
+    busiest = {func: busiest_axis(traffic.get(func, {}), frame.columns) for func in folding}
+    leaders = {func: axis for func, axis in busiest.items() if axis is not None}
+    is_across = not frame.columns.issuperset(leaders.values())
     # What a reduction reads across memory even when alone is no reason to leave it alone.
-    given = {
-        address
-        for member in folding
-        if (axis := _leading_axis(member)) is not None
-        for address in _whole_addresses([member])
-        if is_crosswise(address, axis)
-    }
-    addresses = _whole_addresses(spanning) - given
-    if any(is_crosswise(address, axis) for address in addresses for axis in leaders):
-        yield Objection("they run through memory in different orders")
-    for member in spanning:
-        is_across = not leaders <= frame.columns and member not in folding
-        if is_across and any(map(gathers_elements, _whole_addresses([member]))):
-            yield Objection(
-                "{} gathers single elements, in another order than the reduction", member.func
-            )
+    given = {address for func, axis in leaders.items() for address in traffic[func] if is_crosswise(address, axis)}
+    for func, addresses in traffic.items():
+        if any(is_crosswise(address, axis) for address in addresses.keys() - given for axis in leaders.values()):
+            yield Objection("they run through memory in different orders")
+        if is_across and func not in folding and any(map(gathers_elements, addresses)):
+            yield Objection("{} gathers single elements, in another order than the reduction", func)
 
 
-def _leading_axis(member: Placed) -> Var | None:
-    """Along which most of what it moves is contiguous."""
-    traffic: dict[Var, int] = {}
-    whole = _whole_addresses([member])
-    for access in (member.write, *member.reads):
-        if access.address in whole and (axis := fastest_axis(access.address)) is not None:
-            traffic[axis] = traffic.get(axis, 0) + access.size
-    return max(traffic, key=traffic.__getitem__, default=None)
+def busiest_axis(traffic: Mapping[Expr, int], columns: Collection[Var]) -> Var | None:
+    """Along which most bytes are contiguous. In a tie it is a column, since rows can stay in the cache."""
+    totals: dict[Var, int] = {}
+    for address, size in traffic.items():
+        if (axis := fastest_axis(address)) is not None:
+            totals[axis] = totals.get(axis, 0) + size
+    return max(totals, key=lambda axis: (totals[axis], axis in columns), default=None)
 
 
-def _whole_addresses(members: Sequence[Placed]) -> set[Expr]:
-    """Those that move along every long axis. The others are of broadcast tensors, which stay in the cache."""
-    return {
-        access.address
-        for member in members
-        for access in (member.write, *member.reads)
-        if all(axis in strides_of(access.address) or axis in access.address.leaves for axis in _long_axes(member))
-    }
-
-
-def _long_axes(member: Placed) -> list[Var]:
-    return [axis for axis in member.axes if likely_size(axis.extent) > SHORT]
+def _traffic(member: Placed) -> dict[Expr, int]:
+    """The bytes that it moves at each address, for one point. Broadcast tensors stay in the cache, and do not count."""
+    long = [axis for axis in member.axes if likely_size(axis.extent) > SHORT]
+    moved = [(value.index, value.dtype.size) for value in walk(member.bodies) if isinstance(value, Load)]
+    traffic: dict[Expr, int] = {}
+    for address, size in [(member.write.address, member.write.size), *moved]:
+        if all(axis in address.leaves or axis in strides_of(address) for axis in long):
+            traffic[address] = traffic.get(address, 0) + size
+    return traffic

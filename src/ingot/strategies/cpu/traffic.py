@@ -21,11 +21,13 @@ def _moved_bytes(problem: Problem) -> float:
 
 
 def outgrows_cache(problem: Problem, cpu: Cpu) -> bool:
-    return bool(large_outputs(problem)) and _moved_bytes(problem) > cpu.kernels.traffic.cache_bytes_per_core * cpu.cores
+    costs = cpu.kernels.traffic
+    cached = cpu.cores * (cpu.l2_bytes + min(cpu.l3_bytes, costs.most_l3_bytes))
+    return bool(large_outputs(problem)) and _moved_bytes(problem) > costs.least_streamed_caches * cached
 
 
 def outgrows_core(problem: Problem, cpu: Cpu) -> bool:
-    return _moved_bytes(problem) > cpu.kernels.traffic.private_cache_bytes * cpu.cores
+    return _moved_bytes(problem) > cpu.kernels.traffic.least_prefetched_l2s * cpu.cores * cpu.l2_bytes
 
 
 def large_outputs(problem: Problem) -> list[GlobalAccess]:

@@ -153,6 +153,8 @@ class VectorAccess:
     def _gather(self, passing: Reg | None) -> Reg:
         offsets = self.scope.index(self.rest).spread(self.lanes)
         zeros = self.zero.spread(self.lanes)
+        if passing is None or not self.mask.varying:
+            return self._load_one_by_one(offsets, zeros)
         if self._is_indexed_natively(passing):
             name = f"llvm.masked.gather.{zeros.suffix}.v{self.lanes}p0"
             arguments = (self.base + offsets, _alignment(self.base), self._or_all(passing), zeros)
@@ -160,6 +162,13 @@ class VectorAccess:
         result = self.builder.spill(zeros)
         self._each_lane(offsets, passing, lambda element, lane: (result + lane).store(element.load()))
         return result.load(self.lanes)
+
+    def _load_one_by_one(self, offsets: Reg, result: Reg) -> Reg:
+        """The gather instruction is microcoded on AMD's cores, and on those of Intel's that mitigate Downfall."""
+        for lane in (lane for lane in range(self.lanes) if self.mask.live[lane]):
+            element = self.base + (self.offsets[lane] if self.offsets else offsets.shuffle([lane]))
+            result = result.with_lane(lane, element.load())
+        return result
 
     def store(self, value: Reg, past_cache: bool = False) -> None:
         value = (value.resize(DType.U8) if self.dtype is DType.BOOL else value).spread(self.lanes)

@@ -88,6 +88,9 @@ class Reg:
         order = self.builder.constants(picks, DType.I32)
         return self._new(f"shufflevector {self}, {self if other is None else other}, {order}", lanes=len(picks))
 
+    def with_lane(self, lane: int, scalar: Reg) -> Reg:
+        return scalar if self.lanes == 1 else self._new(f"insertelement {self}, {scalar}, i32 {lane}")
+
     def convert(self, instruction: str, dtype: DType) -> Reg:
         if _ELEMENTS[dtype] == _ELEMENTS[self.dtype]:
             return Reg(self.builder, self.name, dtype, self.lanes)

@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ingot.index import (
-    ONE,
-    ZERO,
     Atom,
     Binary,
     Expr,
@@ -54,8 +52,8 @@ class IndexScope:
     unrolled: dict[Var, Expr] = field(default_factory=dict)
     lane: Var | None = None
     simpler: dict[Expr, Expr] = field(default_factory=dict)  # what some expressions equal here: see `straighten`
-    decided: dict[Expr, bool] = field(default_factory=dict)  # whether some margins hold here: see `unswitch`
-    is_edge: bool = False  # of a loop, which runs too seldom to be worth more code
+    decided: dict[Expr, Expr] = field(default_factory=dict)  # known stand-ins for margins: see `unswitch`
+    failed: tuple[Expr, ...] = ()  # at the ragged edge of a loop, the margins of which one is negative
     done: dict[Any, Any] = field(default_factory=dict)  # loads and hints that every way to here has made
 
     @property
@@ -74,7 +72,7 @@ class IndexScope:
         settled = indexing.substitute(self.unrolled)
         if isinstance(settled, Predicate):
             margins = (self.simpler.get(margin, margin) for margin in settled.margins)
-            return Predicate(tuple(m if m not in self.decided else ZERO if self.decided[m] else -ONE for m in margins))
+            return Predicate(tuple(self.decided.get(margin, margin) for margin in margins))
         return self.simpler.get(settled, settled)
 
     def split(self, e: Expr) -> tuple[Expr, Expr]:

@@ -83,10 +83,11 @@ class _Printer:
             case Declare(buffer):
                 self.declare(buffer)
             case If(condition, then, otherwise):
+                margins = scope.settle(condition).margins
                 self.builder.branch(
-                    scope.holds(scope.settle(condition).margins),
+                    scope.holds(margins),
                     lambda: self.block(then, scope.branched()),
-                    lambda: self.block(otherwise, scope.branched(is_edge=True)),
+                    lambda: self.block(otherwise, scope.branched(failed=margins)),
                 )
             case For():
                 self.loop(statement, scope)
@@ -128,7 +129,7 @@ class _Printer:
                 scope.holds(stretch.condition.margins), lambda: self.block(body, inside), lambda: first_of(others)
             )
 
-        if found := [] if scope.is_edge else stretches(body, scope):
+        if found := stretches(body, scope):
             first_of(found)
         else:
             self.block(body, scope)

@@ -1,10 +1,8 @@
 """Compiles and loads kernels with LLVM, in this process."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from threading import Lock
 from typing import Any
@@ -16,8 +14,8 @@ import torch
 
 from ingot.errors import ToolchainError
 from ingot.ir.loops import Kernel
-from ingot.machines import cpu_table
 from ingot.targets.cpu import launch
+from ingot.targets.cpu.host import host_machine
 from ingot.targets.cpu.isa import Isa
 from ingot.targets.cpu.library import address_in_torch
 from ingot.targets.cpu.printer import blocks_function
@@ -32,10 +30,7 @@ class CpuTarget:
 
     def __init__(self, isa: Isa | None = None) -> None:
         self.isa = isa or Isa.usual()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.machine = replace(
-            cpu_table(self.isa.cpu), cores=cores or 1, vector_bytes=self.isa.vector_bytes, registers=self.isa.registers
-        )
+        self.machine = host_machine(self.isa)
         version = ".".join(map(str, llvm.llvm_version_info))
         self.toolchain = f"llvmlite {llvmlite.__version__}, LLVM {version}, {self.isa}, torch {torch.__version__}"
 

@@ -5,6 +5,8 @@ A concatenation or a padding tests one position against a few bounds. For `cat([
     0 <= i + lane < 500       f(a), with no mask
     500 <= i + lane < 1000    g(b), with no mask
     any other vector          both, masked, and a select
+
+A margin is an expression that must not be negative, as in `Predicate`.
 """
 
 import math
@@ -12,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ingot.index import Expr, Loaded, Predicate, nonnegative
+from ingot.index import ALWAYS, ONE, ZERO, Expr, Loaded, Predicate, nonnegative
 from ingot.ir.loops import Block, Let, Store
 from ingot.targets.cpu.indices import IndexScope
 
@@ -25,12 +27,14 @@ LEAST_SHARE = 1 / 8  # of the position's range
 @dataclass(frozen=True)
 class Stretch:
     condition: Predicate  # which all lanes share
-    decided: dict[Expr, bool]  # whether each margin holds there
+    decided: dict[Expr, Expr]  # for each margin, one that has the same sign there and is known
 
 
 def stretches(body: Block, scope: IndexScope) -> list[Stretch]:
     """Those of the position that the body tests most often."""
     tests = Counter(margin for margin in _margins(body, scope) if _is_decidable(margin, scope))
+    if scope.failed:
+        return next((found for margin in tests if (found := _at_edge(margin, scope))), [])
     families: dict[Expr, list[Expr]] = {}
     for margin in tests:
         position = margin - _constant(margin)
@@ -46,7 +50,8 @@ def stretches(body: Block, scope: IndexScope) -> list[Stretch]:
 
 def _margins(body: Block, scope: IndexScope) -> list[Expr]:
     values = (statement.value for statement in body if isinstance(statement, Let | Store))
-    masks = (part for value in values for part in value.indexing if isinstance(part, Predicate))
+    masks = [part for value in values for part in value.indexing if isinstance(part, Predicate)]
+    masks += [statement.mask for statement in body if isinstance(statement, Store)]
     return [margin for mask in masks for margin in scope.settle(mask).margins]
 
 
@@ -60,6 +65,18 @@ def _is_decidable(margin: Expr, scope: IndexScope) -> bool:
 
 def _constant(e: Expr) -> int:
     return sum(coefficient for monomial, coefficient in e.terms if not monomial)
+
+
+def _at_edge(margin: Expr, scope: IndexScope) -> list[Stretch]:
+    """Where a row's length is known, so are the lanes of its last vector. Only AVX-512's masks are as cheap as that."""
+    shared, rest = scope.split(margin)
+    lanes = scope.lanes
+    is_whole = nonnegative([shared - (lanes - 1)])
+    is_tail = scope.pattern(rest) == list(range(0, -lanes, -1)) and scope.failed == is_whole.margins
+    if scope.builder.isa.has_avx512 or not is_tail or (shared - _constant(shared)).divisor % lanes:
+        return []
+    last = _constant(shared) % lanes  # the only value of `shared` that is neither negative nor a whole vector's
+    return [Stretch(nonnegative([shared]), {margin: rest + last}), Stretch(ALWAYS, {margin: -ONE})]
 
 
 def _along(position: Expr, margins: list[Expr], scope: IndexScope) -> list[Stretch]:
@@ -80,6 +97,6 @@ def _along(position: Expr, margins: list[Expr], scope: IndexScope) -> list[Stret
     for start, stop in (ends for ends in spans if length(ends) >= least):
         above = [] if math.isinf(start) else [shared + min(offsets) - int(start)]
         below = [] if math.isinf(stop) else [int(stop) - 1 - shared - max(offsets)]
-        decided = {margin: (start >= cuts[margin]) == rises[margin] for margin in margins}
+        decided = {margin: ZERO if (start >= cuts[margin]) == rises[margin] else -ONE for margin in margins}
         found.append(Stretch(nonnegative(above + below), decided))
     return found
