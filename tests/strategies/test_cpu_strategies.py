@@ -40,6 +40,10 @@ def int4_linear(x, packed, scales):
     return F.linear(x, ((codes.to(x.dtype) - 8) * scales).flatten(1))
 
 
+def gathered_across(x, table, index):
+    return x + table.gather(2, index.abs().clamp(max=39)).mT
+
+
 def swiglu(x, gate, up):
     return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
@@ -55,6 +59,11 @@ CASES = {
     "transposed read": ("transposed", lambda x, y: x + y.t(), [(150, 301), (301, 150)]),
     "transposed write": ("transposed", lambda x, y: (x + y.t(), y * 2 + x.t()), [(70, 131), (131, 70)]),
     "transposed halves": ("transposed", lambda x: x.transpose(1, 2).contiguous(), [(3, 75, 70, BF16)]),
+    "transposed gather": ("transposed", gathered_across, [(2, 70, 75), (2, 75, 40), (2, 75, 70, torch.int64)]),
+    "transposed pairs": ("blocked", lambda x: x.transpose(0, 1).contiguous(), [(75, 141, 2)]),
+    "transposed triples": ("blocked", lambda x, y: y + x.transpose(1, 2), [(2, 70, 37, 3), (2, 37, 70, 3)]),
+    "pieces": ("flat", lambda x, y: torch.cat([x * 2, y.relu(), -x], 1), [(5, 301, BF16), (5, 200, BF16)]),
+    "padding": ("flat", lambda x: F.pad(x, (3, 0)) + F.pad(x, (1, 2), value=1), [(5, 1001)]),
     "long rows": ("rows", lambda x: (x.softmax(1), x.argmax(1)), [(5, 9001)]),
     "distant rows": ("distant_rows", lambda x, w, b: F.linear(x, w, b).relu(), [(1, 1101), (301, 1101), (301,)]),
     "distant places": ("distant_rows", lambda x: x[:, :-1].max(2), [(3, 101, 301)]),
@@ -77,7 +86,7 @@ CASES = {
     "int8": ("outer_products", lambda x, w, scales: x @ (w.float() * scales), [(4, 301), (301, 403, I8), (403,)]),
     "one row": ("columns", torch.mm, [(1, 301), (301, 403)]),
 }
-QUICK = ("long odd rows", "transposed read", "short rows", "rows and columns", "int4", "long outer products")
+QUICK = ("long odd rows", "transposed read", "pieces", "short rows", "rows and columns", "int4", "long outer products")
 ISAS = {"host": None, "sse2": SSE2, "avx2": AVX2, "avx512": AVX512, "aarch64": NEON}
 
 

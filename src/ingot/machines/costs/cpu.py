@@ -19,6 +19,7 @@ class VectorCosts:
     most_lanes: int
     least_elements_per_idle_lane: int  # of a row, for each lane that hangs over its end
     most_ops: int  # at one point. Costlier code hides latency by itself
+    most_states: int  # accumulators for each lane
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,6 @@ class CpuRowCosts:
     least_bundle_rows: int  # short rows that a pass takes together
     least_widened_vectors: int  # of a row that gets several vectors of accumulators
     least_widest_trips: int  # along a row that gets more than two
-    most_widest_states: int  # accumulators for each lane, likewise
     least_crossed_elements: int  # of a row, for reductions along and across to share a pass
     most_crossed_elements: int
     least_distant_rows: int  # from which rows that lie far apart are summed side by side

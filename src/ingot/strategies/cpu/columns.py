@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ingot.index import Var
+from ingot.index import ALWAYS, Var
 from ingot.machines import PAGE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, merged, split, whole_stages
@@ -18,10 +18,12 @@ from ingot.strategies.cpu.loops import (
     cpu_of,
     evenly,
     factor_out,
+    has_few_states,
     innermost,
     levels,
     line_lanes,
     native_lanes,
+    side_by_side,
     task_size,
     tasks,
     vector_loops,
@@ -44,6 +46,9 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     streams = traffic.outgrows_cache(problem, cpu)
     fetches = traffic.outgrows_core(problem, cpu)
     lanes = max(native_lanes(problem, cpu), line_lanes(problem) if streams else 1)
+    is_masked = any(access.value is not None and access.value.mask is not ALWAYS for access in problem.heavy)
+    if has_few_states(problem, cpu) and not is_masked:  # a wider vector would meet a mask's edge more often
+        lanes = side_by_side(problem, cpu, problem.rows[-1], lanes, streams)
     width, splits = share_out(problem, cpu, problem.rows, 1)
     many = cpu.kernels.columns.lines
     few = divide_up(many, 2)

@@ -57,6 +57,11 @@ def side_by_side(problem: Problem, cpu: Cpu, row: Var, lanes: int, streams: bool
     return max(fitting, default=lanes)
 
 
+def has_few_states(problem: Problem, cpu: Cpu) -> bool:
+    """Whether the registers hold several vectors of each accumulator."""
+    return sum(len(func.dtypes) for func in problem.reductions) <= cpu.kernels.vectors.most_states
+
+
 def evenly(loop: Var, longest: int) -> int:
     """A factor of at most `longest` that divides a loop, if one is nearly as long. Else it leaves little over."""
     length = most(loop.extent)

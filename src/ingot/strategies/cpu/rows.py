@@ -26,6 +26,7 @@ from ingot.strategies.cpu.loops import (
     evenly,
     factor_out,
     fold_lanes,
+    has_few_states,
     levels,
     line_lanes,
     native_lanes,
@@ -77,13 +78,9 @@ def _lanes(problem: Problem, cpu: Cpu, streams: bool) -> int:
     if length < costs.least_widened_vectors * lanes:
         return lanes
     widest = side_by_side(problem, cpu, problem.columns[-1], lanes, streams)
-    if _has_few_states(problem, cpu) and length >= costs.least_widest_trips * widest:
+    if has_few_states(problem, cpu) and length >= costs.least_widest_trips * widest:
         return widest
     return min(widest, 2 * lanes)
-
-
-def _has_few_states(problem: Problem, cpu: Cpu) -> bool:
-    return sum(len(func.dtypes) for func in problem.reductions) <= cpu.kernels.rows.most_widest_states
 
 
 def _only_sums_many_rows(problem: Problem, cpu: Cpu) -> bool:
@@ -92,7 +89,7 @@ def _only_sums_many_rows(problem: Problem, cpu: Cpu) -> bool:
     is_large = (
         count(problem.rows) >= costs.least_distant_rows and count(problem.columns) >= costs.least_distant_elements
     )
-    is_light = problem.cost <= cpu.kernels.light_ops and _has_few_states(problem, cpu)
+    is_light = problem.cost <= cpu.kernels.light_ops and has_few_states(problem, cpu)
     return is_static and is_large and is_light and problem.passes == [problem.reductions]
 
 

@@ -53,6 +53,9 @@ def transposed(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches
     assert across is not None
     sizes = [access.element_bytes if access.func is None else WIDEST_BYTES for access in found]
     square = min(costs.square_elements, CACHE_LINE // found[0].buffer.dtype.size)
+    if all(access.func is None for access in found):  # a store needs whole lines, to be streamed
+        while square**2 * found[0].element_bytes > cpu.registers * cpu.vector_bytes:
+            square //= 2
     lanes = clamp(power_of_two_above(count([along])), square, max(square, lanes))
     width = lanes * math.ceil(evenly(along, costs.most_tile_side_elements) / lanes)
     most_squares = costs.tile_bytes // sum(sizes) // width // square

@@ -81,13 +81,16 @@ def _power_of_two(k: Reg, like: Reg) -> Reg:
 
 
 def _scale(x: Reg, n: Reg, k: Reg, plus_one: bool = False) -> Reg:
-    """`x * 2^n` or `(x + 1) * 2^n`, where only the sum and the result are rounded. `k` is `n` as an integer."""
+    """`x * 2^n` or `(x + 1) * 2^n`, where only the sum and the result are rounded. `k` is `n` as an integer.
+
+    A product that underflows takes Intel's cores a microcode assist, and a masked softmax is full of them. So the least
+    `n`, which is -BOTH_BIASES, gives its zero without one.
+    """
     if x.builder.isa.has_avx512 and x.lanes >= 16 and x.lanes.bit_count() == 1:
         return _scalef(x + 1 if plus_one else x, n)
     # 2^n may be out of range where its two halves are not. Their biased exponents add up to `both`.
-    _, fraction, bias = _format(x)
-    both = k + 2 * bias
-    first, second = ((half << fraction).view(x.dtype) for half in (both >> 1, both - (both >> 1)))
+    both = k + BOTH_BIASES
+    first, second = ((half << 23).view(F32) for half in (both >> 1, both - (both >> 1)))
     return (fma(x, first, first) if plus_one else x * first) * second
 
 
@@ -97,9 +100,10 @@ def _scalef(x: Reg, n: Reg) -> Reg:
         low, high = (range(start, start + x.lanes // 2) for start in (0, x.lanes // 2))
         halves = [_scalef(x.shuffle(lanes), n.shuffle(lanes)) for lanes in (low, high)]
         return halves[0].shuffle(range(x.lanes), halves[1])
-    every_lane = builder.constant(-1, DType.I16)
+    nonzero = Reg(builder, builder.assign(f"bitcast {~(n < -151)} to i16"), DType.I16)
+    zeros = x.like(0).spread(x.lanes)
     usual_rounding = builder.constant(4, I32)
-    name = builder.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", x, n, x, every_lane, usual_rounding)
+    name = builder.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", x, n, zeros, nonzero, usual_rounding)
     return Reg(builder, name, *x.shape)
 
 
@@ -112,7 +116,7 @@ def _reduced_expm1(x: Reg) -> tuple[Reg, Reg, Reg]:
 
 
 def exp(x: Reg) -> Reg:
-    q, n, k = _reduced_expm1(_clamp(x, -110, 90))
+    q, n, k = _reduced_expm1(_clamp(x, -BOTH_BIASES * LN2, 90))
     return _scale(q, n, k, plus_one=True)
 
 
@@ -136,7 +140,7 @@ def _reduced_exp2(x: Reg) -> tuple[Reg, Reg, Reg]:
 
 
 def exp2(x: Reg) -> Reg:
-    return _scale(*_reduced_exp2(_clamp(x, -160, 128)))
+    return _scale(*_reduced_exp2(_clamp(x, -BOTH_BIASES, 128)))
 
 
 def fast_exp2(x: Reg) -> Reg:
