@@ -30,17 +30,22 @@ def crosswise(problem: Problem) -> list[GlobalAccess]:
 
 
 def _across(access: GlobalAccess, outer: Sequence[Var]) -> Var | None:
-    """The axis that it runs along. A gather runs along the one that moves its index within a row."""
-    if access.value is None or not access.value.loaded:
-        return access.leading(outer)
-    return axis if (axis := fastest_axis(access.address)) in outer else None
+    """The axis that it runs along, though it may wrap. A gather runs along the one that moves it within a row."""
+    axis = fastest_axis(access.address)
+    if axis is not None and axis in outer and (_is_gather(access) or stride_of(access.address, axis) is None):
+        return axis
+    return None if _is_gather(access) else access.leading(outer)
 
 
 def _is_apart(access: GlobalAccess, last: Var) -> bool:
     stride = stride_of(access.address, last)
-    if stride is None or (access.value is not None and access.value.loaded):
+    if stride is None or _is_gather(access):
         return strides_of(access.address).get(last, 0) > SHORT
     return max(stride.hi, -stride.lo) > SHORT
+
+
+def _is_gather(access: GlobalAccess) -> bool:
+    return access.value is not None and bool(access.value.loaded)
 
 
 def transposed(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches: bool) -> None:
