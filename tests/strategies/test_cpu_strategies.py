@@ -74,7 +74,7 @@ CASES = {
     "rows and columns": ("rows_and_columns", both_ways, [(301, 200), (301, 200)]),
     "more columns than the stack holds": ("rows_and_columns", many_ways, [(19, 8001, torch.float64)]),
     "columns": ("columns", lambda x: x.softmax(1), [(2, 301, 75)]),
-    "rolled columns": ("columns", lambda x: x.roll(3, 1).sum(0), [(301, 75)]),
+    "rolled columns": ("columns", lambda x: x.roll(-3, 1).sum(0), [(301, 75)]),
     "shared columns": ("columns", lambda x, y: ((x * y).mean(0), x.var(0), x.max(0)), [(9001, 37), (37,)]),
     "dot products": ("dot_products", swiglu, [(7, 1100), (301, 1100), (301, 1100)]),
     "dot products of halves": ("dot_products", F.linear, [(16, 300, BF16), (301, 300, BF16), (301, BF16)]),
