@@ -47,7 +47,8 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     fetches = traffic.outgrows_core(problem, cpu)
     lanes = max(native_lanes(problem, cpu), line_lanes(problem) if streams else 1)
     is_masked = any(access.value is not None and access.value.mask is not ALWAYS for access in problem.heavy)
-    if has_few_states(problem, cpu) and not is_masked:  # a wider vector would meet a mask's edge more often
+    # A wider vector would meet a mask's edge more often.
+    if problem.cost > cpu.kernels.cheap_ops and has_few_states(problem, cpu) and not is_masked:
         lanes = side_by_side(problem, cpu, problem.rows[-1], lanes, streams)
     width, splits = share_out(problem, cpu, problem.rows, 1)
     many = cpu.kernels.columns.lines

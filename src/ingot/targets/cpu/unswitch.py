@@ -16,12 +16,15 @@ from itertools import pairwise
 
 from ingot.index import ALWAYS, ONE, ZERO, Expr, Loaded, Predicate, nonnegative
 from ingot.ir.loops import Block, Let, Store
+from ingot.machines import CACHE_LINE
 from ingot.targets.cpu.indices import IndexScope
 
 # Each stretch is another copy of the body, so these three bound the time to compile it.
 MOST_STRETCHES = 4
 MOST_STATEMENTS = 1024  # of all the copies
 LEAST_SHARE = 1 / 8  # of the position's range
+
+LINE_LANES = CACHE_LINE // 4  # of float32
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,16 @@ def _constant(e: Expr) -> int:
 
 
 def _at_edge(margin: Expr, scope: IndexScope) -> list[Stretch]:
-    """Where a row's length is known, so are the lanes of its last vector. Only AVX-512's masks are as cheap as that."""
+    """Where a row's length is known, so are the lanes of its last vector."""
     shared, rest = scope.split(margin)
     lanes = scope.lanes
     is_whole = nonnegative([shared - (lanes - 1)])
     is_tail = scope.pattern(rest) == list(range(0, -lanes, -1)) and scope.failed == is_whole.margins
-    if scope.builder.isa.has_avx512 or not is_tail or (shared - _constant(shared)).divisor % lanes:
+    if not is_tail or (shared - _constant(shared)).divisor % lanes:
         return []
     last = _constant(shared) % lanes  # the only value of `shared` that is neither negative nor a whole vector's
+    if scope.builder.isa.has_avx512 and (last + 1) % LINE_LANES:
+        return []  # its masks are cheap, and only whole lines could be streamed without one
     return [Stretch(nonnegative([shared]), {margin: rest + last}), Stretch(ALWAYS, {margin: -ONE})]
 
 
