@@ -38,6 +38,7 @@ class CpuPointwiseCosts:
 
     most_joined_ops: int  # at one point, for short runs to be joined into whole vectors
     most_unrolled_ops: int  # at one point, for a masked row to be unrolled
+    burst_elements: int  # of a costly result, that are streamed together
     square_elements: int  # the side of a square that is transposed in registers
     tile_bytes: int  # of the tiles that wait on the stack
     most_tile_side_elements: int

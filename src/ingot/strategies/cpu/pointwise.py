@@ -87,15 +87,31 @@ def flat(s: Schedule, problem: Problem, lanes: int, streams: bool, fetches: bool
             out = traffic.gather_on_stack(copy, outer, [inside, *inner], bundle)
         row = traffic.aligned(out, problem, inner[0], lanes) if streams and len(inner) == 1 else merged(out, inner)
         trip, step, lane = split(out, row, _period(problem, cpu, inner, lanes), lanes)
+        burst: list[Var] = []
+        if streams and len(s.stages) == 1 and (trips := _burst_trips(problem, cpu, trip, count([step, lane]))) > 1:
+            trip, *burst = split(out, trip, trips)
         if not copies:
-            bind(out, tasks(out, [*rows, trip], count([step, lane]), task_size(problem, cpu)))
+            bind(out, tasks(out, [*rows, trip], count([*burst, step, lane]), task_size(problem, cpu)))
         bind(out, {step: "unroll", lane: "vector"})
         s.transform_like(out, without(s.stages, copies))
+        if burst:
+            out.cache_write().compute_at(out, out.loops.index(burst[0]) - 1)
     if streams:
         traffic.stream_outputs(s, problem)
     if fetches:
         traffic.read_on(s.stages, problem, cpu)
     s.inline_most()
+
+
+def _burst_trips(problem: Problem, cpu: Cpu, trip: Var, elements: int) -> int:
+    """How many trips' results wait on the stack, to be streamed together.
+
+    A load waits for a streamed store to the same place in another page, and tensors often lie just a line or two
+    apart. Costly arithmetic would then start anew after each store.
+    """
+    if problem.cost <= cpu.kernels.cheap_ops or trip.extent.constant is None:
+        return 1
+    return evenly(trip, cpu.kernels.pointwise.burst_elements // elements)
 
 
 def _period(problem: Problem, cpu: Cpu, inner: list[Var], lanes: int) -> int:
