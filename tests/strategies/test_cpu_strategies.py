@@ -75,6 +75,7 @@ CASES = {
     "more columns than the stack holds": ("rows_and_columns", many_ways, [(19, 8001, torch.float64)]),
     "columns": ("columns", lambda x: x.softmax(1), [(2, 301, 75)]),
     "rolled columns": ("columns", lambda x: x.roll(-3, 1).sum(0), [(301, 75)]),
+    "scattered results": ("columns", lambda x: x.sum(1).t().contiguous(), [(33, 10, 2101)]),
     "shared columns": ("columns", lambda x, y: ((x * y).mean(0), x.var(0), x.max(0)), [(9001, 37), (37,)]),
     "dot products": ("dot_products", swiglu, [(7, 1100), (301, 1100), (301, 1100)]),
     "dot products of halves": ("dot_products", F.linear, [(16, 300, BF16), (301, 300, BF16), (301, BF16)]),

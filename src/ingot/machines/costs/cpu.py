@@ -71,6 +71,7 @@ class CpuColumnCosts:
 
     strip_l1s: float  # the share of L1 for a strip's accumulators
     least_strip_elements: int
+    most_scattered_strip_elements: int  # if each of its results goes to another cache line
     revisited_l2s: float  # the share of L2 for its lines, if a later pass needs them again
     most_revisited_lines: int
     least_split_lines: int  # that a task takes of a split reduction

@@ -13,6 +13,7 @@ from ingot.machines import PAGE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, merged, split, whole_stages
 from ingot.strategies.cpu import traffic
+from ingot.strategies.cpu.limits import is_crosswise
 from ingot.strategies.cpu.loops import (
     LANE_BYTES,
     cpu_of,
@@ -73,6 +74,9 @@ def share_out(problem: Problem, cpu: Cpu, results: Sequence[Var], thin: int) -> 
         width = min(width, max(costs.least_strip_elements, int(costs.revisited_l2s * cpu.l2_bytes) // max(1, line)))
     wanted = clamp(count(problem.axes) // task_size(problem, cpu), 1, cpu.cores)
     others = count(problem.rows) // across // thin
+    if thin == 1 and _stores_across(problem, cpu):
+        shared = max(costs.least_strip_elements, math.ceil(across / wanted))
+        return min(width, shared, costs.most_scattered_strip_elements), 1
     strips = others * math.ceil(across / width)
     if strips >= cpu.kernels.balanced_tasks_per_core * wanted or strips % wanted == 0:
         return width, 1
@@ -158,13 +162,22 @@ def _strips(
         passes.append(thin_tile)
         tile.insert(0, row)
     work = count([*down, *passes, step, few, *tile, lane])
-    shared = tasks(lead, [*outer, *parts, strip, *blocks], work, task_size(problem, cpu))
+    is_strip_first = not (parts or strips.thin) and wide[-1] in problem.rows and _stores_across(problem, cpu)
+    order = [strip, *outer] if is_strip_first else [*outer, *parts, strip, *blocks]
+    shared = tasks(lead, order, work, task_size(problem, cpu))
     bind(lead, shared | dict.fromkeys([*down, step, *passes, few, *tile], "serial") | {lane: "vector"})
     s.transform_like(lead, partials + sums + stages)
     unrolled = tile if count(tile) > 2 or problem.cost > cpu.kernels.light_ops else [few, *tile]
     for stage in (stage for stage in partials + stages if few in stage.loops):
         bind(stage, dict.fromkeys(unrolled, "unroll"))
     return partials + stages
+
+
+def _stores_across(problem: Problem, cpu: Cpu) -> bool:
+    """Whether results that share a cache line are far apart in the operand. One core should store them all."""
+    stores = [access for access in problem.accesses if access.func is not None]
+    is_large = count(problem.rows) > cpu.kernels.most_transposed_points
+    return is_large and any(is_crosswise(access.address, problem.rows[-1]) for access in stores)
 
 
 def _are_lines_apart(strips: Strips, line: Var) -> bool:
