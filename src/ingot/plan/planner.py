@@ -12,7 +12,7 @@
   . update_in_place       memory/        writes go to the tensor itself, and not to a copy
   . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
   . better_orders         layout/        the innermost dimension of each tensor between kernels
-  . add_transposing_copies layout/        what a scan or a gather could only read across memory
+  . add_transposing_copies layout/        what a kernel could only read across memory
   . Fuser                 fusion/        roots are joined into groups
   . within_memory         memory/        if that takes too much memory, the last five run again with more stored
   . list_steps            steps.py       each group becomes a Fusion and its launch

@@ -19,14 +19,16 @@ class VectorCosts:
     most_lanes: int
     least_elements_per_idle_lane: int  # of a row, for each lane that hangs over its end
     most_ops: int  # at one point. Costlier code hides latency by itself
+    most_states: int  # accumulators for each lane
 
 
 @dataclass(frozen=True)
 class TrafficCosts:
     """Prefetches and non-temporal stores."""
 
-    cache_bytes_per_core: int  # about a core's share of all the levels of cache
-    private_cache_bytes: int  # what its own cache holds
+    most_l3_bytes: int  # that one core counts on. A virtual machine is told of the whole cache, which it shares
+    least_streamed_caches: float  # the bytes moved over the cores' L2 and L3, from which stores stream. `inf` is never
+    least_prefetched_l2s: float  # the same over their L2, from which loads are prefetched
     prefetched_pages: int  # that are fetched side by side
 
 
@@ -36,9 +38,13 @@ class CpuPointwiseCosts:
 
     most_joined_ops: int  # at one point, for short runs to be joined into whole vectors
     most_unrolled_ops: int  # at one point, for a masked row to be unrolled
+    burst_elements: int  # of a costly result, that are streamed together
     square_elements: int  # the side of a square that is transposed in registers
     tile_bytes: int  # of the tiles that wait on the stack
     most_tile_side_elements: int
+    block_lines: int  # of a tensor whose short runs are transposed, that are read side by side
+    block_line_bytes: int  # of each
+    least_copied_repeats: int  # from which a broadcast tensor is transposed once, by a kernel of its own
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,6 @@ class CpuRowCosts:
     least_bundle_rows: int  # short rows that a pass takes together
     least_widened_vectors: int  # of a row that gets several vectors of accumulators
     least_widest_trips: int  # along a row that gets more than two
-    most_widest_states: int  # accumulators for each lane, likewise
     least_crossed_elements: int  # of a row, for reductions along and across to share a pass
     most_crossed_elements: int
     least_distant_rows: int  # from which rows that lie far apart are summed side by side
@@ -64,9 +69,10 @@ class CpuRowCosts:
 class CpuColumnCosts:
     """Reductions across memory, which go down a strip of results a few lines at a time."""
 
-    strip_bytes: int  # of a strip's accumulators
+    strip_l1s: float  # the share of L1 for a strip's accumulators
     least_strip_elements: int
-    revisited_bytes: int  # of a strip's lines, if a later pass needs them again
+    most_scattered_strip_elements: int  # if each of its results goes to another cache line
+    revisited_l2s: float  # the share of L2 for its lines, if a later pass needs them again
     most_revisited_lines: int
     least_split_lines: int  # that a task takes of a split reduction
     lines: int  # that are added up in registers, if one tensor is read. With several, half as many

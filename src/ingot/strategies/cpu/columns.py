@@ -8,20 +8,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ingot.index import Var
+from ingot.index import ALWAYS, Var
 from ingot.machines import PAGE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, finish_in_second_launch, merged, split, whole_stages
 from ingot.strategies.cpu import traffic
+from ingot.strategies.cpu.limits import is_crosswise
 from ingot.strategies.cpu.loops import (
     LANE_BYTES,
     cpu_of,
     evenly,
     factor_out,
+    has_few_states,
     innermost,
     levels,
     line_lanes,
     native_lanes,
+    side_by_side,
     task_size,
     tasks,
     vector_loops,
@@ -44,6 +47,10 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     streams = traffic.outgrows_cache(problem, cpu)
     fetches = traffic.outgrows_core(problem, cpu)
     lanes = max(native_lanes(problem, cpu), line_lanes(problem) if streams else 1)
+    is_masked = any(access.value is not None and access.value.mask is not ALWAYS for access in problem.heavy)
+    # A wider vector would meet a mask's edge more often.
+    if problem.cost > cpu.kernels.cheap_ops and has_few_states(problem, cpu) and not is_masked:
+        lanes = side_by_side(problem, cpu, problem.rows[-1], lanes, streams)
     width, splits = share_out(problem, cpu, problem.rows, 1)
     many = cpu.kernels.columns.lines
     few = divide_up(many, 2)
@@ -52,17 +59,24 @@ def recipes(problem: Problem, cpu: Cpu) -> list[Recipe]:
     return list(dict.fromkeys([best, best.but(streams=False), best.but(fetches=False), best.but(lines=other_lines)]))
 
 
+def _strip_bytes(cpu: Cpu) -> int:
+    return int(cpu.kernels.columns.strip_l1s * cpu.l1_bytes)
+
+
 def share_out(problem: Problem, cpu: Cpu, results: Sequence[Var], thin: int) -> tuple[int, int]:
     """How wide a strip may be, and how many tasks share its lines. Long runs matter more than a second launch."""
     costs = cpu.kernels.columns
     length = count(problem.columns)
     across = count(innermost(results))
-    width = costs.strip_bytes // (thin * sum(dtype.size for func in problem.reductions for dtype in func.dtypes))
+    width = _strip_bytes(cpu) // (thin * sum(dtype.size for func in problem.reductions for dtype in func.dtypes))
     if problem.revisits:
         line = length * sum(access.element_bytes for access in traffic.large_inputs(problem))
-        width = min(width, max(costs.least_strip_elements, costs.revisited_bytes // max(1, line)))
+        width = min(width, max(costs.least_strip_elements, int(costs.revisited_l2s * cpu.l2_bytes) // max(1, line)))
     wanted = clamp(count(problem.axes) // task_size(problem, cpu), 1, cpu.cores)
     others = count(problem.rows) // across // thin
+    if thin == 1 and _stores_across(problem, cpu):
+        shared = max(costs.least_strip_elements, math.ceil(across / wanted))
+        return min(width, shared, costs.most_scattered_strip_elements), 1
     strips = others * math.ceil(across / width)
     if strips >= cpu.kernels.balanced_tasks_per_core * wanted or strips % wanted == 0:
         return width, 1
@@ -104,7 +118,7 @@ def add_up_partials(
     """Schedules a second launch."""
     cpu = cpu_of(s)
     costs = cpu.kernels.columns
-    width = costs.strip_bytes // LANE_BYTES // sum(body.dtype.size for stage in sums for body in stage.bodies)
+    width = _strip_bytes(cpu) // LANE_BYTES // sum(body.dtype.size for stage in sums for body in stage.bodies)
     strips = Strips(cpu.vector_bytes // LANE_BYTES, width, costs.lines)
     _strips(s, problem, sums, stages, results, [], part, strips)
 
@@ -148,13 +162,22 @@ def _strips(
         passes.append(thin_tile)
         tile.insert(0, row)
     work = count([*down, *passes, step, few, *tile, lane])
-    shared = tasks(lead, [*outer, *parts, strip, *blocks], work, task_size(problem, cpu))
+    is_strip_first = not (parts or strips.thin) and wide[-1] in problem.rows and _stores_across(problem, cpu)
+    order = [strip, *outer] if is_strip_first else [*outer, *parts, strip, *blocks]
+    shared = tasks(lead, order, work, task_size(problem, cpu))
     bind(lead, shared | dict.fromkeys([*down, step, *passes, few, *tile], "serial") | {lane: "vector"})
     s.transform_like(lead, partials + sums + stages)
     unrolled = tile if count(tile) > 2 or problem.cost > cpu.kernels.light_ops else [few, *tile]
     for stage in (stage for stage in partials + stages if few in stage.loops):
         bind(stage, dict.fromkeys(unrolled, "unroll"))
     return partials + stages
+
+
+def _stores_across(problem: Problem, cpu: Cpu) -> bool:
+    """Whether results that share a cache line are far apart in the operand. One core should store them all."""
+    stores = [access for access in problem.accesses if access.func is not None]
+    is_large = count(problem.rows) > cpu.kernels.most_transposed_points
+    return is_large and any(is_crosswise(access.address, problem.rows[-1]) for access in stores)
 
 
 def _are_lines_apart(strips: Strips, line: Var) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ingot.index import Var
+from ingot.ir.rewrite import walk
 from ingot.machines import CACHE_LINE, Cpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, factored, merged, split
@@ -24,7 +25,9 @@ def cpu_of(s: Schedule) -> Cpu:
 
 def native_lanes(problem: Problem, cpu: Cpu) -> int:
     """How many of the widest numbers fill a register. Indices and what is computed once for a row do not count."""
-    moving = {access.element_bytes for access in problem.heavy}
+    gathers = [access.value for access in problem.accesses if access.value is not None and access.value.loaded]
+    indices = set(walk(gathers)).difference(gathers)
+    moving = {access.element_bytes for access in problem.heavy if access.value not in indices} or {LANE_BYTES}
     floats = {value.dtype.size for value in problem.fusion.values if value.dtype.is_float and value.leaves}
     states = {min(LANE_BYTES, dtype.size) for func in problem.reductions for dtype in func.dtypes}
     return cpu.vector_bytes // max(moving | floats | states)
@@ -46,10 +49,17 @@ def side_by_side(problem: Problem, cpu: Cpu, row: Var, lanes: int, streams: bool
         return lanes
     length = row.extent.constant or int(row.extent.lo) | 1  # a symbolic one counts as short and odd
     unit = max(lanes, CACHE_LINE // LANE_BYTES) if streams else lanes
+    if problem.cost > cpu.kernels.cheap_ops:  # more vectors would spill
+        unit = native_lanes(problem, cpu)
     longest = min(costs.together * unit, costs.most_lanes)
     widths = (lanes * vectors for vectors in powers_of_two(2 * costs.together))
     fitting = [n for n in widths if n <= longest and -length % n <= length / costs.least_elements_per_idle_lane]
     return max(fitting, default=lanes)
+
+
+def has_few_states(problem: Problem, cpu: Cpu) -> bool:
+    """Whether the registers hold several vectors of each accumulator."""
+    return sum(len(func.dtypes) for func in problem.reductions) <= cpu.kernels.vectors.most_states
 
 
 def evenly(loop: Var, longest: int) -> int:

@@ -52,6 +52,8 @@ class IndexScope:
     unrolled: dict[Var, Expr] = field(default_factory=dict)
     lane: Var | None = None
     simpler: dict[Expr, Expr] = field(default_factory=dict)  # what some expressions equal here: see `straighten`
+    decided: dict[Expr, Expr] = field(default_factory=dict)  # known stand-ins for margins: see `unswitch`
+    failed: tuple[Expr, ...] = ()  # at the ragged edge of a loop, the margins of which one is negative
     done: dict[Any, Any] = field(default_factory=dict)  # loads and hints that every way to here has made
 
     @property
@@ -69,7 +71,8 @@ class IndexScope:
         """Puts in what is known here, such as the counters of unrolled loops. The other methods take the result."""
         settled = indexing.substitute(self.unrolled)
         if isinstance(settled, Predicate):
-            return Predicate(tuple(self.simpler.get(margin, margin) for margin in settled.margins))
+            margins = (self.simpler.get(margin, margin) for margin in settled.margins)
+            return Predicate(tuple(self.decided.get(margin, margin) for margin in margins))
         return self.simpler.get(settled, settled)
 
     def split(self, e: Expr) -> tuple[Expr, Expr]:
