@@ -104,7 +104,8 @@ class EstimateCosts:
     l2_bytes_per_us: float  # in sectors, to and from all the SMs
     l2_share: float  # of its bytes, that hold what the running blocks will read again
     sm_bytes_per_us: float  # to and from one
-    partial_sectors_per_us: float  # that the L2 cache takes from stores which fill little of each. It varies threefold
+    partial_sectors_per_us: float  # that the L2 cache takes from stores which fill little of each
+    cached_partial_sectors_per_us: float  # the same, for a tensor that stays in it
     atomic_sectors_per_us: float
     blocks_per_us: float  # that the whole card starts
     round_trip_us: float

@@ -29,6 +29,7 @@ class Counts:
         self.memory_bytes = 0.0  # to and from the card's memory
         self.reread_bytes = 0.0  # by later passes of a block
         self.l2_bytes = 0.0  # between the L2 cache and the SMs
+        self.partial_sectors: list[tuple[int, float]] = []  # of each store, after the bytes of its buffer
         self._loads: dict[Buffer, dict[Path, list[Traffic]]] = {}  # in each pass
         self._stores: list[Traffic] = []
         self._trips: dict[object, int] = {}  # of each loop that waits for loads
@@ -44,7 +45,6 @@ class Counts:
             self.reread_bytes += sum(distinct) - max(distinct)
         self.l2_bytes += SECTOR * sum(each.sectors for each in self._stores)
         self.memory_bytes += sum(each.bytes for each in self._stores)
-        self.partial_sectors = sum(each.sectors * (1 - each.density) for each in self._stores)
         accesses = [
             *(each for passes in self._loads.values() for own in passes.values() for each in own),
             *self._stores,
@@ -87,6 +87,8 @@ class Counts:
         for output in stage.outputs:
             self._stores.append(traffic := sampler.traffic(output.address, ALWAYS, output.buffer.dtype.size))
             self.index_operations += traffic.requests * WARP * sampler.divisions(output.address)
+            whole = likely_size(output.buffer.size) * output.buffer.dtype.size
+            self.partial_sectors.append((whole, traffic.sectors * (1 - traffic.density)))
             self.atomic_sectors += traffic.sectors * (output.scatter not in (None, "set"))
 
 

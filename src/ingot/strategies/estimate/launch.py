@@ -40,11 +40,15 @@ def estimate_launch(counts: Counts, footprint: Footprint, gpu: Gpu) -> Estimate:
         + costs.thread_instructions * counts.blocks * counts.threads
     )
     under_way = counts.memory_bytes * min(1, resident * gpu.sms / counts.blocks)
-    missed = 1 - min(1, costs.l2_share * gpu.l2_bytes / max(1, under_way))  # of what a later pass reads again
+    cached = costs.l2_share * gpu.l2_bytes
+    missed = 1 - min(1, cached / max(1, under_way))  # of what a later pass reads again
     bounds = {
         "memory": (counts.memory_bytes + missed * counts.reread_bytes) / rates.memory_bytes_per_us,
         "L2": (counts.l2_bytes + spills) / min(costs.l2_bytes_per_us, sms * costs.sm_bytes_per_us),
-        "partial stores": counts.partial_sectors / costs.partial_sectors_per_us,
+        "partial stores": sum(
+            sectors / (costs.cached_partial_sectors_per_us if whole <= cached else costs.partial_sectors_per_us)
+            for whole, sectors in counts.partial_sectors
+        ),
         "atomics": counts.atomic_sectors / costs.atomic_sectors_per_us,
         "L1": lookups / (sms * costs.cycles_per_us),
         "arithmetic": instructions / (sms * rates.scalar_ops_per_us),

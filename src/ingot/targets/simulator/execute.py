@@ -13,7 +13,7 @@ from ingot.index import ZERO
 from ingot.ir import instructions as special
 from ingot.ir.dtypes import DType, to_bits
 from ingot.ir.instructions import WARP_GROUP, Instruction, TensorMap
-from ingot.ir.loops import Barrier, Block, Declare, For, If, Let, LoopKind, Move, Specialise, Statement, Store
+from ingot.ir.loops import Barrier, Block, Declare, For, If, Let, LoopKind, Move, Specialise, Statement, Store, statements
 from ingot.ir.memory import Memory
 from ingot.ir.printer import block_lines
 from ingot.ir.values import Value
@@ -26,6 +26,7 @@ from ingot.targets.simulator.tensor_cores import TensorCores, ldmatrix, mma
 from ingot.targets.simulator.tma import Copier, EncodedTensorMap
 from ingot.targets.simulator.wave import Agent, Misbehaviour, author
 
+ORDINARY = (For, If, Declare, Let, Store)
 Step = Iterable[Stall | Misbehaviour | None]  # a Misbehaviour is what the statement itself is waiting for
 
 
@@ -67,10 +68,8 @@ class Executor:
                 scope.storage[buffer] = Registers(buffer, scope.wave)
             case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):
                 return self._loop(statement, scope)
-            case If(condition, then, otherwise):
-                taken = _per_block(scope, scope.holds(condition))
-                sides = [(body, chosen) for body, chosen in ((then, taken), (otherwise, ~taken)) if chosen.any()]
-                groups = [self.run(body, scope.of_blocks(chosen)) for body, chosen in sides if body]
+            case If():
+                groups = [self.run(body, inner) for body, inner in _sides(statement, scope)]
                 return groups[0] if len(groups) == 1 else interleave(groups, self.random)
             case _:
                 return self._synchronising_step(statement, scope)
@@ -177,6 +176,17 @@ class ClusterExecutor(Executor):
 
 def _located(wrong: Misbehaviour, statement: Statement, scope: Scope) -> str:
     return f"{author(int(scope.wave.stamps[wrong.lane]))} {wrong}\n  {next(block_lines((statement,)))}"
+
+
+def _sides(branch: If, scope: Scope) -> list[tuple[Block, Scope]]:
+    """Each side that has work and is taken, with those who take it. Only ordinary code may part a block's threads."""
+    taken = np.atleast_2d(scope.holds(branch.condition))
+    if (taken != taken[:, :1]).any() and all(isinstance(each, ORDINARY) for each in statements([branch])):
+        narrowed = scope.of_lanes
+    else:
+        taken, narrowed = _per_block(scope, taken), scope.of_blocks
+    sides = ((branch.then, taken), (branch.otherwise, ~taken))
+    return [(body, narrowed(chosen)) for body, chosen in sides if body and chosen.any()]
 
 
 def _per_block(scope: Scope, values: Any) -> Any:

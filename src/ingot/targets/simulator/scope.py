@@ -45,6 +45,12 @@ class Scope:
         names = {n: np.broadcast_to(v, self.lanes.shape)[part] if np.ndim(v) else v for n, v in self.names.items()}
         return Scope(self.wave, self.lanes[part], self.fixed, names, dict(self.storage))
 
+    def of_lanes(self, chosen: Any) -> Scope:
+        """A nested scope in which each chosen thread goes its own way, as if it were a block."""
+        chosen = np.broadcast_to(chosen, self.lanes.shape)
+        names = {n: self.where(chosen, v)[:, None] if np.ndim(v) else v for n, v in self.names.items()}
+        return Scope(self.wave, self.lanes[chosen][:, None], self.fixed, names, dict(self.storage))
+
     def warp_groups(self) -> list[Scope]:
         """A scope for each warp group of each block."""
         blocks, threads = self.lanes.shape
