@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import ingot
 import ingot.compiler
+from ingot.plan.fusion.pricing import JoinPricer
 from ingot.strategies import recipes
 from ingot.strategies.gpu.short_reductions import reduce_in_tile
 from ingot.strategies.gpu.tiled import tiled
@@ -58,6 +59,7 @@ CASES = {
 @pytest.fixture
 def nth_tile(monkeypatch):
     """Has each fusion take its `n`th tiled recipe, or its last. Returns how many each had."""
+    monkeypatch.setattr(JoinPricer, "objection", lambda *_: None)  # at these sizes two small kernels may be faster
 
     def install(n):
         counts = []

@@ -26,7 +26,7 @@ from ingot.targets.simulator.tensor_cores import TensorCores, ldmatrix, mma
 from ingot.targets.simulator.tma import Copier, EncodedTensorMap
 from ingot.targets.simulator.wave import Agent, Misbehaviour, author
 
-ORDINARY = (For, If, Declare, Let, Store)
+ORDINARY = (For, If, Declare, Let, Store, Move)
 Step = Iterable[Stall | Misbehaviour | None]  # a Misbehaviour is what the statement itself is waiting for
 
 
