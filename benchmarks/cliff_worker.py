@@ -10,12 +10,14 @@ import statistics
 import sys
 import time
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from cliff_programs import Program
+from estimates import beside_measured, predicting
 from scoreboard import ROTATED_BYTES, ceilings, compiled, keep_freed_memory, layouts, sampler, step, tensors
 from torch.profiler import ProfilerActivity, profile
 
@@ -160,11 +162,12 @@ class Worker:
             with torch.device(self.device):
                 sets = [(args, tangents)] + [(inputs(), [t.clone() for t in tangents]) for _ in range(copies - 1)]
 
-        runs = {"eager": f} if "eager" in contenders else {}
+        runs, predicted = {"eager": f} if "eager" in contenders else {}, {}
         for contender in (each for each in contenders if each != "eager"):
             run, start = compiled(f, contender), time.perf_counter()
             try:
-                step(run, args, tangents)
+                with predicting(self.device) as predicted[contender]:
+                    step(run, args, tangents)
                 self.synchronize()
                 runs[contender], row["first_call_s"][contender] = run, round(time.perf_counter() - start, 2)
             except Exception as failure:
@@ -185,6 +188,9 @@ class Worker:
                 contender: self.profiled([calls[contender][at % copies] for at in range(3)]) for contender in ours
             }
         row["kernels"] = {contender: self.kernels(trace, 3) for contender, trace in traces.items()}
+        if "ingot" in ours:
+            measured = sum((Counter({name: us}) for name, us in row["kernels"]["ingot"]), Counter())
+            row["estimates"] = beside_measured(predicted["ingot"], measured)
 
     def tidy(self) -> None:
         torch.compiler.reset()

@@ -5,41 +5,21 @@ estimated time is furthest above their floor, with the share of the touched sect
 """
 
 import argparse
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from itertools import starmap
 
 import torch
 from cliff_programs import draw
 from cliff_worker import defined
 from cliffs import seeds
+from estimates import Prediction, predictions
 from scoreboard import tensors
 
-from ingot import strategies
 from ingot.compiler import machine_for, plan_graph
 from ingot.frontend.trace import trace
-from ingot.ir.contractions import contractions
 from ingot.ir.graph import Call
-from ingot.ir.plan import Launch, Plan
+from ingot.ir.plan import Plan
 from ingot.options import Options
-from ingot.plan.sizes import Sizes
-from ingot.strategies.estimate import estimate
-from ingot.tools.report.work import launch_work
-
-
-@dataclass
-class Row:
-    program: str
-    kernel: str
-    strategy: str
-    floor_us: float
-    us: float
-    used_share: float
-    bottleneck: str
-    launches: int = 0
-
-    @property
-    def lost_us(self) -> float:
-        return self.launches * (self.us - self.floor_us)
 
 
 def plans_of(f: Callable, arguments: list, wanted: list[torch.Tensor], options: Options) -> list[Plan]:
@@ -79,27 +59,8 @@ def plans_of_model(name: str, options: Options) -> list[Plan]:
         )
 
 
-def rows_of(program: str, plans: list[Plan], options: Options) -> Iterator[Row]:
-    gpu = machine_for("cpu", options)
-    found: dict[str, Row] = {}
-    for plan in plans:
-        for launch in (step for step in plan.steps if isinstance(step, Launch)):
-            fusion = launch.fusion
-            if contractions(fusion.funcs):
-                continue
-            if fusion.text not in found:
-                recipe = strategies.recipes(fusion, gpu)[0]
-                parts = estimate(recipe.schedule(fusion, gpu))
-                main = max(parts, key=lambda part: part.us)
-                floor = (
-                    gpu.rates.launch_us + launch_work(launch, Sizes(plan.hints)).bytes / gpu.rates.memory_bytes_per_us
-                )
-                us = sum(part.us for part in parts)
-                found[fusion.text] = Row(
-                    program, fusion.title, repr(recipe), floor, us, main.used_share, main.bottleneck
-                )
-            found[fusion.text].launches += 1
-    return iter(found.values())
+def lost_us(each: Prediction, launches: int) -> float:
+    return launches * (each.us - each.floor_us)
 
 
 def main() -> None:
@@ -115,21 +76,17 @@ def main() -> None:
     rows = []
     for name, plan, key in programs:
         plans = plan(key, options)
-        own = list(rows_of(name, plans, options))
+        own = predictions(plans, machine_for("cpu", options))
         calls = {
             str(step.target) for each in plans for step in each.steps if isinstance(step, Call) and step.is_library
         }
-        total, lost = sum(row.launches * row.us for row in own), sum(row.lost_us for row in own)
-        print(
-            f"{name}: {total:.0f} µs in {sum(row.launches for row in own)} kernels, {lost:.0f} above their floors",
-            *calls,
-            flush=True,
-        )
-        rows += own
+        total, lost = sum(each.us for each in own.elements()), sum(starmap(lost_us, own.items()))
+        print(f"{name}: {total:.0f} µs in {own.total()} kernels, {lost:.0f} above their floors", *calls, flush=True)
+        rows += [(lost_us(each, launches), launches, name, each) for each, launches in own.items()]
     print("\n  lost  launches  µs  floor  used")
-    for row in sorted(rows, key=lambda row: -row.lost_us)[: given.worst]:
-        figures = f"{row.lost_us:6.0f} {row.launches:3} {row.us:6.0f} {row.floor_us:6.0f} {row.used_share:5.0%}"
-        print(figures, f"{row.bottleneck:14} {row.program}: {row.kernel} {row.strategy}")
+    for lost, launches, name, each in sorted(rows, key=lambda row: -row[0])[: given.worst]:
+        figures = f"{lost:6.0f} {launches:3} {each.us:6.0f} {each.floor_us:6.0f} {each.used_share:5.0%}"
+        print(figures, f"{each.bottleneck:14} {name}: {each.kernel} {each.strategy}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 Each model has a process. `--jobs` of them compile side by side, and are then measured one at a time. A case that
 wants CUDA graphs gets `reduce-overhead`. `off` is the distance of the result, or of all gradients, from a float32
 eager run, relative to its norm. `busy` is the time in kernels, `kinds` splits it by who wrote them, and `top` lists
-the longest. `first` includes tracing, and is rough because the processes share the cores.
+the longest. `estimates` is for `estimates.py`. `first` includes tracing, and is rough because the processes share the cores.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import time
 from collections import Counter
 
 import torch
+from estimates import beside_measured, predicting
 from scoreboard import compiled
 from zoo_models import ZOO
 
@@ -73,7 +74,7 @@ def extra_gb(step):
     return (torch.cuda.max_memory_allocated() - before) / 1e9
 
 
-def kernel_times(step):
+def kernel_times(step, predicted):
     """A kernel may start while its predecessor drains, so it counts from when that has ended."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         timed(step, STEPS)
@@ -86,7 +87,8 @@ def kernel_times(step):
     for name, own in ms.items():
         kinds[next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))] += own
     top = [(round(own, 3), counts[name] // STEPS, name[:130]) for name, own in ms.most_common(12)]
-    return {"busy": ms.total(), "launches": len(events) // STEPS, "kinds": kinds, "top": top}
+    estimates = beside_measured(predicted, {name: 1e3 * own for name, own in ms.items()})
+    return {"busy": ms.total(), "launches": len(events) // STEPS, "kinds": kinds, "top": top, "estimates": estimates}
 
 
 def work(name, contenders):
@@ -94,11 +96,12 @@ def work(name, contenders):
     with torch.device("cuda"):
         case = ZOO[name][1]()
     case.model.train(case.training)
-    steps, rows = {}, {}
+    steps, rows, predicted = {}, {}, {}
     for contender in contenders:
         try:
             step = stepper(case, contender)
-            rows[contender] = {"first": 0 if contender == "eager" else timed(step, 1)}
+            with predicting("cuda") as predicted[contender]:
+                rows[contender] = {"first": 0 if contender == "eager" else timed(step, 1)}
             steps[contender] = step
         except Exception as failure:
             rows[contender] = {"failed": f"{failure!r:.1500}"}
@@ -115,7 +118,8 @@ def work(name, contenders):
         for _ in range(ROUNDS)
     ]
     for contender, step in steps.items():
-        rows[contender] |= {"ms": statistics.median(r[contender] for r in rounds) * 1e3} | kernel_times(step)
+        rows[contender] |= {"ms": statistics.median(r[contender] for r in rounds) * 1e3}
+        rows[contender] |= kernel_times(step, predicted[contender])
     print(
         "RESULT",
         json.dumps({"name": name, "group": ZOO[name][0], "card": torch.cuda.get_device_name(), "rows": rows}),
