@@ -7,7 +7,7 @@ from ingot.frontend.trace import trace
 from ingot.index import evaluate, holds
 from ingot.ir.combiners import states
 from ingot.ir.dtypes import convert, from_bits, to_bits
-from ingot.ir.funcs import Input, Map, Reduce, Scan, View
+from ingot.ir.funcs import Input, Reduce, Scan, View
 from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, Scatter, map_operands
 from ingot.ir.ops import OPS
 from ingot.ir.rewrite import walk
@@ -37,7 +37,8 @@ class Run:
                 self.tensors[node] = self.on_host(node.handle)
             else:
                 with np.errstate(all="ignore"):
-                    self.arrays[node] = {Map: self.mapped, Reduce: self.reduced, Scan: self.scanned}[type(node)](node)
+                    compute = {Reduce: self.reduced, Scan: self.scanned}.get(type(node), self.mapped)
+                    self.arrays[node] = compute(node)
         for destination, value in [(m.destination, self.on_host(m.value).clone()) for m in self.graph.mutations]:
             self.tensors[destination].copy_(value)
         return self.on_host(self.graph.outputs)

@@ -32,7 +32,7 @@ def likely_count(axes: Iterable[Var]) -> int:
 
 
 def likely_size(extent: Expr) -> int:
-    least = max(1, int(extent.lo))
+    least = int(max(1, extent.lo))  # a difference of sizes may have no lower bound
     return most(extent) if most(extent) <= NARROW_RANGE * least else math.isqrt(least * most(extent))
 
 

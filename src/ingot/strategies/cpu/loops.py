@@ -47,7 +47,7 @@ def side_by_side(problem: Problem, cpu: Cpu, row: Var, lanes: int, streams: bool
     costs = cpu.kernels.vectors
     if problem.cost > costs.most_ops:
         return lanes
-    length = row.extent.constant or int(row.extent.lo) | 1  # a symbolic one counts as short and odd
+    length = row.extent.constant or int(max(0, row.extent.lo)) | 1  # a symbolic one counts as short and odd
     unit = max(lanes, CACHE_LINE // LANE_BYTES) if streams else lanes
     if problem.cost > cpu.kernels.cheap_ops:  # more vectors would spill
         unit = native_lanes(problem, cpu)
