@@ -83,6 +83,17 @@ def test_a_large_window_is_reduced_one_axis_at_a_time(last, place):
     torch.testing.assert_close(got, f(x), equal_nan=True, check_device=False)
 
 
+@pytest.mark.parametrize("window", [(2,), (3, 1, 1), (5, 1, 2), (15, 1, 7)])
+def test_a_max_pool_keeps_the_first_of_two_zeros(window, place):
+    x = image(1, 2, 16, 24)
+    x = torch.where(x < 0, x, 0 * image(16, 24))
+    x[0, 0, 0, 0] = math.nan
+    got = place.compile(lambda x: F.max_pool2d(x, *window))(x.to(place.device)).cpu()
+    want = F.max_pool2d(x, *window)
+    torch.testing.assert_close(got, want, equal_nan=True)
+    assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
+
+
 def loads(kernel):
     """The widths of its loads from the first input."""
     return [int(width or 1) for width in re.findall(r"= in0\[[^\]]*?(?: :\+ (\d+))?\]", str(kernel.loops))]

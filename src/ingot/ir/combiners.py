@@ -1,5 +1,6 @@
 """How a reduction folds its elements. A state is a tuple, so a sum and an argmax are the same kind of thing."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import product
@@ -48,6 +49,21 @@ def folding(op: str, dtype: DType) -> Combiner:
     identity = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest, "and": -1, "or": 0}[op]
     (a,), (b,) = states([dtype])
     return Combiner(op, (const(identity, dtype),), (apply(op, a, b),), None)
+
+
+def keeping_first(dtype: DType) -> Combiner:
+    """The `max` of floats, which keeps the first of two zeros. It does not commute, so it must be `written_out`."""
+    (a,), (b,) = states([dtype])
+    result = select(apply("ne", b, b), const(math.nan, dtype), select(apply("lt", a, b), b, a))
+    return Combiner("firstmax", folding("max", dtype).identity, (result,), None)
+
+
+def side_by_side(first: Combiner, second: Combiner) -> Combiner:
+    """Two that do not depend on each other, as one."""
+    a, b = states(first.dtypes + second.dtypes)
+    cut = len(first.dtypes)
+    result = first(a[:cut], b[:cut]) + second(a[cut:], b[cut:])
+    return Combiner(f"{first.name}_{second.name}", first.identity + second.identity, result, None)
 
 
 def locating(op: str, dtype: DType, position: DType = DType.I64, last: bool = False) -> Combiner:

@@ -25,7 +25,7 @@ from ingot.index import (
     product,
     within,
 )
-from ingot.ir.combiners import Combiner, folding, locating, written_out
+from ingot.ir.combiners import Combiner, folding, keeping_first, locating, side_by_side, written_out
 from ingot.ir.funcs import View
 
 # A window that is written out makes the op elementwise for whatever surrounds it. The limit is on code size.
@@ -114,12 +114,32 @@ def _maximum(site: Site, x: View, windows: Sequence[Window]) -> list[View]:
             best = rank if best is lowest else call("max", best, rank)
         return offset + flatten(corner, plane)
 
-    value, index = _combine(site, windows, locating("max", dtype, place), located)
-    if _is_small(windows) or 1 in site.unused:  # the maximum alone takes a fraction of the work
-        (value,) = _combine(site, windows, folding("max", dtype), lambda _, source: [at(x, source).widen()])
     if _is_small(windows):
-        return [site.map(value), site.map(chosen, 1)]
+        return [site.map(_maximum_alone(site, x, windows)), site.map(chosen, 1)]
+    value, index = _combine(site, windows, locating("max", dtype, place), located)
+    if 1 in site.unused:
+        value = _maximum_alone(site, x, windows)
     return [site.map(value), site.map(lambda position: abs(index(position)), 1)]
+
+
+def _maximum_alone(site: Site, x: View, windows: Sequence[Window]) -> Element:
+    """A fraction of the work of finding its place. Only zeros can tie and yet differ, and the first of them wins."""
+    dtype = widened(x.dtype)
+    greatest = folding("max", dtype)
+    if not dtype.is_float or _is_small(windows):
+        in_order = keeping_first(dtype) if dtype.is_float else greatest
+        return _combine(site, windows, in_order, lambda _, source: [at(x, source).widen()])[0]
+    # A reduction has no order, so it also looks for the least of the zeros' places, with the sign as their last bit.
+    plane = x.shape[-len(windows) :]
+    place = place_type(2 * product(plane) + 1)
+
+    def with_zero(_: Position, source: Position) -> list[Scalar]:
+        value = at(x, source).widen()
+        signed = scalar(2 * flatten(source[-len(windows) :], plane), place) + (call("copysign", 1, value) < 0).to(place)
+        return [value, where(value.eq(0), signed, place.highest)]
+
+    top, zero = _combine(site, windows, side_by_side(greatest, folding("min", place)), with_zero)
+    return lambda i: where(top(i).eq(0), where((zero(i) & 1).eq(1), scalar(-0.0, dtype), 0.0), top(i))
 
 
 # Windows that slide
