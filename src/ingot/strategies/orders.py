@@ -22,7 +22,7 @@ def strides_of(address: Expr) -> dict[Var, float]:
     strides = {}
     for axis in axes:
         steps = np.arange(max(2, min(PROBED_STEPS + 1, likely_size(axis.extent))))
-        strides[axis] = float(np.abs(np.diff(_probed(address, axis, steps) + 0 * steps)).mean())
+        strides[axis] = _usual_move(np.diff(_probed(address, axis, steps) + 0 * steps))
     # An axis that hardly moves it within the probe is an outer one, as a repeated head is.
     return dict(sorted(((axis, step) for axis, step in strides.items() if step), key=lambda pair: pair[1]))
 
@@ -44,6 +44,14 @@ def disagree(addresses: Iterable[Expr]) -> bool:
     along = {address: axis for address in addresses if (axis := fastest_axis(address)) is not None}
     axes = set(along.values())
     return len(axes) > 1 and any(len(axes & _leaves(address)) > 1 for address in along)
+
+
+def _usual_move(moves: Any) -> float:
+    """The mean length. A lone move against all the others is where a roll wraps around, and does not count."""
+    for against in (moves < 0, moves > 0):
+        if against.sum() == 1 and np.count_nonzero(moves) > 2:
+            return float(np.abs(moves[~against]).mean())
+    return float(np.abs(moves).mean())
 
 
 def _leaves(address: Expr) -> set[Leaf]:
