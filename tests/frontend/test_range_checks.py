@@ -53,6 +53,15 @@ def test_what_eager_refuses(name):
         assert "fault in Ingot" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "f", [lambda x: x - (x > 0), lambda x: 1 - (x > 0), lambda x: x - True, lambda x: x * 1j - (x > 0)]
+)
+def test_a_bool_is_not_subtracted(f):
+    for run in (f, torch.compile(f, backend="ingot", fullgraph=True)):
+        with pytest.raises(RuntimeError, match="with a bool tensor is not supported"):
+            run(SHARES)
+
+
 @pytest.mark.parametrize("name", TAKEN)
 def test_what_eager_takes(name):
     f, *args = TAKEN[name]

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ingot.frontend.complex_numbers.encoded import ComplexOperand, Encoded, Pair, lowers_encoded, map_elements, pair_at
-from ingot.frontend.rules.arithmetic import hypot
+from ingot.frontend.rules.arithmetic import hypot, refuse_bools
 from ingot.frontend.scalars import call, fma, where
 from ingot.frontend.site import Site
 from ingot.ir.funcs import View
@@ -43,12 +43,13 @@ def add(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: ComplexOperand 
 
 @lowers_encoded("sub")
 def sub(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: complex = 1) -> Encoded:
+    refuse_bools(site, a, b)
     return add(site, a, b, -alpha)
 
 
 @lowers_encoded("rsub")
 def rsub(site: Site, a: ComplexOperand, b: ComplexOperand, alpha: complex = 1) -> Encoded:
-    return add(site, b, a, -alpha)
+    return sub(site, b, a, alpha)
 
 
 @lowers_encoded("mul")

@@ -29,7 +29,17 @@ def _operand(site: Site, x: Operand, position: Position, scales: bool = False) -
     return element(x, position, wide if unrounded else site.dtype).to(wide)
 
 
+def refuse_bools(site: Site, *operands: object) -> None:
+    """Eager raises if a subtraction has one, but tracing does not."""
+    kinds = (x.dtype if isinstance(x, View) else type(x) for x in operands)
+    if not site.decomposed and any(kind is DType.BOOL or kind is bool for kind in kinds):
+        raise NotLowered
+
+
 def _add_scaled(site: Site, a: Operand, b: Operand, alpha: Number, sign: int) -> View:
+    if sign < 0:
+        refuse_bools(site, a, b)
+
     def body(position: Position) -> Scalar:
         x = _operand(site, a, position)
         y = _operand(site, b, position)
