@@ -77,19 +77,21 @@ def nth_tile(monkeypatch):
     return install
 
 
-def check(name, dynamic=False):
+def check(name, dynamic=False, device="cpu"):
     f, shapes = CASES[name]
     torch.manual_seed(0)
-    arguments = [torch.randn(shape) for shape in shapes]
-    compiled = torch.compile(f, backend="ingot", options={"target": "sm_90a", "cache": False}, dynamic=dynamic)
+    arguments = [torch.randn(shape, device=device) for shape in shapes]
+    options = {"target": "sm_90a" if device == "cpu" else "auto", "cache": False}
+    compiled = torch.compile(f, backend="ingot", options=options, dynamic=dynamic)
     found = compiled(*(each.clone() for each in arguments))
     torch.testing.assert_close(found, f(*arguments), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)
-def test_the_first_tile(name, nth_tile):
+def test_the_first_tile(name, device, nth_tile):
     counts = nth_tile(0)
-    check(name)
+    check(name, device=device)
     assert len(counts) == 1 and counts[0] > 0
 
 

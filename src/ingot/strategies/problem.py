@@ -104,8 +104,9 @@ class GlobalAccess:
 class Problem:
     """A fusion as rows and columns. The columns are the axes that it reduces or scans, and the rows all others."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, lane_limit: int = ALIGNED) -> None:
         self.fusion = fusion
+        self.lane_limit = lane_limit
         self.scans = [func for func in fusion.funcs if isinstance(func, Scan)]  # never beside a reduction
         self.scatters = fusion.scatters
         reductions = [func for func in fusion.funcs if isinstance(func, Reduce)]
@@ -150,7 +151,9 @@ class Problem:
         moving = [access for access in self.heavy if axes and not access.address.leaves.isdisjoint(axes)]
         if not moving:
             return 1
-        limit = min(ALIGNED // max(access.element_bytes for access in moving), power_of_two_above(count(axes)))
+        limit = min(
+            ALIGNED // max(access.element_bytes for access in moving), power_of_two_above(count(axes)), self.lane_limit
+        )
 
         def cost(access: GlobalAccess, lanes: int) -> float:
             width = access.width(axes, lanes)
@@ -158,6 +161,12 @@ class Problem:
             return access.bytes / width * (lanes if is_gappy else 1)  # such stores fill only parts of sectors
 
         return min(powers_of_two(limit), key=lambda lanes: sum(cost(access, lanes) for access in moving))
+
+    def loads_lane_by_lane(self, lanes: int) -> bool:
+        """Whether vectors along memory would fetch some tensor an element at a time, with gaps between the threads."""
+        axes = self.axes if not self.columns else self.columns if self.along_rows else self.rows
+        moving = (each for each in self.accesses if each.value is not None and axes[-1] in each.address.leaves)
+        return bool(axes) and any(each.width(axes, lanes) == each.element_bytes for each in moving)
 
     def can_align(self, axis: Var) -> bool:
         """Whether starting each run along `axis` early would put every access on whole vectors."""

@@ -1,11 +1,14 @@
 """A kernel's final axes: those of its group's frame, put in memory order and merged where they can be."""
 
+import math
 from collections.abc import Iterable
 
 from ingot import strategies
-from ingot.index import ZERO, Expr, Predicate, Var, as_expr, stride_of
+from ingot.index import ZERO, Expr, Predicate, Symbol, Var, as_expr, stride_of
 from ingot.plan.context import Context
 from ingot.plan.fusion.group import Group, Member, frame_of
+from ingot.plan.sizes import Sizes
+from ingot.strategies.orders import strides_of
 from ingot.strategies.proposal import TensorAccess
 
 
@@ -35,9 +38,8 @@ def canonical_axes(
         """A summed axis that the largest tensor lacks, as the nibbles of a byte are, lies as the others have it."""
         for rank, guide in enumerate(guides + largest_first(reads) if axis in columns else guides):
             if axis in guide.address.leaves:
-                stride = stride_of(guide.address, axis)
-                return -abs(sizes.of(stride)) if stride is not None else -float("inf"), rank
-        return -float("inf"), 0
+                return -_step(guide.address, axis, sizes), rank
+        return -math.inf, 0
 
     renaming: dict[Var, Expr] = {}
     final: list[Var] = []
@@ -51,6 +53,14 @@ def canonical_axes(
             final.append(Var(f"{prefix}{at}", extent))
             renaming[run[-1]] = final[-1]
     return renaming, final, frozenset(final) & {renaming[axis] for axis in frame.columns}
+
+
+def _step(address: Expr, axis: Var, sizes: Sizes) -> float:
+    """Where it varies, as in a reflection or a resampling, the usual one."""
+    if (stride := stride_of(address, axis)) is not None:
+        return abs(sizes.of(stride))
+    traced = {leaf: as_expr(sizes.of(leaf * 1)) for leaf in address.leaves if isinstance(leaf, Symbol)}
+    return strides_of(address.substitute(traced)).get(axis, math.inf)
 
 
 def _mergeable_runs(axes: list[Var], indexing: Iterable[Expr | Predicate]) -> list[list[Var]]:

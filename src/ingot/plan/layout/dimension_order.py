@@ -37,7 +37,7 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Cont
         return next((a for a in axes if addresses and all(stride_of(each, a) is ONE for each in addresses)), None)
 
     for func in roots:
-        is_settled = func in fixed or isinstance(func, Scan) or (isinstance(func, Reduce) and func.is_tiled)
+        is_settled = func in fixed or (isinstance(func, Reduce) and func.is_tiled)
         if is_settled or len(_long(func.axes)) < 2:
             continue
         if sizes.count(func.axes) < context.costs(func.device).layout.least_reordered_elements:
@@ -45,7 +45,7 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Cont
         order = memory_order(func.shape, func.layout, sizes)
         # A kernel with no clear wish is content with eager's order.
         own = leading(func, func)
-        if roots[func].reduces:
+        if roots[func].reduces or isinstance(func, Scan):
             if own in func.axes and func.axes[order[0]] is not own:
                 chosen[func] = dense_strides(func.shape, _order_of_operand(func, reads[func], chosen, sizes))
             continue
@@ -61,7 +61,7 @@ def better_orders(roots: dict[Func, Definition], fixed: set[Func], context: Cont
 
 
 def _order_of_operand(func: Func, reads: list[Read], chosen: dict[Func, Shape], sizes: Sizes) -> list[int]:
-    """A reduction across memory leaves its results as they come, whatever order eager has."""
+    """A reduction or a scan across memory leaves its results as they come, whatever order eager has."""
     largest = max(reads, key=lambda access: sizes.count(access.leaves))
     strides = strides_of(dot(largest.indices, chosen.get(largest.func, largest.func.layout)))
     return sorted(range(len(func.axes)), key=lambda dim: strides.get(func.axes[dim], math.inf))

@@ -1,7 +1,5 @@
 """Picks the strategy for a fusion on a GPU."""
 
-import math
-
 from ingot.machines import WARP, Gpu
 from ingot.strategies.gpu import (
     columns,
@@ -39,11 +37,22 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if patches := stencils.recipes(problem, gpu):
         return [*patches, first]
     tiles = tile_recipes.recipes(problem, gpu)
-    found = [first, *tiles, *others[: FEW_RIVALS if tiles else None]]
     costs = gpu.kernels.choice
-    least = costs.least_tiled_launches if tiles else costs.least_launches if problem.columns else math.inf
-    is_long = sum(access.bytes for access in problem.heavy) >= least * gpu.rates.launch_bytes
-    return fastest_first(found, problem, gpu) if is_long else found
+    launches = sum(access.bytes for access in problem.heavy) / gpu.rates.launch_bytes
+    is_long = launches >= costs.least_launches
+    narrower = _narrower_recipes(first, problem, gpu) if is_long else []
+    found = list(dict.fromkeys([first, *narrower, *tiles, *others[: FEW_RIVALS if tiles else None]]))
+    is_in_doubt = launches >= costs.least_tiled_launches if tiles else is_long and bool(problem.columns or narrower)
+    return fastest_first(found, problem, gpu) if is_in_doubt else found
+
+
+def _narrower_recipes(first: Recipe, problem: Problem, gpu: Gpu) -> list[Recipe]:
+    """A load that is no vector touches more cache lines, the further apart the threads of a warp are."""
+    lanes = dict(first.knobs).get("lanes", 1)
+    narrow = gpu.kernels.most_narrow_lanes
+    if lanes <= narrow or not problem.loads_lane_by_lane(lanes):
+        return []
+    return _plain_recipes(Problem(problem.fusion, narrow), gpu)[:1]
 
 
 def _plain_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:

@@ -2,7 +2,8 @@
 
 import math
 
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.index import stride_of
+from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import bind, finish_in_second_launch, merged, reversed_loop, split, whole_stages, without
 from ingot.strategies.gpu.common import (
@@ -19,6 +20,20 @@ from ingot.strategies.recipe import Recipe
 
 
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
+    first, *others = _recipes(problem, gpu, WARP)
+    run = _short_run(problem)
+    return [first, *(_recipes(problem, gpu, power_of_two_above(run))[:1] if run else ()), *others]
+
+
+def _short_run(problem: Problem) -> int | None:
+    """How many results lie side by side, if the next ones lie far off, as those of another channels-last image do."""
+    largest = problem.heavy[0]
+    last = problem.rows[-1:]
+    is_short = len(problem.rows) > 1 and count(last) * largest.element_bytes < SECTOR
+    return count(last) if is_short and stride_of(largest.address, problem.rows[-2]) is not last[0].extent else None
+
+
+def _recipes(problem: Problem, gpu: Gpu, most_threads_x: int) -> list[Recipe]:
     costs = gpu.kernels.columns
     results = likely_count(problem.rows)
     length = count(problem.columns)
@@ -26,7 +41,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     fold = _fold(problem) if can_split and length >= costs.least_folded_lines else 1
     lanes = problem.most_lanes if fold > 1 else problem.lanes(problem.rows)
     vectors = divide_up(results * fold, lanes)
-    threads_x = min(WARP, power_of_two_above(vectors))
+    threads_x = min(most_threads_x, power_of_two_above(vectors))
     wanted_splits = gpu.sms * costs.blocks_per_sm // divide_up(vectors, threads_x)
     most_splits = length // fold // (costs.threads // threads_x * costs.least_split_trips)
     pays_for_a_launch = results * length > costs.least_split_launches * launch_elements(gpu)
