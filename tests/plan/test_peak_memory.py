@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from plans import launches, peak_bytes, plans_of
+from plans import elements_written, launches, peak_bytes, plans_of
 from torch.utils.checkpoint import checkpoint
 
 import ingot
@@ -129,3 +129,11 @@ def test_the_report_gives_the_figures(f):
     report = ingot.explain(f, *operands(f, 512, 4096, torch.randn), target="cpu")
     reason = "it would keep 1.0 MB alive that the program has freed by then. Fused freely, the graph would take 8.4 MB"
     assert reason in str(report)
+
+
+@pytest.mark.parametrize("last", [F.relu6, F.hardswish, F.leaky_relu, F.mish, lambda x: x.norm(dim=1)])
+def test_the_forward_stores_nothing_that_the_backward_recomputes_for_free(last):
+    x = torch.empty(4096, 512, requires_grad=True)
+    forward, _ = plans_of(lambda x: last(x * 3 + 1), x, targets=["sm_90a"])
+    assert elements_written(forward) <= x.numel()
+    assert peak_bytes(forward) == last(x.to("meta")).nbytes

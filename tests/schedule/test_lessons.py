@@ -3,6 +3,8 @@
 import inspect
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,3 +29,12 @@ def test_the_reference_has_every_step():
     members = dict(inspect.getmembers(schedule.Stage) + inspect.getmembers(schedule.Schedule))
     steps = [name for name, member in members.items() if getattr(member, "is_step", False)]
     assert [name for name in steps if not re.search(rf"`(s\.)?{name}\(", REFERENCE)] == []
+
+
+def test_attention_can_be_scheduled_before_anything_else_is_compiled():
+    script = f"""
+import ingot, runpy
+lesson = runpy.run_path({str(DOCS / "lessons" / "attention.py")!r})
+print(ingot.Schedule.automatic(lesson["f"], *lesson["inputs"](lesson["SMALL"], "cpu"), target="sm_90a"))
+"""
+    assert "wgmma" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

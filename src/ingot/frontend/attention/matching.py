@@ -12,6 +12,7 @@ from ingot.frontend import private
 from ingot.frontend.analysis.nodes import KEEP_VALUES, is_elementwise, op_of, value_of
 from ingot.frontend.attention.choice import can_chain, gpu_of, has_several, prefers_ours
 from ingot.frontend.attention.paths import ALIASES, REARRANGEMENTS, Factors, constant_of, factors_along, unaliased
+from ingot.frontend.decompositions.dropout import KEPT_MASK
 from ingot.options import Options
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ def _has_dropout(attention: Attention) -> bool:
         if (node := stack.pop()) not in seen:
             seen.add(node)
             stack += node.all_input_nodes if _is_between(node) else []
-    return any(op_of(node) is torch.ops.ingot.kept_mask for node in seen)
+    return any(op_of(node) is KEPT_MASK for node in seen)
 
 
 def _around(softmax: fx.Node, forward: Set[fx.Node], options: Options) -> Attention | None:

@@ -14,6 +14,7 @@ from ingot.frontend import private
 from ingot.frontend.analysis.nodes import is_elementwise, op_of, value_of
 from ingot.frontend.attention.matching import Attention, count_of, is_size
 from ingot.frontend.attention.paths import REARRANGEMENTS
+from ingot.frontend.decompositions.dropout import KEPT_MASK
 
 aten = torch.ops.aten
 
@@ -84,7 +85,7 @@ def _tensor_operands(node: fx.Node) -> Iterator[fx.Node]:
 def _is_cheap(node: fx.Node) -> bool:
     if private.draws_random_numbers(node.target) or private.mutates(node.target):
         return False
-    is_listed = op_of(node) in _VIEWS | _MAKERS | _MOVES | _LOGIC or op_of(node) is torch.ops.ingot.kept_mask
+    is_listed = op_of(node) in _VIEWS | _MAKERS | _MOVES | _LOGIC or op_of(node) is KEPT_MASK
     return isinstance(value_of(node), Tensor) and (is_listed or is_elementwise(node))
 
 

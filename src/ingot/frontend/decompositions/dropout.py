@@ -69,6 +69,7 @@ def kept_mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
 
 
 kept_mask.register_fake(lambda seed, shape, p: seed.new_empty(shape, dtype=torch.bool))
+KEPT_MASK = torch.ops.ingot.kept_mask  # which exists only once this module is imported
 
 
 def multiply_arrays(a: np.ndarray, b: int) -> tuple[np.ndarray, np.ndarray]:

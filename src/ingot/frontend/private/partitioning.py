@@ -18,6 +18,17 @@ from torch._functorch.compile_utils import fx_graph_cse
 from ingot.frontend.private.operators import draws_random_numbers, named_arguments
 from ingot.frontend.private.patching import replaced
 
+# What we fuse, and Inductor takes apart first or does not fuse.
+_VIEWS = "view_as_complex view_as_real _conj _neg_view"
+_CHEAP = """
+    complex polar hardswish tril flip roll constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d
+"""
+_FUSIBLE = """
+    elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
+    mish_backward softplus_backward softshrink_backward all amin aminmax argmin linalg_vector_norm nansum prod std_mean
+"""
+
 
 def eliminate_common_subexpressions(joint: fx.GraphModule) -> None:
     hidden: dict[Callable[..., Any], Any] = {}  # each call that must stay has a target of its own meanwhile
@@ -68,13 +79,12 @@ def split(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.Graph
 
 
 def _with_our_ops(stock: Callable[[], Any]) -> Any:
-    """Inductor does not fuse these, so the partitioner would save a complex or upsampled tensor, not its source."""
-    aten = torch.ops.aten
+    """It takes an op that it does not know for a library call, and would save that call's operands and results."""
     kinds = stock()
-    views = [aten.view_as_complex, aten.view_as_real, aten._conj, aten._neg_view]
+    views, cheap, others = ([getattr(torch.ops.aten, op) for op in ops.split()] for ops in (_VIEWS, _CHEAP, _FUSIBLE))
     kinds.view_ops.update(views)
-    for ops in (kinds.fusible_ops, kinds.recomputable_ops):
-        ops.update([*views, aten.complex, aten.polar, torch.ops.ingot.interpolate])
+    kinds.recomputable_ops.update([*views, *cheap, torch.ops.ingot.interpolate])
+    kinds.fusible_ops.update([*kinds.recomputable_ops, *others])
     return kinds
 
 

@@ -29,7 +29,9 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return scan.recipes(problem, gpu)
     if problem.scatters:
         return scatter.recipes(problem, gpu)
-    if fitted := row_scatters.recipes(problem, gpu) or tall.recipes(problem, gpu):
+    if fitted := row_scatters.recipes(problem, gpu):
+        return fastest_first(fitted, problem, gpu)
+    if fitted := tall.recipes(problem, gpu):
         return fitted
     if any(func.reduced != problem.rows for func in problem.crossing):
         return fastest_first(short_reductions.recipes(problem, gpu), problem, gpu)
