@@ -50,6 +50,8 @@ def small_donations(monkeypatch):
 
 
 def pytest_configure():
+    import ingot.frontend.backend  # noqa: F401  (a module that a test imported first would keep that test's patches)
+
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))  # two, so that kernels still share work
 

@@ -26,12 +26,17 @@ def pooled_reflection(x):
     return F.max_pool2d(F.pad(x, (2, 2, 2, 2), mode="reflect"), 2)
 
 
+def pooled_gather(x):
+    return F.avg_pool2d(x[..., (x[0, 0, 0] > 0).cumsum(0) % x.shape[-1]], 5, 1, 2)
+
+
 # A real shape, a small one, and how many copies of the input and the results the kernels may be worth.
 CASES = {
     "a reduction of a resampling": (resampled_maximum, (36, 32, 76, 76), (3, 4, 10, 14), 3),
     "a softmax of a roll": (lambda x: x.roll(1, 3).softmax(1), (64, 256, 8, 128), (2, 20, 3, 24), 2.5),
     "scans across memory": (scanned_across, (8192, 2048), (90, 70), 5),
     "a pool of a reflection": (pooled_reflection, (160, 96, 37, 37), (2, 3, 9, 11), 2.5),
+    "a pool of a gather": (pooled_gather, (2000, 16, 28, 28), (2, 3, 9, 11), 5),
     "the means of a few channels": (lambda x: x.mean(1), (512, 50176, 3), (5, 700, 3), 2),
 }
 

@@ -56,6 +56,13 @@ def _widens(func: Func) -> bool:
     return isinstance(body, Cast) and isinstance(body.source, Read) and body.source.dtype.size < body.dtype.size
 
 
+def _slides(reader: Func, access: Read) -> bool:
+    """Whether a reduction reads a window, which moves with its result."""
+    if not isinstance(reader, Reduce):
+        return False
+    return any(not (at.leaves.isdisjoint(reader.reduced) or at.leaves.isdisjoint(reader.axes)) for at in access.indices)
+
+
 def _root_of(use: Hashable) -> Func:
     """A use is a root, or a use with the read that it makes."""
     return use if isinstance(use, Func) else _root_of(use[0])  # type: ignore[index]
@@ -70,6 +77,7 @@ class Inliner:
         self._inlined: dict[Func, Definition] = {}
         self._uses: dict[Func, set[Hashable]] = {func: set() for func in required}
         self._widest: dict[Func, int] = {}  # the largest domain that would recompute a Func
+        self._overlaps: dict[Func, float] = {}  # how many windows hold each element of a Func
         self._broadcast: set[Func] = set()  # what is broadcast, itself or after further steps
         self._gathered: set[Func] = set()  # what a CPU reads most of, element by element
         self._readers: dict[Func, set[Func]] = {}
@@ -114,6 +122,8 @@ class Inliner:
             self._uses.setdefault(func, set()).update(anchor if is_plain else (anchor, access) for anchor in anchors)
             if access.mask is ALWAYS:
                 self._widest[func] = max(self._widest.get(func, 0), points)
+            if _slides(reader, access):
+                self._overlaps[func] = max(self._overlaps.get(func, 0), points / max(1, self.sizes.count(func.axes)))
             if func.device != reader.device:
                 self._required.add(func)
 
@@ -163,6 +173,10 @@ class Inliner:
             return True
         if is_gathered_once(func, len(self._uses[func]), set(map(_root_of, self._uses[func])), self.context):
             return True
+        if (overlap := self._overlaps.get(func, 0)) >= 2:  # a patch of windows recomputes only its halo
+            is_gather = any(access.loaded for access in reads)
+            if is_gather or cost * (math.sqrt(overlap) - 1) / 2 > costs.most_shared_cost:
+                return True
         widest = self._widest.get(func, 0)
         if widest > points:
             follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)

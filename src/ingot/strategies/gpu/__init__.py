@@ -29,8 +29,11 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
         return scan.recipes(problem, gpu)
     if problem.scatters:
         return scatter.recipes(problem, gpu)
+    costs = gpu.kernels.choice
+    launches = sum(access.bytes for access in problem.heavy) / gpu.rates.launch_bytes
+    is_long = launches >= costs.least_launches
     if fitted := row_scatters.recipes(problem, gpu):
-        return fastest_first(fitted, problem, gpu)
+        return fastest_first(fitted, problem, gpu) if is_long else fitted
     if fitted := tall.recipes(problem, gpu):
         return fitted
     if any(func.reduced != problem.rows for func in problem.crossing):
@@ -39,9 +42,6 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if patches := stencils.recipes(problem, gpu):
         return [*patches, first]
     tiles = tile_recipes.recipes(problem, gpu)
-    costs = gpu.kernels.choice
-    launches = sum(access.bytes for access in problem.heavy) / gpu.rates.launch_bytes
-    is_long = launches >= costs.least_launches
     narrower = _narrower_recipes(first, problem, gpu) if is_long else []
     found = list(dict.fromkeys([first, *narrower, *tiles, *others[: FEW_RIVALS if tiles else None]]))
     is_in_doubt = launches >= costs.least_tiled_launches if tiles else is_long and bool(problem.columns or narrower)
