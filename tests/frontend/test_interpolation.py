@@ -48,6 +48,25 @@ def test_a_factor_that_eagers_kernels_disagree_on_is_left_to_them(agrees):
     agrees(lambda x: F.interpolate(x, scale_factor=1.1, mode="linear"), (image("linear", 6),), library=library)
 
 
+@pytest.mark.parametrize(
+    ("mode", "dtype", "size"), [("nearest-exact", torch.float32, 41), ("nearest", torch.float64, 110)]
+)
+def test_so_is_a_place_that_they_round_apart(mode, dtype, size):
+    def f(x):
+        return F.interpolate(x, size, mode=mode)
+
+    x = torch.randn(1, 3, 2, dtype=dtype)
+    assert torch.equal(torch.compile(f, backend="ingot")(x), f(x))
+
+
+def test_more_results_than_floats_can_place():
+    def f(x):
+        return F.interpolate(x, scale_factor=2.0, mode="linear")[..., -1000:]
+
+    x = torch.randn(1, 1, 2**22 + 1000)
+    torch.testing.assert_close(torch.compile(f, backend="ingot")(x), f(x))
+
+
 def test_under_a_transform(agrees):
     gradient = torch.func.grad(lambda x: F.interpolate(x, scale_factor=2.0).square().sum())
     agrees(gradient, (torch.randn(2, 3, 4, 5),))

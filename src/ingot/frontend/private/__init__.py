@@ -57,6 +57,7 @@ from ingot.frontend.private.sizes import (
     value_range,
 )
 from ingot.frontend.private.tensors import (
+    eager_kernels,
     autocast_is_on,
     fake_tensors,
     flatten,
@@ -92,6 +93,7 @@ __all__ = [
     "cannot_overlap",
     "compiling_aside",
     "draws_random_numbers",
+    "eager_kernels",
     "expression",
     "fake_tensors",
     "fills_storage",

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -69,6 +70,11 @@ def fake_tensors() -> AbstractContextManager[Any]:
 def real_tensors() -> AbstractContextManager[Any]:
     """Leaves the fake tensor mode that tracing may have entered."""
     return _disable_current_modes()
+
+
+def eager_kernels() -> AbstractContextManager[Any]:
+    """While PyTorch traces, its decompositions stand in for some of them, even on real tensors."""
+    return no_python_dispatcher()  # type: ignore[no-any-return]
 
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:

@@ -14,7 +14,9 @@ from operator import add, and_, or_
 from typing import Any
 
 import numpy as np
+import torch
 
+from ingot.frontend import private
 from ingot.frontend.rules.places import if_inside
 from ingot.frontend.scalars import Scalar, call, clamp, fma, scalar, where, widened
 from ingot.frontend.site import Element, NotLowered, Position, Site, at, lowers, replaced
@@ -84,10 +86,11 @@ class Sampling:
 
     @cached_property
     def is_exact(self) -> bool:
-        """Whether floats hold every place exactly, as long as they can count the results."""
+        """Whether floats hold every place exactly. A symbolic count is taken to be small enough for that."""
         top, bottom = (part.constant or 0 for part in self.ratio)
         is_given = self.factor is None or top * self.factor == bottom
-        return is_given and top > 0 and bottom.bit_count() == 1 and top * bottom <= MOST_EXACT
+        is_counted = self.dtype is DType.F64 or 2 * top * self.count.lo <= 2**24
+        return is_given and is_counted and top > 0 and bottom.bit_count() == 1 and top * bottom <= MOST_EXACT
 
     @cached_property
     def is_affine(self) -> bool:
@@ -95,10 +98,25 @@ class Sampling:
         a, b, d = (part.constant for part in self.line)
         if not a or b is None or not d or self.count.constant is None:
             return self.is_exact
-        real = np.float64 if self.dtype is DType.F64 else np.float32
-        scale = real(1 / self.factor) if self.factor else real(int(self.ratio[0])) / real(int(self.ratio[1]))
-        i = np.arange(self.count.constant)
-        return bool(np.array_equal(np.floor(self._placed(i.astype(real), scale)), (a * i + b) // d))
+        return bool(np.array_equal(self._floors, (a * np.arange(self.count.constant) + b) // d))
+
+    @cached_property
+    def _floors(self) -> Any:
+        """Of all the places, if the sizes are constant."""
+        real = self.dtype.numpy
+        top, bottom = (np.asarray(int(part), real) for part in self.ratio)
+        scale = np.asarray(1 / self.factor, real) if self.factor else top / bottom
+        return np.floor(self._placed(np.arange(int(self.count)).astype(real), scale))
+
+    def is_disputed(self, dtype: torch.dtype) -> bool:
+        """Whether one of eager's CPU kernels takes another nearest element, since it rounds a place in its own way."""
+        if not self.mode.startswith("nearest") or None in (self.extent.constant, self.count.constant) or self.is_exact:
+            return False
+        elements = torch.arange(int(self.extent), dtype=dtype, device="cpu")[None, None]
+        op = torch.ops.aten.upsample_nearest1d if self.mode == "nearest" else torch.ops.aten._upsample_nearest_exact1d
+        with private.eager_kernels():
+            taken = op.default(elements, [int(self.count)], self.factor)
+        return not np.array_equal(taken.flatten().numpy(), np.minimum(self._floors, int(self.extent) - 1))
 
     def _placed(self, i: Any, scale: Any) -> Any:
         if self.corners or self.mode == "nearest":
@@ -195,6 +213,9 @@ def _weighted_sum(weights: Sequence[Scalar], values: Sequence[Scalar]) -> Scalar
 @lowers("ingot.interpolate")
 def interpolate(site: Site, x: View, size: object, mode: str, corners: bool, factors: list[float] | None) -> View:
     samplings = _samplings(site, x, False, mode, corners, factors)
+    real = torch.float64 if site.dtype is DType.F64 else torch.float32
+    if site.on_cpu and any(sampling.is_disputed(real) for sampling in samplings):
+        raise NotLowered
 
     def sampled(dim: int, position: Position) -> Scalar:
         if dim == len(position):
