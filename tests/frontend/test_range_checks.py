@@ -62,6 +62,13 @@ def test_a_bool_is_not_subtracted(f):
             run(SHARES)
 
 
+@pytest.mark.parametrize("f", [F.gelu, F.silu, F.celu, F.softplus, F.mish, F.hardswish, F.hardsigmoid])
+def test_an_activation_takes_no_integers(f):
+    for run in (f, torch.compile(lambda x: f(x) + 1, backend="ingot", fullgraph=True)):
+        with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+            run(PLACE)
+
+
 @pytest.mark.parametrize("name", TAKEN)
 def test_what_eager_takes(name):
     f, *args = TAKEN[name]

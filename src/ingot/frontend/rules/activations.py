@@ -8,8 +8,8 @@ from ingot.frontend.scalars import Number, Scalar, call, clamp, fma, scalar, whe
 
 pointwise("relu")(lambda x: clamp(x, 0))
 pointwise("hardtanh")(lambda x, low=-1, high=1: clamp(x, low, high))
-pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
-pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+pointwise("hardsigmoid", integers=False)(lambda x: clamp(x + 3, 0, 6) / 6)
+pointwise("hardswish", integers=False)(lambda x: x * clamp(x + 3, 0, 6) / 6)
 pointwise("leaky_relu")(lambda x, slope=0.01: where(x > 0, x, x * slope))
 pointwise("threshold", gpu_operands=2)(lambda x, threshold, value: where(x <= threshold, value, x))
 pointwise("hardshrink", operands=2)(lambda x, width=0.5: where(abs(x) <= width, 0, x))
@@ -31,7 +31,7 @@ def sigmoid(precision: Precision, x: Scalar) -> Scalar:
     return precision.sigmoid(x)
 
 
-@pointwise("silu", composite=True)
+@pointwise("silu", composite=True, integers=False)
 def silu(precision: Precision, x: Scalar) -> Scalar:
     return precision.divide(x, 1 + precision.exp(x, -1))
 
@@ -51,7 +51,7 @@ def _gelu_gate(precision: Precision, x: Scalar, approximate: str) -> Scalar:
     return precision.sigmoid(x * fma(x * x, _CUBIC, _LINEAR)) if approximate == "tanh" else precision.normal_cdf(x)
 
 
-@pointwise("gelu", composite=True)
+@pointwise("gelu", composite=True, integers=False)
 def gelu(precision: Precision, x: Scalar, approximate: str = "none") -> Scalar:
     return x * _gelu_gate(precision, x, approximate)
 
@@ -71,7 +71,7 @@ def elu(x: Scalar, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1
     return where(x > 0, x, call("expm1", x * input_scale) * alpha) * scale
 
 
-pointwise("celu")(lambda x, alpha=1.0: where(x > 0, x, call("expm1", x / alpha) * alpha))
+pointwise("celu", integers=False)(lambda x, alpha=1.0: where(x > 0, x, call("expm1", x / alpha) * alpha))
 
 
 @pointwise("elu_backward")
@@ -81,7 +81,7 @@ def elu_backward(grad: Scalar, alpha: Number, scale: Number, input_scale: Number
     return grad * where(x <= 0, below * input_scale, scale)
 
 
-@pointwise("softplus")
+@pointwise("softplus", integers=False)
 def softplus(x: Scalar, beta: Number = 1, threshold: Number = 20) -> Scalar:
     return where(x * beta > threshold, x, call("log1p", call("exp", x * beta)) / beta)
 
@@ -95,7 +95,7 @@ def _mish_gate(x: Scalar) -> Scalar:
     return call("tanh", call("log1p", call("exp", x)))
 
 
-pointwise("mish")(lambda x: x * _mish_gate(x))
+pointwise("mish", integers=False)(lambda x: x * _mish_gate(x))
 
 
 @pointwise("mish_backward", operands=2, composite=True)

@@ -22,18 +22,26 @@ def element(x: Operand, position: Position, dtype: DType) -> Scalar:
 
 
 def pointwise(
-    *ops: str, operands: int = 1, gpu_operands: int = 0, compares: bool = False, composite: bool = False
+    *ops: str,
+    operands: int = 1,
+    gpu_operands: int = 0,
+    compares: bool = False,
+    composite: bool = False,
+    integers: bool = True,
 ) -> Callable[[F], F]:
     """Registers `formula(*operands, *parameters)`.
 
     The operands are rounded to their common type and then widened. That type is the result's, unless the op
     `compares`. Parameters such as a slope are not rounded, unless eager on a GPU treats the first `gpu_operands`
-    arguments as operands. A `composite` formula takes a `Precision` first.
+    arguments as operands. A `composite` formula takes a `Precision` first. Without `integers`, ATen gets those, to
+    refuse them.
     """
 
     def register(formula: F) -> F:
         @lowers(*ops)
         def rule(site: Site, *args: Any, **kwargs: Any) -> View:
+            if not (integers or site.dtype.is_float):
+                raise NotLowered
             count = operands if site.on_cpu else max(operands, gpu_operands)
             common = promoted(args[:count]) if compares else site.dtype
             wide = widened(common)
