@@ -106,11 +106,8 @@ class _Translation:
 
     def in_argument(self, output: Any) -> Any:
         """A view of an argument's last version, as the same view of the argument. The version then needs no memory."""
-        if (
-            isinstance(output, View)
-            and isinstance(version := output.func, Input)
-            and isinstance(version.handle, Update)
-        ):
+        version = output.func if isinstance(output, View) else None
+        if isinstance(version, Input) and isinstance(version.handle, Update):
             for each in self.mutations:
                 argument = each.destination
                 if each.value.func is version and (argument.shape, argument.layout) == (version.shape, version.layout):

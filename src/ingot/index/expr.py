@@ -64,6 +64,10 @@ class Expr(Interned):
         """The value, if there is only one."""
         return int(self.lo) if self.lo == self.hi else None
 
+    @property
+    def constant_term(self) -> int:
+        return sum(coefficient for monomial, coefficient in self.terms if not monomial)
+
     @cached_property
     def divisor(self) -> int:
         """The largest number known to divide this. It is 0 for zero, which every number divides."""

@@ -1,8 +1,7 @@
 """Funcs: pure definitions of tensors, element by element.
 
 A broadcast is an index that omits a variable, a view is a substitution into a read, and a concatenation is a select
-whose reads are masked. So there are few kinds of Func: what is given, mapped, reduced, scanned or
-scattered.
+whose reads are masked. So there are few kinds of Func: what is given, mapped, reduced, scanned or scattered.
 """
 
 from __future__ import annotations

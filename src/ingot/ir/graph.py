@@ -268,11 +268,16 @@ class Graph:
 
 def copied_func(copy: Func) -> Func | None:
     """The Func that this one repeats, with each element at the same address."""
-    if not (isinstance(copy, Map) and isinstance(body := copy.body, Read) and body.mask is ALWAYS):
+    if not (isinstance(copy, Map) and isinstance(body := copy.body, Read)):
         return None
-    source = body.func
-    is_alike = (source.shape, source.layout, source.device) == (copy.shape, copy.layout, copy.device)
-    return source if is_alike and dot(body.indices, copy.layout) is dot(copy.axes, copy.layout) else None
+    return body.func if body.func.device == copy.device and is_in_step(body, copy) else None
+
+
+def is_in_step(access: Read, reader: Func) -> bool:
+    """Whether it reads a Func that lies as the reader does, at the reader's own address."""
+    source = access.func
+    is_alike = (source.shape, source.layout) == (reader.shape, reader.layout) and access.mask is ALWAYS
+    return is_alike and dot(access.indices, source.layout) is dot(reader.axes, reader.layout)
 
 
 Operand = Handle | View | Expr

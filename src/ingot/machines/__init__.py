@@ -2,7 +2,9 @@
 
 from ingot.machines.loading import cpu_table, gpu_for, gpu_tables, read_cpu, read_gpu
 from ingot.machines.processors import (
+    BANK_ROW,
     CACHE_LINE,
+    GPU_LINE,
     MOST_BLOCKS,
     PAGE,
     REGISTER_BYTES,
@@ -16,7 +18,9 @@ from ingot.machines.processors import (
 )
 
 __all__ = [
+    "BANK_ROW",
     "CACHE_LINE",
+    "GPU_LINE",
     "MOST_BLOCKS",
     "PAGE",
     "REGISTER_BYTES",

@@ -17,6 +17,8 @@ REGISTER_BYTES = 4  # a GPU's
 MOST_BLOCKS = 2**31 - 1  # of one launch
 RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 SECTOR = 32  # bytes: the least that a GPU's L2 cache moves
+GPU_LINE = 128  # bytes: what a GPU's caches look up at a time
+BANK_ROW = 128  # bytes: one word from each bank of shared memory
 CACHE_LINE = 64  # a CPU's, in bytes
 PAGE = 4096  # likewise
 

@@ -1,23 +1,23 @@
 """The planner's passes, in order.
 
-    chain_products        chain/         attention's products, with the softmax between them, become one kernel
-    rewrite_graph         rewrites/      algebra on Funcs
-    forward_writes        memory/        a read of what was just written takes the value itself
-    paddable_outputs      layout/        which saved tensors a backward can take with padded strides
-    forced_padding        matmul/        the padding that the options ask for
-    candidates            matmul/        the matmuls that may be faster as kernels of ours
-  . MatmulLayouts         layout/        aligned strides around matmuls
-  . expand_matmuls        matmul/        ours become Funcs
-  . worthwhile_padding    matmul/        the library's get zeros along M, N or K
-  . update_in_place       memory/        writes go to the tensor itself, and not to a copy
-  . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
-  . better_orders         layout/        the innermost dimension of each tensor between kernels
-  . add_transposing_copies layout/        what a kernel could only read across memory
-  . Fuser                 fusion/        roots are joined into groups
-  . within_memory         memory/        if that takes too much memory, the last five run again with more stored
-  . list_steps            steps.py       each group becomes a Fusion and its launch
-  . unprofitable          matmul/        which of our matmuls lose to the library
-    economise             memory/        batched launches, shared allocations, overwritten saved tensors
+    chain_products          chain/     attention's products, with the softmax between them, become one kernel
+    rewrite_graph           rewrites/  algebra on Funcs
+    forward_writes          memory/    a read of what was just written takes the value itself
+    paddable_outputs        layout/    which saved tensors a backward can take with padded strides
+    forced_padding          matmul/    the padding that the options ask for
+    candidates              matmul/    the matmuls that may be faster as kernels of ours
+  . MatmulLayouts           layout/    aligned strides around matmuls
+  . expand_matmuls          matmul/    ours become Funcs
+  . worthwhile_padding      matmul/    the library's get zeros along M, N or K
+  . update_in_place         memory/    writes go to the tensor itself, and not to a copy
+  . Boundary                fusion/    what the host sees; everything else is inlined or becomes a root
+  . better_orders           layout/    the innermost dimension of each tensor between kernels
+  . add_transposing_copies  layout/    copies of what a kernel could only read across memory
+  . Fuser                   fusion/    roots are joined into groups
+  . within_memory           memory/    if that takes too much memory, the last five run again with more stored
+  . list_steps              steps.py   each group becomes a Fusion and its launch
+  . unprofitable            matmul/    which of our matmuls lose to the library
+    economise               memory/    batched launches, shared allocations, overwritten saved tensors
 
 Whether one of our matmuls beats the library's depends on what fuses with it. So the dotted passes run with all the
 candidates, and again without those that did not pay, until all that are left do. `make_plan` ends there, and its plan

@@ -159,9 +159,8 @@ class _Writer:
 
     def _region(self, update: Update) -> Handle:
         region = update.region
-        self.steps.append(
-            view := Strided(self._tensor(update.destination), region.shape, region.strides, region.offset)
-        )
+        view = Strided(self._tensor(update.destination), region.shape, region.strides, region.offset)
+        self.steps.append(view)
         return view
 
     def _tensor(self, func: Func, part: int = 0, for_kernels: bool = False) -> Handle:
@@ -173,11 +172,8 @@ class _Writer:
         func = versions.get(func, func)
         if isinstance(func, Input) and isinstance(func.handle, ChainResult | RowScatter):
             return self.handles[func.handle]
-        if (
-            isinstance(func, Input)
-            and isinstance(func.handle, Argument)
-            and (is_updated or func in self.boundary.aliases)
-        ):
+        is_mutated = is_updated or func in self.boundary.aliases
+        if is_mutated and isinstance(func, Input) and isinstance(func.handle, Argument):
             return func.handle
         if (func, part) not in self.handles:
             step: RequireStrides | Tensor

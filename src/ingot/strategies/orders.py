@@ -18,7 +18,7 @@ MOST_DENSE_STRIDE = 4  # in elements. Along a longer one, most of each sector go
 @lru_cache(maxsize=4096)
 def strides_of(address: Expr) -> dict[Var, float]:
     """How far a step along each of its axes moves it on average, least first. A gather counts as in order."""
-    axes = sorted((leaf for leaf in _leaves(address) if isinstance(leaf, Var) and leaf.extent.hi > 1), key=str)
+    axes = sorted((axis for axis in variables_of(address) if axis.extent.hi > 1), key=str)
     strides = {}
     for axis in axes:
         steps = np.arange(max(2, min(PROBED_STEPS + 1, likely_size(axis.extent))))
@@ -30,7 +30,7 @@ def strides_of(address: Expr) -> dict[Var, float]:
 @lru_cache(maxsize=4096)
 def fastest_axis(address: Expr) -> Var | None:
     """The axis along which it is about contiguous, if it has others too."""
-    axes = [leaf for leaf in _leaves(address) if isinstance(leaf, Var) and leaf.extent.hi > 1]
+    axes = [axis for axis in variables_of(address) if axis.extent.hi > 1]
     if len(axes) < 2:
         return None
     if len(units := [axis for axis in axes if stride_of(address, axis) is ONE]) == 1:
@@ -43,7 +43,7 @@ def disagree(addresses: Iterable[Expr]) -> bool:
     """Whether one of them is contiguous along an axis that another takes in long strides."""
     along = {address: axis for address in addresses if (axis := fastest_axis(address)) is not None}
     axes = set(along.values())
-    return len(axes) > 1 and any(len(axes & _leaves(address)) > 1 for address in along)
+    return len(axes) > 1 and any(len(axes & variables_of(address)) > 1 for address in along)
 
 
 def _usual_move(moves: Any) -> float:
@@ -54,9 +54,10 @@ def _usual_move(moves: Any) -> float:
     return float(np.abs(moves).mean())
 
 
-def _leaves(address: Expr) -> set[Leaf]:
+def variables_of(address: Expr) -> set[Var]:
+    """With those that reach it through an index from data."""
     inside = (leaf.source.leaves for leaf in address.leaves if isinstance(leaf, Loaded))  # type: ignore[attr-defined]
-    return set(address.leaves).union(*inside)
+    return {leaf for leaf in address.leaves.union(*inside) if isinstance(leaf, Var)}
 
 
 def _probed(e: Expr, axis: Var, steps: Any) -> Any:

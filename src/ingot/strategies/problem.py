@@ -120,7 +120,7 @@ class Problem:
     @cached_property
     def accesses(self) -> list[GlobalAccess]:
         loads = [v for v in self.fusion.values if isinstance(v, Load) and v.buffer.memory is Memory.GLOBAL]
-        taps = _taps(loads)
+        taps = {load: distances for window in windows_of(loads) for load, distances in window.items()}
         found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None, taps[v]) for v in loads]
         for out in self.fusion.outputs:
             found.append(
@@ -214,19 +214,15 @@ class Problem:
         return [value for value in reversed(self.fusion.values) if value in carried]
 
 
-def constant_part(address: Expr) -> int:
-    return sum(coefficient for monomial, coefficient in address.terms if not monomial)
-
-
-def _taps(loads: Sequence[Load]) -> dict[Load, tuple[int, ...]]:
-    """For each load, the distances to those that differ from it only by a constant."""
-    windows: dict[object, dict[Load, int]] = {}
+def windows_of(loads: Iterable[Load], across_masks: bool = False) -> list[dict[Load, tuple[int, ...]]]:
+    """The sets of loads whose addresses differ only by a constant. Each load has its distances to all of its set."""
+    found: dict[object, dict[Load, int]] = {}
     for each in loads:
-        shift = constant_part(each.index)
-        windows.setdefault((each.buffer, each.index - shift, each.mask), {})[each] = shift
-    return {
-        each: tuple(n - own for n in window.values()) for window in windows.values() for each, own in window.items()
-    }
+        shift = each.index.constant_term
+        found.setdefault((each.buffer, each.index - shift, None if across_masks else each.mask), {})[each] = shift
+    return [
+        {each: tuple(n - own for n in window.values()) for each, own in window.items()} for window in found.values()
+    ]
 
 
 def cost_of(values: Iterable[Value]) -> int:

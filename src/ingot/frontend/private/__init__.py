@@ -57,8 +57,8 @@ from ingot.frontend.private.sizes import (
     value_range,
 )
 from ingot.frontend.private.tensors import (
-    eager_kernels,
     autocast_is_on,
+    eager_kernels,
     fake_tensors,
     flatten,
     has_no_memory,

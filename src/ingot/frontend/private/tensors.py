@@ -74,7 +74,7 @@ def real_tensors() -> AbstractContextManager[Any]:
 
 def eager_kernels() -> AbstractContextManager[Any]:
     """While PyTorch traces, its decompositions stand in for some of them, even on real tensors."""
-    return no_python_dispatcher()  # type: ignore[no-any-return]
+    return no_python_dispatcher()
 
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:

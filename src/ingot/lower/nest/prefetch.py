@@ -13,10 +13,9 @@ from ingot.ir.loops import Block, LoopKind, Statement
 from ingot.ir.values import Load
 from ingot.lower.nest.accesses import Accesses
 from ingot.lower.nest.tree import Level, Nest, Phase, Work, works_in
-from ingot.machines import CACHE_LINE
+from ingot.machines import CACHE_LINE, GPU_LINE
 from ingot.schedule.transforms import unwind
 
-LINE_BYTES = 128  # of a GPU's L2 cache
 MOST_AT_ONCE = 16  # requests in one iteration, each of which is written out
 
 
@@ -48,7 +47,7 @@ def read_ahead_of(level: Level, nest: Nest) -> Iterator[Statement]:
 
 def _ask_for_lines(source: Load, inner: list[Var], step: Var) -> Block:
     """`source` is in terms of counters. Those that are `inner` stride so as to meet each line about once."""
-    strides = [max(1, LINE_BYTES // _bytes_per_iteration(source, counter)) for counter in inner]
+    strides = [max(1, GPU_LINE // _bytes_per_iteration(source, counter)) for counter in inner]
     extents = [ceildiv(counter.extent, stride) for counter, stride in zip(inner, strides, strict=True)]
     if any(extent.constant is None for extent in extents):
         return ()
@@ -73,4 +72,4 @@ def _ask_for_vector(place: Place, lane: Var, pages: int) -> Block:
 
 def _bytes_per_iteration(source: Load, counter: Var) -> int:
     stride = stride_of(source.index, counter)
-    return LINE_BYTES if stride is None or stride.constant is None else max(1, abs(int(stride)) * source.dtype.size)
+    return GPU_LINE if stride is None or stride.constant is None else max(1, abs(int(stride)) * source.dtype.size)

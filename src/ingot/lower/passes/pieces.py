@@ -29,23 +29,22 @@ TRIAL_SIZE = 4096  # for a symbol
 def branch_on_pieces(block: Block, thread: Var, guards: set[Expr], gpu: Gpu) -> Block:
     """The `guards` of ragged splits are left to `partition_loops`."""
 
+    def in_block(body: Block, room: int) -> Block:
+        return tuple(new for statement in body for new in branched(statement, room))
+
     def branched(statement: Statement, room: int) -> Block:
         if isinstance(statement, For) and room > 1 and _is_plain(statement):
             for margin, test in _tests(statement, thread, guards):
                 sides = [_given(statement, known) for known in (margin, -margin - 1)]
                 saved = _cost((statement,), gpu) - sum(_cost(side, gpu) for side in sides) / 2
                 if saved >= gpu.kernels.pointwise.least_branch_ops:
-                    then, otherwise = (
-                        tuple(new for each in side for new in branched(each, room - 1)) for side in sides
-                    )
+                    then, otherwise = (in_block(side, room - 1) for side in sides)
                     return (If(test, then, otherwise),)
         if isinstance(statement, For) and statement.kind is not LoopKind.SERIAL and statement.var.extent.hi > 1:
             return (statement,)  # a branch in each unrolled iteration would make its loads wait for the last one's
-        return (
-            map_statement(statement, block=lambda inner: tuple(new for each in inner for new in branched(each, room))),
-        )
+        return (map_statement(statement, block=lambda inner: in_block(inner, room)),)
 
-    return tuple(new for statement in block for new in branched(statement, MOST_PIECES))
+    return in_block(block, MOST_PIECES)
 
 
 def _values(block: Block) -> list[Value]:

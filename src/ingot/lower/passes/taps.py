@@ -17,12 +17,12 @@ from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Load, Value, load
 from ingot.lower.passes.jam import without_zero_padding
-from ingot.lower.passes.streaming import stream
+from ingot.lower.passes.load_order import order_by_loads
 from ingot.lower.visit import own_indexing, values
 
 
 @dataclass(frozen=True)
-class Scope:
+class Widening:
     """What widening needs to know of a whole kernel."""
 
     written: Set[Buffer]
@@ -50,7 +50,7 @@ def taps_in(block: Block, written: Set[Buffer]) -> list[Load]:
     return [tap for buffer, taps in by_buffer.items() if len(taps) > 1 and buffer not in written for tap in taps]
 
 
-def written_out(loop: For, scope: Scope) -> tuple[Block, Block] | None:
+def lane_by_lane(loop: For, widening: Widening) -> tuple[Block, Block] | None:
     """A vector loop as the work of one lane after another, and the vector loops that then copy the results out."""
     if any(isinstance(leaf, Loaded) for each in loop.body for part in own_indexing(each) for leaf in part.leaves):
         return None
@@ -60,7 +60,7 @@ def written_out(loop: For, scope: Scope) -> tuple[Block, Block] | None:
     for statement in loop.body:
         assert isinstance(statement, Let | Store)
         if isinstance(statement, Store) and statement.buffer.memory is not Memory.REGISTERS:
-            held = scope.registers(statement.buffer, int(loop.var.extent))
+            held = widening.registers(statement.buffer, int(loop.var.extent))
             declared.append(Declare(held))
             copy = replace(statement, value=load(held, loop.var))
             copies.append(For(loop.var, LoopKind.VECTOR, (copy,)))
@@ -81,10 +81,10 @@ def _rewritten(work: list[Let | Store], lane: dict[Var, Expr], loads: dict[Value
             yield replace(statement, index=index, value=value, mask=mask)
 
 
-def merge_taps(block: Block, scope: Scope) -> Block:
+def merge_taps(block: Block, widening: Widening) -> Block:
     """For a block without loops."""
     vectors: dict[_Vector, dict[int, Load]] = {}
-    for tap in taps_in(block, scope.written):
+    for tap in taps_in(block, widening.written):
         width = max(1, min(ALIGNED, tap.buffer.alignment) // tap.dtype.size)
         while (place := (tap.index % width).constant) is None:
             width //= 2
@@ -93,14 +93,16 @@ def merge_taps(block: Block, scope: Scope) -> Block:
     fetched: dict[Value, Value] = {}
     for (buffer, start, mask, width), taps in vectors.items():
         for run in _covering(range(width), set(taps), buffer.size.divisor):
-            held = scope.registers(buffer, len(run))
+            held = widening.registers(buffer, len(run))
             moves[held] = Move(held, ZERO, buffer, start + run.start, len(run), mask)
             fetched |= {tap: load(held, as_expr(place - run.start)) for place, tap in taps.items() if place in run}
     if not moves:
         return block
     declared = [*(statement for statement in block if isinstance(statement, Declare)), *map(Declare, moves)]
     work = list(_rewritten([statement for statement in block if isinstance(statement, Let | Store)], {}, fetched))
-    early, names = stream([statement.value for statement in work], moves, scope.written, scope.bytes_ahead)
+    early, names = order_by_loads(
+        [statement.value for statement in work], moves, widening.written, widening.bytes_ahead
+    )
     return (*declared, *early, *_rewritten(work, {}, names))
 
 

@@ -18,7 +18,7 @@ from ingot.ir.loops import Block, Declare, For, Let, LoopKind, Move, Statement, 
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.values import Load, Value, load
-from ingot.lower.passes.taps import Scope, merge_taps, taps_in, written_out
+from ingot.lower.passes.taps import Widening, lane_by_lane, merge_taps, taps_in
 from ingot.lower.visit import map_statement, stored_buffers, values
 from ingot.machines import Gpu
 
@@ -64,7 +64,7 @@ def _find_runs(buffer: Buffer, index: Expr, lane: Var, gaps: bool = False) -> Ru
         if buffer.size.divisor % step:
             return None
         # The lanes take every `step`th element, from an offset that must be known.
-        shift = sum(coefficient for monomial, coefficient in base.terms if not monomial) % step
+        shift = base.constant_term % step
         length = step
         position = as_expr(shift)
         base = base - shift
@@ -109,33 +109,37 @@ def _digits(index: Expr, lane: Var) -> tuple[Expr, list[_Digit]] | None:
 
 
 def widen_accesses(block: Block, gpu: Gpu, packed: frozenset[Buffer] = frozenset()) -> Block:
-    return _widen(block, Scope(stored_buffers(block), packed, gpu.kernels.stencil.bytes_ahead))
+    return _widen(block, Widening(stored_buffers(block), packed, gpu.kernels.stencil.bytes_ahead))
 
 
-def _widen(block: Block, scope: Scope) -> Block:
+def _widen(block: Block, widening: Widening) -> Block:
     body: list[Statement] = []
     for is_plain, run in groupby(block, lambda statement: isinstance(statement, Let | Store)):
         if is_plain:
-            body += merge_taps(tuple(run), scope)
+            body += merge_taps(tuple(run), widening)
             continue
         for statement in run:
             if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
-                body += _as_copy(statement) or _as_window(statement, scope)
+                body += _as_copy(statement) or _as_window(statement, widening)
             else:
-                body.append(map_statement(statement, block=lambda inner: _widen(inner, scope)))
+                body.append(map_statement(statement, block=lambda inner: _widen(inner, widening)))
     return tuple(body)
 
 
-def _as_window(loop: For, scope: Scope) -> Block:
+def _as_window(loop: For, widening: Widening) -> Block:
     """Writes the lanes out, if that takes fewer loads than widening each access alone."""
-    taps = [tap for tap in taps_in(loop.body, scope.written) if loop.var in tap.leaves]
+    taps = [tap for tap in taps_in(loop.body, widening.written) if loop.var in tap.leaves]
     runs = [_runs_of(loop, tap.buffer, tap.index, tap.mask) for tap in taps]
     is_whole = all(each and (len(each.starts) == 1 or each.width == max(o.width for o in runs if o)) for each in runs)
-    if is_whole or not scope.packed.isdisjoint(stored_buffers(loop.body)) or not (parts := written_out(loop, scope)):
-        return _staged(loop, scope)
+    if (
+        is_whole
+        or not widening.packed.isdisjoint(stored_buffers(loop.body))
+        or not (parts := lane_by_lane(loop, widening))
+    ):
+        return _staged(loop, widening)
     work, copies = parts
-    merged = merge_taps(work, scope) + _widen(copies, scope)
-    return min(_staged(loop, scope), merged, key=_loads_made)
+    merged = merge_taps(work, widening) + _widen(copies, widening)
+    return min(_staged(loop, widening), merged, key=_loads_made)
 
 
 def _loads_made(block: Block) -> int:
@@ -186,13 +190,13 @@ def _as_copy(loop: For) -> Block:
     return tuple(Move(destination, to, source.buffer, start, here.width, *masked) for to, start, masked in vectors)
 
 
-def _staged(loop: For, scope: Scope) -> Block:
+def _staged(loop: For, widening: Widening) -> Block:
     before: list[Statement] = []
     after: list[Statement] = []
     fetched: dict[Value, Value] = {}
 
     def registers(like: Buffer, runs: Runs) -> Buffer:
-        buffer = scope.registers(like, runs.size)
+        buffer = widening.registers(like, runs.size)
         before.append(Declare(buffer))
         return buffer
 
@@ -217,7 +221,7 @@ def _staged(loop: For, scope: Scope) -> Block:
             body.append(Let(store.temp, value))
             continue
         is_moved = store.buffer.memory is not Memory.REGISTERS or (
-            store.buffer in scope.packed and store.mask is ALWAYS
+            store.buffer in widening.packed and store.mask is ALWAYS
         )
         is_moved &= store.scatter is None or store.buffer.memory is Memory.GLOBAL
         runs = _runs_of(loop, store.buffer, store.index, store.mask) if is_moved else None

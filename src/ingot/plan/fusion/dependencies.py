@@ -43,12 +43,8 @@ class _OrderBuilder:
         operands = boundary.host_operands(step) if isinstance(step, Call) else []
         if isinstance(step, Scatter):
             operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
-        self._add(
-            step,
-            step,
-            operands,
-            [self.last_on_host, *(self._users(step.destination) if isinstance(step, Update) else ())],
-        )
+        users = self._users(step.destination) if isinstance(step, Update) else []
+        self._add(step, step, operands, [self.last_on_host, *users])
         self.last_on_host = step
         if isinstance(step, Bind) or step.overwrites:
             self.barrier = step

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ingot.index import ALWAYS, dot
 from ingot.ir.funcs import Func, Input, Map
-from ingot.ir.values import Read
+from ingot.ir.graph import is_in_step
 from ingot.plan.aliases import is_fresh
 from ingot.plan.context import Context
 from ingot.plan.fusion.boundary import Boundary
@@ -23,7 +22,7 @@ from ingot.strategies.proposal import Objection
 
 
 @dataclass(frozen=True)
-class Store:
+class EarlyStore:
     """A Func that is to be stored where the program computes it. Names stand for Funcs, since they outlast edits."""
 
     name: str
@@ -86,7 +85,7 @@ class Crowding:
 
     # Inlining
 
-    def stores(self) -> list[Store]:
+    def stores(self) -> list[EarlyStore]:
         """The inlined Funcs that wait for a reader, and meanwhile hold more bytes than they would take themselves."""
         written = self.written
         roots = self.boundary.roots
@@ -104,10 +103,10 @@ class Crowding:
             for access in reads_in(func.bodies):
                 for source, in_step in sources.get(access.func, {access.func: True}).items():
                     if source in held or source in arguments:
-                        reached[source] = reached.get(source, True) and in_step and _is_in_step(access, func)
+                        reached[source] = reached.get(source, True) and in_step and is_in_step(access, func)
             spent = [source for source, in_step in reached.items() if in_step]
             spent += [written.new_contents[func]] if func in written.new_contents else []
-            spent = [each for each in spent if written.last_use.get(each, 0) <= own.first and _are_alike(each, func)]
+            spent = [each for each in spent if written.last_use.get(each, 0) <= own.first and are_alike(each, func)]
             accumulator = next((each for each in spent if each in accumulators or each in arguments), None)
             excess = 0
             if func not in roots and self._allocated.between(own.first, own.last - 1):
@@ -124,7 +123,7 @@ class Crowding:
                 continue
             apart = (func, written.last_reader.get(func)) if excess else ()
             subjects = tuple(each.origin.node for each in apart if each and each.origin)
-            found.append(Store(func.name, over.name if over else None, subjects, self._reason(excess)))
+            found.append(EarlyStore(func.name, over.name if over else None, subjects, self._reason(excess)))
             if over in arguments:
                 arguments.add(func)
             else:
@@ -150,14 +149,8 @@ class _Totals:
         return next((at for at in earlier if at not in without), -1)
 
 
-def _are_alike(a: Func, b: Func) -> bool:
+def are_alike(a: Func, b: Func) -> bool:
     return (a.shape, a.layout, a.dtypes, a.device) == (b.shape, b.layout, b.dtypes, b.device)
-
-
-def _is_in_step(access: Read, reader: Func) -> bool:
-    source = access.func
-    is_alike = (source.shape, source.layout) == (reader.shape, reader.layout) and access.mask is ALWAYS
-    return is_alike and dot(access.indices, source.layout) is dot(reader.axes, reader.layout)
 
 
 def _is_result_of_a_call(func: Func) -> bool:

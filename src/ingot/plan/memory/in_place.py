@@ -55,9 +55,8 @@ def update_in_place(graph: Graph) -> Graph:
         return graph
     versions = _results(graph)
     uses = _Uses(graph, [*sources.values(), *versions.values()])
-    arguments: dict[Any, Input] = {
-        each.destination: each.destination for each in graph.mutations
-    }  # by the version that each holds
+    # The mutated arguments, by the version that each holds.
+    arguments: dict[Any, Input] = {each.destination: each.destination for each in graph.mutations}
     dropped: dict[Func, Func] = {}
     pinned: set[Func] = set()
     for update, old in sources.items():
@@ -129,9 +128,8 @@ class _Uses:
         if not isinstance(func, Input):
             return func in self.pinned or any(isinstance(user, Call) for user in self.users.get(func, ()))
         handle: Any = func.handle
-        return isinstance(handle, Update) or (
-            is_fresh(handle) and not (_is_pick(handle) and self.picks[handle.args] > 1)
-        )
+        is_picked_twice = _is_pick(handle) and self.picks[handle.args] > 1
+        return isinstance(handle, Update) or (is_fresh(handle) and not is_picked_twice)
 
     def is_private(self, func: Input) -> bool:
         """Whether the caller never gets its memory as a tensor of its own."""

@@ -20,7 +20,7 @@ from ingot.plan.editing import GraphEdit
 from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
 from ingot.plan.fusion.memo import Memo
-from ingot.plan.memory.crowding import Crowding, Store, megabytes
+from ingot.plan.memory.crowding import Crowding, EarlyStore, are_alike, megabytes
 from ingot.plan.memory.lifetimes import AsWritten, as_planned, bytes_alive
 
 MOST_RETRIES = 3  # kernels that are kept apart store more, which may crowd in turn
@@ -69,7 +69,7 @@ def within_memory(graph: Graph, fuse: Callable[[Graph, CrowdingOf | None], Fused
     return best
 
 
-def _with_stores(graph: Graph, stores: list[Store]) -> Graph:
+def _with_stores(graph: Graph, stores: list[EarlyStore]) -> Graph:
     over = {store.name: store.over for store in stores}
     edit = GraphEdit(graph)
     named: dict[str | None, Func] = {}
@@ -79,7 +79,7 @@ def _with_stores(graph: Graph, stores: list[Store]) -> Graph:
             continue
         if isinstance(new, Map) and new.name in over:
             old = named.get(over[new.name])
-            if old is None or (old.shape, old.layout, old.dtypes) != (new.shape, new.layout, new.dtypes):
+            if old is None or not are_alike(old, new):
                 edit.pin(new)
             else:
                 edit.substitute(node, _written_over(edit, edit.current(old), new))

@@ -11,7 +11,7 @@ from ingot.schedule import Schedule
 from ingot.schedule.launches import launch_numbers
 from ingot.strategies.estimate.counts import Counts
 from ingot.strategies.estimate.launch import Estimate, estimate_launch
-from ingot.strategies.estimate.occupancy import footprint_of
+from ingot.strategies.estimate.occupancy import resources_of
 
 __all__ = ["Estimate", "estimate", "estimate_us"]
 
@@ -21,7 +21,7 @@ def estimate(s: Schedule) -> list[Estimate]:
     assert isinstance(s.machine, Gpu)
     numbers = launch_numbers(s)
     launches = ([stage for stage in s.stages if numbers[stage] == n] for n in sorted(set(numbers.values())))
-    return [estimate_launch(Counts(stages), footprint_of(stages), s.machine) for stages in launches]
+    return [estimate_launch(Counts(stages), resources_of(stages), s.machine) for stages in launches]
 
 
 def estimate_us(s: Schedule) -> float:

@@ -12,7 +12,7 @@ from ingot.machines import SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, Stage
 from ingot.strategies.estimate.occupancy import Path, path_of
 from ingot.strategies.estimate.sample import Sampler, Traffic, threads_of
-from ingot.strategies.problem import constant_part, cost_of, likely_count, likely_size
+from ingot.strategies.problem import cost_of, likely_count, likely_size, windows_of
 
 
 class Counts:
@@ -45,10 +45,7 @@ class Counts:
             self.reread_bytes += sum(distinct) - max(distinct)
         self.l2_bytes += SECTOR * sum(each.sectors for each in self._stores)
         self.memory_bytes += sum(each.bytes for each in self._stores)
-        accesses = [
-            *(each for passes in self._loads.values() for own in passes.values() for each in own),
-            *self._stores,
-        ]
+        accesses = [each for passes in self._loads.values() for own in passes.values() for each in own] + self._stores
         self.requests = sum(each.requests for each in accesses)
         self.lines = sum(each.lines for each in accesses)
         self.round_trips = max(1, sum(self._trips.values()))  # to memory, that a block makes one after another
@@ -70,14 +67,14 @@ class Counts:
             steps = _exchange_steps(stage, self._threads)
             self.exchanges += steps * (cost_of(combining) + len(stage.bodies)) * sampler.executions(stage.axes)
         loads = [value for value in fresh if isinstance(value, Load) and value.buffer.memory is Memory.GLOBAL]
-        for load, taps in _windows(loads).items():
+        for window in windows_of(loads, across_masks=True):
+            load, taps = next(iter(window.items()))
             traffic = sampler.traffic(load.index, load.mask if len(taps) == 1 else ALWAYS, load.dtype.size, taps)
             self._loads.setdefault(load.buffer, {}).setdefault(path, []).append(traffic)
             self.index_operations += traffic.requests / len(taps) * WARP * sampler.divisions(load.index)
             serial = [loop for loop in sampler.loops_of(load.leaves) if loop not in stage.bindings]
-            key = (
-                (path[: stage.loops.index(serial[-1]) + 1]) if serial else stage.memory
-            )  # loads outside serial loops are all in flight together
+            # Loads outside serial loops are all in flight together.
+            key = path[: stage.loops.index(serial[-1]) + 1] if serial else stage.memory
             self._trips[key] = max(self._trips.get(key, 0), likely_count(serial) * (1 + bool(load.loaded)))
         for value in fresh:
             if isinstance(value, Read) and (source := stage.schedule.stage_of(value.func)).memory is Memory.SHARED:
@@ -90,16 +87,6 @@ class Counts:
             whole = likely_size(output.buffer.size) * output.buffer.dtype.size
             self.partial_sectors.append((whole, traffic.sectors * (1 - traffic.density)))
             self.atomic_sectors += traffic.sectors * (output.scatter not in (None, "set"))
-
-
-def _windows(loads: list[Load]) -> dict[Load, list[int]]:
-    """One of each set of loads that differ only by a constant, with the distances to them all."""
-    found: dict[object, dict[Load, int]] = {}
-    for load in loads:
-        shift = constant_part(load.index)
-        found.setdefault((load.buffer, load.index - shift), {})[load] = shift
-    firsts = ((next(iter(window)), window) for window in found.values())
-    return {first: [shift - window[first] for shift in window.values()] for first, window in firsts}
 
 
 def _exchange_steps(stage: Stage, threads: dict[str, int]) -> float:

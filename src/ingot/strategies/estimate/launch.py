@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.strategies.estimate.counts import Counts
-from ingot.strategies.estimate.occupancy import Footprint, occupancy
+from ingot.strategies.estimate.occupancy import Resources, occupancy
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Estimate:
         return max(self.bounds, key=self.bounds.__getitem__)
 
 
-def estimate_launch(counts: Counts, footprint: Footprint, gpu: Gpu) -> Estimate:
+def estimate_launch(counts: Counts, resources: Resources, gpu: Gpu) -> Estimate:
     rates = gpu.rates
     costs = gpu.kernels.estimate
     per_sm = math.ceil(counts.blocks / gpu.sms)
     sms = counts.blocks / per_sm  # that are at work, on average
-    resident, spilled = occupancy(footprint, counts.threads, gpu)
+    resident, spilled = occupancy(resources, counts.threads, gpu)
     resident = min(resident, per_sm)
 
     spills = 2 * REGISTER_BYTES * spilled * counts.blocks * counts.threads * counts.round_trips

@@ -18,7 +18,7 @@ Path = tuple[tuple[Stage, Var], ...]  # loops, each with the outermost stage tha
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Resources:
     held_bytes: int  # in a thread's registers, from one stage to another
     loaded_bytes: int  # that a thread has in flight, in its widest stage
     operations: int  # at one point
@@ -26,7 +26,7 @@ class Footprint:
     resident: int  # the blocks that the schedule asks for, or 0
 
 
-def footprint_of(stages: list[Stage]) -> Footprint:
+def resources_of(stages: list[Stage]) -> Resources:
     readers: dict[Stage, list[Stage]] = {}
     for stage in stages:
         for producer in stage.schedule.producers(stage):
@@ -45,19 +45,19 @@ def footprint_of(stages: list[Stage]) -> Footprint:
             live[during] += cells
     operations = cost_of(walk(body for stage in stages for body in stage.bodies))
     resident = max(stage.resident for stage in stages)
-    return Footprint(max(live), max(map(_loaded_bytes, stages)), operations, shared, resident)
+    return Resources(max(live), max(map(_loaded_bytes, stages)), operations, shared, resident)
 
 
-def occupancy(footprint: Footprint, threads: int, gpu: Gpu) -> tuple[int, float]:
+def occupancy(resources: Resources, threads: int, gpu: Gpu) -> tuple[int, float]:
     """The blocks on one SM at a time, and the registers that each thread spills."""
     costs = gpu.kernels.estimate
-    needed = costs.spare_registers + footprint.held_bytes / REGISTER_BYTES
-    wanted = needed + costs.loaded_registers * footprint.loaded_bytes + costs.op_registers * footprint.operations
+    needed = costs.spare_registers + resources.held_bytes / REGISTER_BYTES
+    wanted = needed + costs.loaded_registers * resources.loaded_bytes + costs.op_registers * resources.operations
     warps = -(-threads // WARP)
-    room = min(MOST_REGISTERS, gpu.register_file // (WARP * warps * max(1, footprint.resident)))
+    room = min(MOST_REGISTERS, gpu.register_file // (WARP * warps * max(1, resources.resident)))
     limits = (
         gpu.kernels.wave_threads_per_sm // (WARP * max(2, warps)),
-        gpu.shared_bytes // (footprint.shared_bytes + RESERVED_BYTES),
+        gpu.shared_bytes // (resources.shared_bytes + RESERVED_BYTES),
         int(gpu.register_file / (WARP * warps * min(wanted, room))),
     )
     return max(1, min(limits)), max(0, needed - room)

@@ -13,13 +13,13 @@ import numpy.typing as npt
 
 from ingot.index import ALWAYS, ZERO, Expr, FloorDiv, Leaf, Loaded, Mod, Predicate, Var, evaluate, holds
 from ingot.ir.memory import ALIGNED
-from ingot.machines import SECTOR, WARP
+from ingot.machines import GPU_LINE, SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, THREAD_AXES, Stage
 from ingot.schedule.loop_nest import VECTOR
 from ingot.schedule.transforms import unwind
+from ingot.strategies.orders import variables_of
 from ingot.strategies.problem import likely_size
 
-LINE = 128  # bytes: what the L1 cache looks up at a time
 MOST_POINTS = 4096  # of a sample, unless one iteration has more
 MASK_POINTS = 64  # at random, on which a mask is tried
 
@@ -74,7 +74,7 @@ class Sampler:
 
     def traffic(self, address: Expr, mask: Predicate, size: int, taps: Sequence[int] = (0,)) -> Traffic:
         """`size` is an element's, in bytes. The `taps` are the constants by which a thread's like accesses differ."""
-        axes = {leaf for leaf in _variables(address) if leaf in self.stage.roots}
+        axes = {leaf for leaf in variables_of(address) if leaf in self.stage.roots}
         at, shape = self._first_iterations(self.loops_of(axes))
         active = np.broadcast_to(holds(self.in_range, _known(self.in_range.leaves, at)), shape)
         roots = {axis: _evaluate(self.values[axis], at) for axis in axes}
@@ -88,7 +88,7 @@ class Sampler:
 
         used = _distinct(starts) * width
         sectors = _distinct(starts // SECTOR)
-        lines = np.maximum(_distinct(starts // LINE), used / LINE)
+        lines = np.maximum(_distinct(starts // GPU_LINE), used / GPU_LINE)
         real = _points(self.stage.roots) / _points(self.stage.loops) if len(axes) == len(self.stage.roots) else 1
         scale = self.executions(axes) * min(1, real / active.mean()) / (shape[0] * self.threads * shape[2])
         scale *= self._share(mask)
@@ -132,11 +132,6 @@ def _points(axes: Iterable[Var]) -> int:
     return math.prod(likely_size(axis.extent) for axis in axes)
 
 
-def _variables(e: Expr) -> set[Leaf]:
-    inside = (leaf.source.leaves for leaf in e.leaves if isinstance(leaf, Loaded))  # type: ignore[attr-defined]
-    return {leaf for leaf in set(e.leaves).union(*inside) if isinstance(leaf, Var)}
-
-
 def _evaluate(e: Expr, at: dict[Any, Any]) -> Any:
     return evaluate(e, _known(e.leaves, at))
 
@@ -148,7 +143,7 @@ def _known(leaves: Iterable[Leaf], at: dict[Any, Any]) -> dict[Leaf, Any]:
         if not isinstance(leaf, Loaded):
             return at.get(leaf, 0) if isinstance(leaf, Var) else likely_size(ZERO + leaf)
         mixed: Any = np.int64(0)
-        for axis in sorted(_variables(leaf), key=str):
+        for axis in sorted(variables_of(leaf), key=str):
             mixed = _hashed(mixed + at.get(axis, 0), 1)
         return mixed % likely_size(leaf.extent)
 

@@ -40,9 +40,8 @@ def ranked(problem: Problem, gpu: Gpu, whole: list[Recipe], blocks: int) -> list
 
     timed = [(time_us(moved, blocks, 1), whole)]
     if clustered := _cluster_recipes(problem, gpu):
-        timed.append(
-            (time_us(moved, blocks * dict(clustered[0].knobs)["blocks"], 1) + rates.memory_latency_us, clustered)
-        )
+        sharing = dict(clustered[0].knobs)["blocks"]
+        timed.append((time_us(moved, blocks * sharing, 1) + rates.memory_latency_us, clustered))
     if all(problem.phases[scan] == 0 for scan in problem.scans):  # each would otherwise take a launch more
         recipes, parts = _row_recipes(problem, gpu) if problem.along_rows else _column_recipes(problem, gpu)
         timed.append((time_us(moved + loaded, parts, 2 if problem.along_rows else 3), recipes))
@@ -56,11 +55,8 @@ def _row_knobs(problem: Problem, gpu: Gpu) -> tuple[int, int, list[tuple[int, in
     lanes = aligned_lanes(problem, gpu, problem.columns)
     threads = costs.part_threads
     unroll = costs.part_unroll
-    return (
-        lanes,
-        max(lanes, costs.row_run_elements),
-        [(threads, unroll), (threads // 2, unroll), (threads, unroll // 2), (threads * 2, unroll)],
-    )
+    shapes = [(threads, unroll), (threads // 2, unroll), (threads, unroll // 2), (threads * 2, unroll)]
+    return lanes, max(lanes, costs.row_run_elements), shapes
 
 
 def _cluster_recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:

@@ -16,11 +16,10 @@ from ingot.ir.funcs import Scattered
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
-from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
+from ingot.machines import BANK_ROW, REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, fixed, merged, nest, split
 from ingot.strategies.gpu.common import gpu_of, whole_warps
-from ingot.strategies.gpu.tiled import BANK_ROW
 from ingot.strategies.problem import (
     GlobalAccess,
     Problem,

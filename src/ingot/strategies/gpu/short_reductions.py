@@ -6,7 +6,7 @@ order, and a thread computes a result of a reduction by itself.
 
 from ingot.index import Var
 from ingot.ir.memory import ALIGNED
-from ingot.machines import WARP, Gpu
+from ingot.machines import BANK_ROW, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, merged, split, user_of, whole_stages
 from ingot.strategies.gpu.tile import Tile
@@ -66,7 +66,7 @@ def reduce_in_tile(s: Schedule, problem: Problem, lengths: tuple[int, ...], thre
         if stage in fetches or stage.combiner:
             stage.store_in("shared")
         if stage in fetches:
-            line = min(count(along[-2:]), tile.size(along[-2:]), 8 * ALIGNED // guide.element_bytes)
+            line = min(count(along[-2:]), tile.size(along[-2:]), BANK_ROW // guide.element_bytes)
             spread_over_banks(stage, guide.element_bytes, line * lanes)
 
 

@@ -152,9 +152,8 @@ def _moving(problem: Problem, tensors: list[Taps], patch: Patch, gpu: Gpu) -> fl
     """The instructions that a patch's accesses are worth. Each also counts for the lines that its warp touches."""
     costs = gpu.kernels.stencil
     total = 0.0
-    for elements, _, vectors, stride, addresses in (
-        taps.footprint(patch, _lane_axis(problem, gpu)) for taps in tensors
-    ):
+    for taps in tensors:
+        elements, _, vectors, stride, addresses = taps.footprint(patch, _lane_axis(problem, gpu))
         lines = clamp(stride, REGISTER_BYTES, CACHE_LINE) / REGISTER_BYTES
         total += (
             elements + (vectors + addresses) * costs.access_instructions + vectors * lines * costs.line_instructions

@@ -15,7 +15,7 @@ from ingot.strategies.orders import fastest_axis, strides_of
 from ingot.strategies.problem import GlobalAccess, Problem, divide_up, most, power_of_two_above, powers_of_two
 
 
-class Block(NamedTuple):
+class BlockShape(NamedTuple):
     lanes: int
     x: int  # threads along a tile's fast axes
     y: int  # and along its slow ones
@@ -104,7 +104,7 @@ class Tile:
         widths = (each.width(walked, ALIGNED // each.element_bytes) // each.element_bytes for each in moved)
         return min(widths, default=1)
 
-    def block(self, threads: int, most_lanes: int) -> Block:
+    def block(self, threads: int, most_lanes: int) -> BlockShape:
         """The shape that leaves the fewest threads idle."""
         direct = [each for each in self.problem.heavy if self.is_direct(each) and self.order[-1] in self.walk_of(each)]
         lanes = min(most_lanes, self.lanes(self.fast, direct), power_of_two_above(self.size(self.order) // threads))
@@ -116,9 +116,9 @@ class Tile:
             return divide_up(vectors, x) * divide_up(lines, threads // x) * (1 + is_short), x
 
         x = min(powers_of_two(threads), key=steps) if self.slow else threads
-        return Block(lanes, x, threads // x)
+        return BlockShape(lanes, x, threads // x)
 
-    def exchanged_bytes(self, block: Block) -> int:
+    def exchanged_bytes(self, block: BlockShape) -> int:
         """The most that the warps hand each other through shared memory, to combine their partial results."""
         total = 0
         for func in self.problem.reductions + self.problem.crossing:

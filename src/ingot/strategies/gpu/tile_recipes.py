@@ -92,11 +92,8 @@ def _recipes_for(tile: Tile, gpu: Gpu) -> Iterator[Recipe]:
     for threads, lanes in shapes:
         if not max(gpu.kernels.least_threads, size / costs.most_thread_elements) <= threads <= costs.most_threads:
             continue
-        shared = (
-            tile.shared_bytes
-            + tile.exchanged_bytes(tile.block(threads, lanes))
-            + RESERVED_BYTES * (1 + len(tile.staged))
-        )
+        reserved = RESERVED_BYTES * (1 + len(tile.staged))
+        shared = tile.shared_bytes + tile.exchanged_bytes(tile.block(threads, lanes)) + reserved
         if shared <= gpu.shared_bytes:
             resident = min(_resident(tile, gpu, threads), gpu.shared_bytes // shared) if problem.columns else 0
             yield recipe.but(threads=threads, lanes=lanes, parts=_parts(tile, gpu, resident), resident=resident)

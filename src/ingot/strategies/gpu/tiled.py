@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from ingot.index import Var, as_expr
 from ingot.ir.memory import ALIGNED
+from ingot.machines import BANK_ROW
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import (
     bind,
@@ -33,8 +34,6 @@ from ingot.strategies.gpu.common import combine_partials
 from ingot.strategies.gpu.persistent_buffers import hold
 from ingot.strategies.gpu.tile import Tile
 from ingot.strategies.problem import GlobalAccess, Problem, power_of_two_above
-
-BANK_ROW = 128  # bytes: one word from each bank of shared memory
 
 
 def tiled(
@@ -120,10 +119,10 @@ class _Cutter:
     def across_tiles(self, stage: Stage) -> None:
         """Cuts the axes of the unfinished reductions, which must be factored before any other is cut."""
         if self.tile.summed and self.trip not in stage.loops:
-            self.trip, self.part = split(stage, self._tiles(stage, self.tile.summed), self.parts)
+            self.trip, self.part = split(stage, merged(stage, self._tiles(stage, self.tile.summed)), self.parts)
 
-    def _tiles(self, stage: Stage, axes: Sequence[Var]) -> Var:
-        """One loop over the tiles along some axes."""
+    def _tiles(self, stage: Stage, axes: Sequence[Var]) -> list[Var]:
+        """The loops over the tiles along some axes."""
         outer = []
         for axis in axes:
             if axis not in self.tile.lengths:
@@ -133,13 +132,13 @@ class _Cutter:
             else:
                 tiles, self._inner[axis] = split(stage, axis, self.tile.lengths[axis])
                 outer.append(tiles)
-        return merged(stage, outer) if outer else self.part
+        return outer
 
     def _blocks(self, stage: Stage) -> dict[Var, str]:
         self.across_tiles(stage)
         kept = [axis for axis in self.tile.problem.axes if axis not in self.tile.summed]
-        block = self._tiles(stage, kept)
-        outer = {} if block is self.part else {block: "block.x"}
+        tiles = self._tiles(stage, kept)
+        outer = {merged(stage, tiles): "block.x"} if tiles else {}
         if self.trip is None:
             return outer
         shared = "serial" if not self.has_second_launch else "block.y" if outer else "block.x"

@@ -40,7 +40,7 @@ def stretches(body: Block, scope: IndexScope) -> list[Stretch]:
         return next((found for margin in tests if (found := _at_edge(margin, scope))), [])
     families: dict[Expr, list[Expr]] = {}
     for margin in tests:
-        position = margin - _constant(margin)
+        position = margin - margin.constant_term
         families.setdefault(-position if -position in families else position, []).append(margin)
     ranked = sorted(families, key=lambda position: -sum(tests[margin] for margin in families[position]))
     for position in ranked:
@@ -66,19 +66,15 @@ def _is_decidable(margin: Expr, scope: IndexScope) -> bool:
     return shared.constant is None and scope.pattern(rest) is not None
 
 
-def _constant(e: Expr) -> int:
-    return sum(coefficient for monomial, coefficient in e.terms if not monomial)
-
-
 def _at_edge(margin: Expr, scope: IndexScope) -> list[Stretch]:
     """Where a row's length is known, so are the lanes of its last vector."""
     shared, rest = scope.split(margin)
     lanes = scope.lanes
     is_whole = nonnegative([shared - (lanes - 1)])
     is_tail = scope.pattern(rest) == list(range(0, -lanes, -1)) and scope.failed == is_whole.margins
-    if not is_tail or (shared - _constant(shared)).divisor % lanes:
+    if not is_tail or (shared - shared.constant_term).divisor % lanes:
         return []
-    last = _constant(shared) % lanes  # the only value of `shared` that is neither negative nor a whole vector's
+    last = shared.constant_term % lanes  # the only value of `shared` that is neither negative nor a whole vector's
     if scope.builder.isa.has_avx512 and (last + 1) % LINE_LANES:
         return []  # its masks are cheap, and only whole lines could be streamed without one
     return [Stretch(nonnegative([shared]), {margin: rest + last}), Stretch(ALWAYS, {margin: -ONE})]
@@ -90,7 +86,7 @@ def _along(position: Expr, margins: list[Expr], scope: IndexScope) -> list[Stret
     offsets = scope.pattern(rest)
     assert offsets is not None
     rises = {margin: (margin - position).constant is not None for margin in margins}
-    cuts = {margin: -_constant(margin) if rises[margin] else _constant(margin) + 1 for margin in margins}
+    cuts = {margin: -margin.constant_term if rises[margin] else margin.constant_term + 1 for margin in margins}
 
     def length(ends: tuple[float, float]) -> float:
         return min(ends[1], position.hi + 1) - max(ends[0], position.lo)

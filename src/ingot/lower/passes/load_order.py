@@ -16,7 +16,7 @@ from ingot.machines import REGISTER_BYTES
 TRIAL_VALUE = 100  # up to which counters and sizes are tried, to put addresses in order
 
 
-def stream(
+def order_by_loads(
     roots: Sequence[Value], moves: Mapping[Buffer, Move], written: Set[Buffer], bytes_ahead: int
 ) -> tuple[list[Let | Move], dict[Value, Value]]:
     """The `moves`, among `Let`s for the values that need only inputs. Also returns the names of those values."""
