@@ -69,6 +69,12 @@ def test_an_activation_takes_no_integers(f):
             run(PLACE)
 
 
+def test_integers_have_no_variance():
+    for run in (torch.var, torch.compile(lambda x: x.var(), backend="ingot", fullgraph=True)):
+        with pytest.raises(RuntimeError, match="only support floating point"):
+            run(BYTES)
+
+
 @pytest.mark.parametrize("name", TAKEN)
 def test_what_eager_takes(name):
     f, *args = TAKEN[name]

@@ -9,7 +9,7 @@ from ingot.frontend.rules.arithmetic import power
 from ingot.frontend.rules.places import place_type
 from ingot.frontend.rules.precision import precision_for
 from ingot.frontend.scalars import Number, Scalar, call, clamp, op_for, scalar, where, widened
-from ingot.frontend.site import Element, Position, Site, at, axis, lowers, static
+from ingot.frontend.site import Element, NotLowered, Position, Site, at, axis, lowers, static
 from ingot.index import ZERO, Shape, axes_of, flatten, less, product
 from ingot.ir.combiners import folding, locating
 from ingot.ir.dtypes import DType
@@ -166,6 +166,8 @@ def _variance(
     site: Site, x: View, dim: Dims = None, correction: Number | None = None, keepdim: bool = False, *, root: bool
 ) -> View | list[View]:
     """The variance or its root, in two passes: the mean of the squares would lose it beside a large mean."""
+    if not x.dtype.is_float:
+        raise NotLowered  # eager raises
     # As in eager, the CPU keeps the moments of float32 in float64, except inside a norm.
     is_doubled = site.on_cpu and x.dtype is DType.F32 and not site.decomposed
     wide = DType.F64 if is_doubled else widened(x.dtype)
