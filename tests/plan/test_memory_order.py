@@ -18,6 +18,10 @@ def resampled_maximum(x):
     return y, y.amax((0, 2, 3))
 
 
+def resampled_sums(x):
+    return (F.interpolate(x[..., ::2, :9], x.shape[2:], mode="bilinear") * x).sum((0, 1, 2))
+
+
 def scanned_across(x):
     return x.t().cumsum(1).t().contiguous() * 2, x.t().cummax(1).values.sum(0)
 
@@ -37,6 +41,8 @@ CASES = {
     "scans across memory": (scanned_across, (8192, 2048), (90, 70), 5),
     "a pool of a reflection": (pooled_reflection, (160, 96, 37, 37), (2, 3, 9, 11), 2.5),
     "a pool of a gather": (pooled_gather, (2000, 16, 28, 28), (2, 3, 9, 11), 5),
+    "weighted sums of a resampling": (resampled_sums, (512, 160, 28, 28), (3, 4, 10, 14), 5),
+    "weights for a few short lines": (lambda x: x * x[0, 0] + x[0, 1] * x[0, 2], (150000, 8, 40), (5, 8, 40), 1.5),
     "the means of a few channels": (lambda x: x.mean(1), (512, 50176, 3), (5, 700, 3), 2),
 }
 

@@ -138,8 +138,9 @@ class Problem:
     @cached_property
     def along_rows(self) -> bool:
         """Whether most of the traffic is contiguous along the columns, so that a row is one stretch of memory."""
-        across = sum(access.bytes for access in self.heavy if access.densest(self.axes) in self.rows)
-        return across <= sum(access.bytes for access in self.heavy) / 2
+        ways = [(access.densest(self.axes), access.bytes) for access in self.heavy]
+        across, along = (sum(size for axis, size in ways if axis in axes) for axes in (self.rows, self.columns))
+        return across <= along
 
     @cached_property
     def most_lanes(self) -> int:

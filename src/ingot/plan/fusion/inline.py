@@ -175,7 +175,10 @@ class Inliner:
             return True
         if (overlap := self._overlaps.get(func, 0)) >= 2:  # a patch of windows recomputes only its halo
             is_gather = any(access.loaded for access in reads)
-            if is_gather or cost * (math.sqrt(overlap) - 1) / 2 > costs.most_shared_cost:
+            if (
+                is_gather
+                or (cost + costs.reread_cost * len(reads)) * (math.sqrt(overlap) - 1) / 2 > costs.most_shared_cost
+            ):
                 return True
         widest = self._widest.get(func, 0)
         if widest > points:

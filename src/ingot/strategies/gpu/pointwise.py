@@ -30,7 +30,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     outer = range(len(problem.axes) - 1)
     repeated, at = max(((_repeated_bytes(problem, gpu, at, lanes), at) for at in outer), default=(0, 0))
     keeping = _broadcast_recipes(problem, gpu, at, lanes, waves) if repeated and waves else []
-    if keeping and repeated > gpu.kernels.broadcast.least_traffic_ratio * moved:
+    if keeping and repeated > gpu.kernels.broadcast.least_traffic_ratio * moved and _fills_a_block(keeping[0]):
         return [*keeping, plain]
     rivals = [plain.but(threads=threads, unroll=unroll) for threads, unroll in costs.rival_shapes]
     return [plain, *rivals, *keeping[:FEW_RIVALS]]
@@ -103,6 +103,12 @@ def _repeated_bytes(problem: Problem, gpu: Gpu, at: int, lanes: int) -> int:
         return 0
     same = [access for access in problem.accesses if axis not in access.address.leaves]
     return sum(access.element_bytes * lanes for access in same if not access.address.leaves.isdisjoint(inner))
+
+
+def _fills_a_block(recipe: Recipe) -> bool:
+    """A few short lines do not, and the card cannot start such small blocks fast enough."""
+    knobs = dict(recipe.knobs)
+    return bool(knobs["threads_x"] * knobs["threads_y"] > WARP)
 
 
 def _broadcast_recipes(problem: Problem, gpu: Gpu, at: int, lanes: int, waves: int) -> list[Recipe]:
