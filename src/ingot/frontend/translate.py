@@ -18,6 +18,7 @@ from ingot.frontend.analysis.writes import IN_PLACE_FORMS, PART_VIEWS, writes_in
 from ingot.frontend.complex_numbers import encoded_rule_for
 from ingot.frontend.complex_numbers.encoded import PART_TYPES, Encoded, as_complex, as_pairs, in_pairs
 from ingot.frontend.decompositions.range_checks import may_overflow
+from ingot.frontend.eight_bit_matmuls import EIGHT_BIT_MATMULS, as_eight_bit_matmul
 from ingot.frontend.matmuls import MATMULS, as_matmul
 from ingot.frontend.origins import is_decomposed, name_of, origin_of
 from ingot.frontend.rules import rule_for
@@ -280,6 +281,8 @@ class _Translation:
         masks = any(getattr(value_of(each), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
         effects = private.may_alias(target), private.mutates(target), masks
         call = Call(target, args, kwargs, origin_of(node), computes, *effects)
+        if name_of(target) in EIGHT_BIT_MATMULS:
+            return as_eight_bit_matmul(call)
         return as_matmul(call) if name_of(target) in MATMULS else call
 
     def finish_reads(self) -> None:

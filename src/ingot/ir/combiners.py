@@ -25,6 +25,11 @@ class Combiner(Interned):
     def dtypes(self) -> tuple[DType, ...]:
         return tuple(part.dtype for part in self.identity)
 
+    @property
+    def text(self) -> str:
+        """What a fusion's text calls it."""
+        return self.name
+
     def __call__(self, left: Sequence[Value], right: Sequence[Value]) -> tuple[Value, ...]:
         return self._evaluate(self.result, left, right)
 

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from ingot.index import Var
-from ingot.ir.combiners import Combiner
+from ingot.index import Var, node
+from ingot.ir.combiners import Combiner, folding
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.values import Apply, Bitcast, Cast, Value, apply, bitcast, const, select
@@ -48,9 +48,50 @@ def unrounded(value: Value) -> Value:
     return value
 
 
+@node
+class Float8Sum(Combiner):
+    """Marks the user's consent to tensor cores for 8-bit floats, whose accumulators keep about 14 bits."""
+
+    promoted_every: int | None  # the most terms that they may add before float32 takes over. None is no limit
+
+    @property
+    def text(self) -> str:
+        return "fast add" if self.promoted_every is None else f"add in runs of {self.promoted_every}"
+
+
+def float8_sum(promoted_every: int | None) -> Float8Sum:
+    plain = folding("add", DType.F32)
+    return Float8Sum(plain.name, plain.identity, plain.result, None, promoted_every)
+
+
+def promotion_period(combiner: Combiner) -> int | None:
+    return combiner.promoted_every if isinstance(combiner, Float8Sum) else None
+
+
+def _widened_operands(term: Value) -> tuple[Value, Value] | None:
+    """The sources of a product of two casts."""
+    match term:
+        case Apply(op="mul", arguments=(Cast(source=left), Cast(source=right))):
+            return left, right
+    return None
+
+
+def split_scale(combiner: Combiner, term: Value) -> tuple[Value, Value | None]:
+    """A term as its product of 8-bit floats, and the block scale that multiplies that. Any other has no scale."""
+    if isinstance(combiner, Float8Sum) and isinstance(term, Apply) and term.op == "mul":
+        for product, scale in (term.operands, term.operands[::-1]):
+            if (pair := _widened_operands(product)) and all(side.dtype.is_float8 for side in pair):
+                return product, scale
+    return term, None
+
+
 def factors(combiner: Combiner, elements: tuple[Value, ...]) -> tuple[Value, Value] | None:
-    """The two sides of a sum of products, in a type that tensor cores multiply."""
-    term = unrounded(elements[0])
+    """The two sides of a sum of products, in types that tensor cores multiply."""
+    term, _ = split_scale(combiner, unrounded(elements[0]))
+    if combiner.name == "add" and (pair := _widened_operands(term)):
+        are_integers = term.dtype is DType.I32 and all(side.dtype is DType.I8 for side in pair)
+        if are_integers or (isinstance(combiner, Float8Sum) and all(side.dtype.is_float8 for side in pair)):
+            return pair
     if combiner.name != "add" or not isinstance(term, Apply) or term.op != "mul" or term.dtype is not DType.F32:
         return None
     left, right = term.operands

@@ -122,7 +122,7 @@ class Fusion:
         for func in self.funcs:
             body = ", ".join(self.value_names[body] for body in func.bodies)
             if isinstance(func, Reduce):
-                body = f"{func.combiner.name}({body} for {_ranges(func.reduced)})"
+                body = f"{func.combiner.text}({body} for {_ranges(func.reduced)})"
             elif isinstance(func, Scan):
                 body = f"running {func.combiner.name}({body} along {', '.join(map(str, func.along))})"
             elif isinstance(func, Scattered):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from ingot.index import ALWAYS, ZERO, Expr, Shape, Symbol, dot
 from ingot.ir.contractions import Role
@@ -80,6 +80,8 @@ class Matmul(Call):
 
     The planner may expand it into Funcs. Otherwise the library runs it, as the Call that follows from these fields.
     """
+
+    takes_any_strides: ClassVar[bool] = True  # in the library. If not, that needs eager's, as any other call does
 
     lhs: View
     rhs: View

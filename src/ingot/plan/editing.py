@@ -68,7 +68,8 @@ class GraphEdit:
         elif isinstance(node, Bind):
             new = replace(node, source=self._for_host(node.source))
         elif isinstance(node, Call) and self._is_stale(node):
-            new = node.mapped(self._for_matmul if isinstance(node, Matmul) else self._for_host, View | Handle)
+            is_flexible = isinstance(node, Matmul) and node.takes_any_strides
+            new = node.mapped(self._for_matmul if is_flexible else self._for_host, View | Handle)
         return new  # type: ignore[no-any-return]
 
     def finish(self) -> Graph:

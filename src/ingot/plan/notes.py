@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from ingot.index import Shape
+from ingot.ir.eight_bit import EightBitMatmul
 from ingot.ir.funcs import Func
 from ingot.ir.graph import Graph, Matmul
 from ingot.ir.plan import Note, Topic
 from ingot.machines import Cpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.matmul.definition import fits_tensor_cores
+from ingot.plan.matmul.eight_bit import why_not_ours
 from ingot.plan.matmul.operands import AlignedCopy
 from ingot.plan.matmul.pad_rule import least_gain
 from ingot.plan.matmul.padding import Extents
@@ -23,6 +25,8 @@ def on_library(graph: Graph, tried: set[Matmul], ours: set[Matmul], context: Con
 
 def _why_library(matmul: Matmul, was_tried: bool, context: Context) -> str:
     machine = context.machine(matmul.device)
+    if isinstance(matmul, EightBitMatmul) and (reason := why_not_ours(matmul, context)):
+        return reason
     by_rule = context.backend(matmul) is MatmulBackend.AUTO
     if isinstance(machine, Cpu):
         if not by_rule:

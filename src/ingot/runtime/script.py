@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ingot.index import ONE, Expr, row_major, span
+from ingot.ir.eight_bit import EightBitMatmul
 from ingot.ir.graph import Argument, Bind, Call, Constant, Handle, Matmul, operands_in
 from ingot.ir.memory import ALIGNED, Memory
 from ingot.ir.plan import Batch, Launch, Plan, RequireStrides, Step, Strided, Tensor, owner, uses
@@ -48,7 +49,7 @@ def _pooled_products(plan: Plan) -> dict[Handle, RequireStrides]:
         step.source: step
         for step in plan.steps
         if isinstance(step, RequireStrides) and step.device == "cpu" and step.strides == row_major(step.shape)
-        if isinstance(step.source, Matmul)
+        if isinstance(step.source, Matmul) and not isinstance(step.source, EightBitMatmul)
         if span(step.shape, step.strides).hi * step.dtype.size >= LEAST_POOLED
     }
 

@@ -18,10 +18,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ingot.index import Var
+from ingot.index import ALWAYS, ZERO, Var
 from ingot.ir.combiners import Combiner
+from ingot.ir.contractions import split_scale
 from ingot.ir.funcs import Reduce, Scan
-from ingot.ir.values import Read, read
+from ingot.ir.rewrite import masked, substitute, walk
+from ingot.ir.values import Load, Read, apply, read
+from ingot.schedule.transforms import ancestry, unwind
 
 if TYPE_CHECKING:
     from ingot.schedule.stage import Stage
@@ -36,7 +39,29 @@ def factor_reduction(stage: Stage, inner: tuple[Var, ...]) -> Stage:
     kept = tuple(loop for loop in stage.loops if loop in stage.reducing and loop not in inner)
     partial = _reduce_first(stage, "partial", stage.axes + kept, inner, stage.combiner)
     stage.copy_from(partial, [loop for loop in stage.loops if loop not in inner])
+    _scale_partial_results(stage, partial, inner)
     return partial
+
+
+def _scale_partial_results(stage: Stage, partial: Stage, inner: tuple[Var, ...]) -> None:
+    """The sum of `x[k] * s` is `s` times the sum of `x[k]`, so a block scale that the inner loops share leaves them."""
+    assert stage.combiner is not None
+    product, scale = split_scale(stage.combiner, partial.bodies[0])
+    if scale is None:
+        return
+    summed = ancestry(partial.history, [root for root in partial.roots if root not in partial.axes])
+    cuts = [transform for transform in partial.history if transform.sources[0] in summed]
+    values = unwind(cuts, {loop: loop * 1 for loop in (*partial.axes, *partial.loops)})
+    in_loops = {root: values[root] for root in partial.roots if root in summed}
+    if not substitute(scale, in_loops).leaves.isdisjoint(inner):
+        return
+    exists = ALWAYS  # a ragged split may leave a partial result with no terms, and so with no scale
+    for transform in cuts:
+        exists &= transform.guard(values).substitute(dict.fromkeys(inner, ZERO))
+    for part in (value for value in walk([scale]) if isinstance(value, Load)):
+        stage.schedule.rename(part, masked(substitute(part, in_loops), exists))
+    partial.bodies = (product,)
+    stage.bodies = (apply("mul", stage.bodies[0], masked(substitute(scale, in_loops), exists)),)
 
 
 def factor_scan(stage: Stage, inner: tuple[Var, ...]) -> Stage:

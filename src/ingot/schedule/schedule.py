@@ -120,6 +120,10 @@ class Schedule:
             user.bodies = rewrite(user.bodies, replace={func.body: access})
         return self.insert(func, before=users[0])
 
+    def rename(self, value: Value, now: Value) -> None:
+        """Has the name of a value of the fusion stand for what a step has made of it."""
+        self._cached.append((value, now))
+
     def substitute(self, value: Value, by: Value) -> None:
         """Has every stage use `by` for `value`."""
         self._cached.append((value, by))

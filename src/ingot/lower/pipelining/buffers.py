@@ -1,7 +1,7 @@
 """The ring buffers that pipelined stages live in. Their *slots* are what CUTLASS calls pipeline stages.
 
-A slot holds what one iteration of a *step loop* needs. Stages share a ring if they have one type and depth, and their
-step loops are the same or follow each other. Where a step has products that wait for each other, the stages must also
+A slot holds what one iteration of a *step loop* needs. Stages share a ring if they agree in depth and element size, and
+their step loops are the same or follow each other. Where a step has products that wait for each other, the stages must also
 be in use between the same two of those, so that none waits for another to arrive or to be done with.
 
 A ring's steps are numbered right through the kernel, so the producer is already fetching the next tile while the
@@ -89,7 +89,7 @@ def make_rings(stages: list[Stage], nest: Nest, grid: Grid, storage: dict[Stage,
     sharing: dict[object, list[Stage]] = {}
     for stage, path in sorted(paths.items(), key=lambda pair: phases[pair[0]][0]):  # as the producer is to fill them
         _check_filled_at_once(stage, nest, paths)
-        key = stage.slots, stage.bodies[0].dtype, path[:-1], turns[stage], phases[stage]
+        key = stage.slots, stage.bodies[0].dtype.size, path[:-1], turns[stage], phases[stage]
         sharing.setdefault(key, []).append(stage)
     rings: list[Ring] = []
     for members in sharing.values():
@@ -101,13 +101,14 @@ def make_rings(stages: list[Stage], nest: Nest, grid: Grid, storage: dict[Stage,
         is_regular = len(sharing) == 1 and all(_is_regular(stage, paths[stage]) for stage in members)
         turn = turns[first]
         if turn is not None and not (is_regular and len(path) > 1):
-            reason = "in ping-pong, all pipelined stages must have one depth and type, and take every step of a tile"
+            reason = "in ping-pong, all pipelined stages must have one depth and element size, and take every step of a tile"
             first.refuse("be pipelined", reason, "Pipeline them alike, and skip nothing")
         suffix = str(len(rings) or "")
         turn_count = 1 if turn is None else int(turn.extent)
         has_closed_form = is_regular or len(path) == 1
         rings.append(Ring(suffix, first.slots, held, around, turn_count, has_closed_form, phases[first][0]))  # type: ignore[arg-type]
-        _move_into(rings[-1], turn, storage)
+        for at, dtype in enumerate(dict.fromkeys(stage.bodies[0].dtype for stage in members)):
+            _move_into(rings[-1], f"ring{suffix}{f'_{dtype}' if at else ''}", dtype, turn, storage)
     return rings
 
 
@@ -128,18 +129,17 @@ def _is_regular(stage: Stage, path: Path) -> bool:
     return len(path) <= 3 and all(level.loop in stage.loops and level.skip is None for level in path[1:])
 
 
-def _move_into(ring: Ring, turn: Var | None, storage: dict[Stage, Storage]) -> None:
-    """The stages of one step loop lie side by side in a slot, which is as large as the fullest step needs."""
-    stages = ring.held
-    dtype = stages[0].bodies[0].dtype
+def _move_into(ring: Ring, name: str, dtype: DType, turn: Var | None, storage: dict[Stage, Storage]) -> None:
+    """Each type has a buffer. A step loop's stages lie side by side in a slot, as large as the fullest step needs."""
+    stages = [stage for stage in ring.held if stage.bodies[0].dtype is dtype]
     unit = (SLOT_ALIGNMENT if any(stage.swizzled for stage in stages) else SWIZZLE_BYTES) // dtype.size
     room = {stage: int(ceildiv(storage[stage].buffers[0].size, unit)) * unit for stage in stages}
-    slot = max(sum(room[stage] for stage in held) for held in ring.stages.values())
-    buffer = Buffer(f"ring{ring.suffix}", dtype, as_expr(slot * ring.slots), Memory.SHARED, unit * dtype.size)
+    slot = max(sum(room.get(stage, 0) for stage in held) for held in ring.stages.values())
+    buffer = Buffer(name, dtype, as_expr(slot * ring.slots), Memory.SHARED, unit * dtype.size)
     trip = ring.around.loop * 1
     for level, held in ring.stages.items():
         offset = ring.step(level, trip, ZERO if turn is None else turn * 1, level.loop * 1) % ring.slots * slot
-        for stage in held:
+        for stage in filter(room.__contains__, held):
             storage[stage] = replace(storage[stage], buffers=(buffer,), offset=offset)
             offset += room[stage]
 

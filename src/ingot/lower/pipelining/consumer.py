@@ -17,7 +17,7 @@ from ingot.lower.pipelining.buffers import Ring
 from ingot.lower.pipelining.deferral import Deferral, Trips, cleared
 from ingot.lower.pipelining.pipeline import Pipeline
 from ingot.lower.pipelining.waits import only_wgmmas, place_waits
-from ingot.lower.tensor_cores.wgmma import merge_wgmmas
+from ingot.lower.tensor_cores.wgmma import merge_adjacent_wgmmas, merge_wgmmas
 from ingot.lower.visit import contains, loaded_buffers
 from ingot.machines import WARP
 
@@ -37,7 +37,7 @@ class Consumer(Emitter):
         body = self._released_at_once(root, ZERO, self.emit(root))
         starts = [statement for ring in rings for statement in ring.start()]
         starts += self.pipeline.stagger.start() if self.pipeline.stagger else ()
-        return place_waits((*starts, *body), {ring.mbarriers("empty"): self.pipeline.buffer(ring) for ring in rings})
+        return place_waits((*starts, *body), {ring.mbarriers("empty"): self.pipeline.buffers(ring) for ring in rings})
 
     def item(self, item: Level | Work) -> Block:
         if all(work.stage.slots for work in works_in(item)):
@@ -62,6 +62,7 @@ class Consumer(Emitter):
         if rings[0].has_closed_form and rings[0].slots > 1 and all(map(only_wgmmas, work)):
             step, closing = self._released_late(rings[0], level, turn, work)
             return hints + step, closing
+        work = merge_adjacent_wgmmas(work, self.grid.thread, self.accesses.gpu)
         return hints + self._released_at_once(level, turn, work), ()
 
     def _released_at_once(self, level: Level, turn: Expr, work: Block) -> Block:
@@ -69,9 +70,9 @@ class Consumer(Emitter):
         gather = Barrier(WARP, orders_copies=False)
         for ring in self.pipeline.rings_at(level):
             step = ring.step(level, ring.trip, turn, level.counter * 1)
-            slots = self.pipeline.buffer(ring)
-            uses = [at for at, each in enumerate(body) if slots in loaded_buffers((each,))] or [0]
-            by_lanes = slots in loaded_buffers(tuple(filter(_is_ordinary, statements(work))))  # which must all be done
+            slots = self.pipeline.buffers(ring)
+            uses = [at for at, each in enumerate(body) if slots & loaded_buffers((each,))] or [0]
+            by_lanes = bool(slots & loaded_buffers(tuple(filter(_is_ordinary, statements(work)))))  # all must be done
             body[uses[-1] + 1 : uses[-1] + 1] = [*[gather] * by_lanes, self._release(ring, step, ALWAYS)]
             first = uses[0] if ring.is_needed_late else 0
             body[first:first] = self._acquire(ring, step, work)

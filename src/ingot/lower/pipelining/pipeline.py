@@ -42,8 +42,8 @@ class Pipeline:
     def rings_at(self, level: Level) -> list[Ring]:
         return [ring for ring in self.rings if level in ring.stages]
 
-    def buffer(self, ring: Ring) -> Buffer:
-        return self._storage[ring.held[0]].buffers[0]
+    def buffers(self, ring: Ring) -> set[Buffer]:
+        return {self._storage[stage].buffers[0] for stage in ring.held}
 
     def _is_same_across_cluster(self, stage: Stage) -> bool:
         count = self.boxes[stage].count

@@ -43,8 +43,8 @@ def only_wgmmas(statement: Statement) -> bool:
     return all(isinstance(each, For | Wgmma) for each in statements([statement])) and bool(stored_buffers((statement,)))
 
 
-def place_waits(block: Block, rings: Mapping[Buffer, Buffer]) -> Block:
-    """`rings` has, for the mbarriers at which slots are released, the buffer of those slots."""
+def place_waits(block: Block, rings: Mapping[Buffer, set[Buffer]]) -> Block:
+    """`rings` has, for the mbarriers at which slots are released, the buffers of those slots."""
     body: list[Statement] = []
     pending: list[_Group] = []
 
@@ -82,6 +82,6 @@ def _follows_fence(body: list[Statement]) -> bool:
     return isinstance(next((each for each in reversed(body) if not only_wgmmas(each)), None), WgmmaFence)
 
 
-def _freed(statement: Statement, rings: Mapping[Buffer, Buffer]) -> set[Buffer]:
+def _freed(statement: Statement, rings: Mapping[Buffer, set[Buffer]]) -> set[Buffer]:
     arrivals = (each.mbarrier.buffer for each in statements([statement]) if isinstance(each, MbarrierArrive))
-    return {rings[mbarriers] for mbarriers in arrivals if mbarriers in rings}
+    return {buffer for mbarriers in arrivals for buffer in rings.get(mbarriers, ())}

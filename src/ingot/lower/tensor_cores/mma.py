@@ -31,14 +31,16 @@ def lower_mma(tile: Tile, thread: Var) -> Block:
     if tile.left.in_registers:
         left = own_words(tile, tile.left, rows_again * 1, ZERO, step, thread)
     else:
-        fragments.append(held := Buffer(f"{name}_left", tile.dtype, rows.extent * fetched, Memory.REGISTERS, ALIGNED))
+        held = Buffer(f"{name}_left", tile.left.buffer.dtype, rows.extent * fetched, Memory.REGISTERS, ALIGNED)
+        fragments.append(held)
         left = Place(held, rows_again * fetched).words(4)
         fetch = _ldmatrix(tile, tile.left, Place(held, rows * fetched), rows * 1, ZERO, step, thread)
         load_left = _unrolled(rows, (fetch,))
     if tile.right.in_registers:
         right = own_words(tile, tile.right, ZERO, columns * 8, step, thread)
     else:
-        fragments.append(held := Buffer(f"{name}_right", tile.dtype, as_expr(fetched), Memory.REGISTERS, ALIGNED))
+        held = Buffer(f"{name}_right", tile.right.buffer.dtype, as_expr(fetched), Memory.REGISTERS, ALIGNED)
+        fragments.append(held)
         right = Place(held, ZERO).words(4)
         load_right = (_ldmatrix(tile, tile.right, Place(held, ZERO), ZERO, columns * 16, step, thread),)
     products = tuple(

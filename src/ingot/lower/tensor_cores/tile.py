@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ingot.index import ALWAYS, Expr, Var, as_expr, product, unflatten
-from ingot.ir.contractions import before_tf32, factors, unrounded
+from ingot.ir.contractions import before_tf32, factors, promotion_period, split_scale, unrounded
 from ingot.ir.instructions import WORD_BYTES, Place
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Apply, Read, Value
@@ -58,7 +58,7 @@ class Tile:
         self._family, self._loops = stage.tensorized
         self.threads = {axis: loop for loop, axis in stage.bindings.items() if stage.is_parallel(loop)}
         operands = self._operands(storage)
-        self.dtype = operands[0].access.dtype
+        self.dtype = operands[0].access.dtype  # the other's has the same size
         instruction = matrix_instruction(self._family, *(operand.access.dtype for operand in operands))
         if instruction is None:
             self.refuse(f"no {self._family} multiplies {' by '.join(str(each.access.dtype) for each in operands)}")
@@ -72,7 +72,10 @@ class Tile:
             self.refuse(f"its reduction loops must come to a multiple of {self.step}")
         *tiles, self._row_half, self._column_of_pair = plain
         self.left, self.right = sorted(operands, key=lambda operand: not self._depends(operand, self._row_half))
+        if self.left is not operands[0]:  # mixed types come in either order
+            self.instruction = matrix_instruction(self._family, self.left.buffer.dtype, self.dtype) or instruction
         self._require_places()
+        self._require_promotion()
         self._rows = [loop for loop in tiles if loop.extent.constant == 1 or self._depends(self.left, loop)]
         self._columns = [loop for loop in tiles if loop not in self._rows]
         is_column = [loop in self._columns for loop in tiles if loop.extent.constant != 1]
@@ -113,7 +116,7 @@ class Tile:
     def _operands(self, storage: dict[Stage, Storage]) -> list[Operand]:
         reads = [side for side in self._factors() if isinstance(side, Read) and side.mask is ALWAYS]
         if len(reads) != 2 or any(side.indices != tuple(axis * 1 for axis in side.func.axes) for side in reads):
-            self.refuse("it must multiply two cached operands of 16 bits, or of TF32 where torch's setting allows that")
+            self.refuse("it must multiply two cached operands of 8 or 16 bits, or of TF32 where torch's setting allows that")
         return [Operand(storage[self.stage.schedule.stage_of(access.func)], access) for access in reads]
 
     def _require_places(self) -> None:
@@ -122,6 +125,17 @@ class Tile:
             takes_registers = Memory.REGISTERS in places
             if not (operand.storage.stage.slots or (takes_registers and operand.in_registers)):
                 self.refuse(f"`{operand.name}` must be pipelined" + ", or cached in registers" * takes_registers)
+
+    def _require_promotion(self) -> None:
+        """Tensor cores apply no block scale, and keep too few bits for a long sum of 8-bit floats."""
+        stage = self.stage
+        assert stage.combiner is not None
+        if (most := promotion_period(stage.combiner)) is None:
+            return
+        terms = product(loop.extent for loop in stage.reducing if not stage.is_parallel(loop))
+        if terms.hi > most or stage.initial or split_scale(stage.combiner, stage.bodies[0])[1] is not None:
+            reason = f"they may add at most {most} of its terms, which must share their scales, and start from zero"
+            stage.refuse("be summed on tensor cores", reason, "Take such a run out with rfactor, and tensorize that")
 
     def _factors(self) -> tuple[Value, ...]:
         """Once operands of TF32 are cached, the rounding that marks them is in their own stages."""

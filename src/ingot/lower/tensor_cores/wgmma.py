@@ -8,12 +8,13 @@ memory, in swizzled lines of 128 bytes, one way or the other:
 """
 
 from dataclasses import replace
+from itertools import groupby
 
 from ingot.index import ZERO, Expr, Var, as_expr
 from ingot.ir.instructions import SWIZZLE_BYTES, WARP_GROUP, Matrix, Place, Wgmma
-from ingot.ir.loops import Block, Statement
+from ingot.ir.loops import Block, Declare, Statement
 from ingot.lower.tensor_cores.tile import Operand, Tile, own_words
-from ingot.lower.visit import substituted
+from ingot.lower.visit import map_statement, substituted
 from ingot.machines import Gpu
 from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 
@@ -37,8 +38,10 @@ def lower_wgmma(tile: Tile, consumers: Var, gpu: Gpu, overwrites: bool) -> Block
     instruction = tile.instruction
     warps = tile.threads.get("thread.z")
     columns = tile.column_tiles * 8
-    if warps is None or warps.extent.constant != 4 or warps in tile.stage.reducing or columns not in instruction.n:
+    if warps is None or warps.extent.constant != 4 or warps in tile.stage.reducing or columns > instruction.n[-1]:
         tile.refuse(f"wgmma needs 4 warps on thread.z, and at most {instruction.n[-1]} columns")
+    if columns not in instruction.n:
+        tile.refuse(f"no wgmma of {tile.dtype} has {columns} columns")
     if columns > (most := most_columns(instruction, consumers, gpu)):
         tile.refuse(f"with {consumers.extent} threads, each has the registers for a wgmma of at most {most} columns")
     row_tile = Var("tile", as_expr(tile.row_tiles))
@@ -91,6 +94,18 @@ def merge_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
     return tuple(body)
 
 
+def merge_adjacent_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
+    """The same among other work, for wgmmas that have nothing but their accumulators' declarations between them."""
+    body: list[Statement] = []
+    for _, together in groupby(block, lambda each: isinstance(each, Declare | Wgmma)):
+        run = tuple(together)
+        if len(merged := merge_wgmmas(run, consumers, gpu)) < len(run):
+            body += sorted(merged, key=lambda each: isinstance(each, Wgmma))
+        else:
+            body += (map_statement(each, block=lambda inner: merge_adjacent_wgmmas(inner, consumers, gpu)) for each in run)
+    return tuple(body)
+
+
 def _merged(first: Statement, second: Statement, consumers: Var, gpu: Gpu) -> Wgmma | None:
     if not (isinstance(first, Wgmma) and isinstance(second, Wgmma) and first.left == second.left):
         return None
@@ -104,6 +119,7 @@ def _merged(first: Statement, second: Statement, consumers: Var, gpu: Gpu) -> Wg
     has_whole_lines = stride is None or second.columns % line == 0
     instruction = matrix_instruction("wgmma", first.left_buffer.dtype, start.buffer.dtype)
     assert instruction is not None
-    if is_beside and is_as_wide and has_whole_lines and columns <= most_columns(instruction, consumers, gpu):
-        return Wgmma(first.accumulators + second.accumulators, first.left, first.right, columns)
+    fits = columns in instruction.n and columns <= most_columns(instruction, consumers, gpu)
+    if is_beside and is_as_wide and has_whole_lines and fits and first.overwrites == second.overwrites:
+        return replace(first, accumulators=first.accumulators + second.accumulators, columns=columns)
     return None

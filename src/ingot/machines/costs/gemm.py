@@ -165,6 +165,20 @@ class LibraryCosts:
 
 
 @dataclass(frozen=True)
+class EightBitCosts:
+    """Products of int8 or float8 operands. A step along K takes the tensor cores as long as one of 16 bits does."""
+
+    automatic: tuple[str, ...]  # what `matmul="auto"` may take, of "int8", "fast", "promoted" and "block_scaled"
+    least_copy_reuse: int  # the rows that an operand must meet, if it first has to be copied to lie along K
+    promoting_registers: int  # of one thread, for its totals, partial sums and scales together
+    promotion_instructions: float  # for each result in each step
+    column_scale_instructions: float  # what a block scale for each column adds to that
+    drain_us: float  # from the end of a warp group's wgmmas until its next could start
+    library_int8_share: float  # of the tensor cores' rate, that the library reaches
+    library_promoted_share: float
+
+
+@dataclass(frozen=True)
 class GemmCosts:
     """A GPU's, for `strategies/gemm` and `plan/matmul`."""
 
@@ -177,6 +191,7 @@ class GemmCosts:
     tiny: TinyCosts
     fusion: GemmFusionCosts
     library: LibraryCosts
+    eight_bit: EightBitCosts
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ A stride is padded, but no element is added: the pad is never written and never 
 from collections.abc import Iterator
 
 from ingot.index import ONE, Expr, Shape, dot, stride_of
-from ingot.ir.contractions import Role
+from ingot.ir.eight_bit import EightBitMatmul
 from ingot.ir.funcs import Func, Input, Map
 from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.memory import ALIGNED
@@ -15,9 +15,8 @@ from ingot.plan.context import Context
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.layout.saved_tensors import Saved, can_save, seen_by_host
 from ingot.plan.layout.strides import (
-    contiguous_role,
     is_aligned,
-    is_vector,
+    is_loadable,
     memory_order,
     padded_strides,
     traced_alignment,
@@ -43,12 +42,13 @@ class MatmulLayouts:
         matmuls = [matmul for matmul in graph.matmuls() if isinstance(context.machine(matmul.device), Gpu)]
         if not matmuls and not saved:
             return
-        for matmul in filter(fits_tensor_cores, matmuls):
-            for arg in FACTORS:
+        for matmul in matmuls:
+            is_on_tensor_cores = matmul in ours if isinstance(matmul, EightBitMatmul) else fits_tensor_cores(matmul)
+            for arg in FACTORS if is_on_tensor_cores else ():
                 self._uses.setdefault(matmul.operands[arg].func, []).append((matmul, arg))
         funcs = graph.funcs()
         written = {func for func in funcs if isinstance(func, Map) or self._is_our_result(func)}
-        self._free = written - seen_by_host(graph, saved)  # nobody else needs these in eager's strides
+        self._free = written - seen_by_host(graph, saved, ours)  # nobody else needs these in eager's strides
         self._reads = {func: {access.func for access in reads_in(func.bodies)} for func in funcs}
         self._read_by_kernels = set().union(*self._reads.values())
         to_pad = {graph.outputs[at].func for at, each in saved.items() if each.is_wanted} | self._unaligned_epilogues()
@@ -117,8 +117,6 @@ class MatmulLayouts:
     def _is_loadable(self, matmul: Matmul, arg: MatmulArg, layout: Shape | None) -> bool:
         view = matmul.operands[arg]
         if matmul in self._ours:
-            # The instructions transpose only 16-bit types, so K must be contiguous in any other.
-            along_k = contiguous_role(matmul, arg, layout) is Role.K or is_vector(view)
-            return is_aligned(view, layout) and (view.dtype.is_half or along_k)
+            return is_loadable(matmul, arg, layout)
         is_as_traced = layout in (None, view.func.layout)
         return is_aligned(view, layout) or (is_as_traced and traced_alignment(view, self._sizes) == ALIGNED)

@@ -49,9 +49,10 @@ def _padded_layout(view: View, context: Context) -> Shape:
     return padded_strides(view.shape, _order(view, context.sizes), view.dtype, context.costs(view.func.device).layout)
 
 
-def seen_by_host(graph: Graph, saved: Collection[int]) -> set[Func]:
-    """The Funcs that must keep eager's strides, for the user or for a call that is no matmul."""
-    calls = [node for node in graph.nodes if isinstance(node, Call) and not isinstance(node, Matmul)]
+def seen_by_host(graph: Graph, saved: Collection[int], ours: Collection[Matmul] = ()) -> set[Func]:
+    """The Funcs that must keep eager's strides, for the user or for a call. `ours` will be no calls."""
+    calls = [node for node in graph.nodes if isinstance(node, Call) and node not in ours]
+    calls = [call for call in calls if not (isinstance(call, Matmul) and call.takes_any_strides)]
     operands = [(call.args, call.kwargs) for call in calls]
     outputs = [output for at, output in enumerate(graph.outputs) if at not in saved]
     return {view.func for view in operands_in((operands, outputs), View)} | {m.destination for m in graph.mutations}

@@ -99,6 +99,13 @@ def is_aligned(view: View, layout: Shape | None = None) -> bool:
     return all(_is_whole_vectors(step, view.dtype) for step in _steps(view, layout))
 
 
+def is_loadable(matmul: Matmul, factor: MatmulArg, layout: Shape | None = None) -> bool:
+    """Whether it is aligned, and lies as our tensor cores read it. They transpose only 16-bit types."""
+    view = matmul.operands[factor]
+    along_k = contiguous_role(matmul, factor, layout) is Role.K or is_vector(view)
+    return is_aligned(view, layout) and (view.dtype.is_half or along_k)
+
+
 def traced_alignment(view: View, sizes: Sizes) -> int:
     """In bytes, and at the traced sizes, how well the starts of a matrix's lines are aligned."""
     steps = [sizes.of(step) if step is not None else 1 for step in _steps(view, None)]

@@ -10,13 +10,14 @@ from ingot.ir.values import Value, apply, cast, const, read
 
 
 def fits_tensor_cores(matmul: Matmul) -> bool:
+    """In 16 bits or TF32. `eight_bit` has the rules for narrower operands."""
     has_unit = matmul.dtype.is_half or (matmul.allows_tf32 and matmul.dtype is DType.F32)
     return has_unit and _is_plain(matmul)
 
 
 def fits_vector_units(matmul: Matmul) -> bool:
-    """A CPU's multiply every type of float as it is."""
-    return matmul.dtype.is_float and _is_plain(matmul)
+    """A CPU's multiply every type of float as it is, but for those of 8 bits."""
+    return matmul.dtype.is_float and not matmul.dtype.is_float8 and _is_plain(matmul)
 
 
 def _is_plain(matmul: Matmul) -> bool:

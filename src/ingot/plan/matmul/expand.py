@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ingot.index import ALWAYS, axes_of
+from ingot.ir.eight_bit import EightBitMatmul
 from ingot.ir.funcs import Func, Input, Map, Reduce, View
 from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.rewrite import rewrite
@@ -14,9 +15,10 @@ from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.editing import GraphEdit
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.layout.matmul_layouts import MatmulLayouts, Use
-from ingot.plan.layout.strides import is_aligned
+from ingot.plan.layout.strides import is_aligned, is_loadable, matrix_order, padded_strides
 from ingot.plan.matmul.cpu import is_read_once, transposed_operand
 from ingot.plan.matmul.definition import define
+from ingot.plan.matmul.eight_bit import define_eight_bit
 from ingot.plan.matmul.operands import aligned_copy, matrix_strides
 from ingot.plan.matmul.selection import is_prologue, is_reused, is_tall, takes_norm
 
@@ -57,6 +59,8 @@ class _Expander:
         machine = context.machine(matmul.device)
         if isinstance(machine, Cpu):
             total, rounded = define(self._with_cpu_operands(matmul, machine), on_tensor_cores=False, takes_norm=False)
+        elif isinstance(matmul, EightBitMatmul):
+            total, rounded = self._define_eight_bit(self._with_gpu_operands(matmul, machine))
         else:
             prepared = self._with_gpu_operands(matmul, machine)
             on_tensor_cores = not is_tall(matmul, context)
@@ -84,6 +88,13 @@ class _Expander:
         self.edit.insert(total)
         self.edit.pin(self.edit.insert(rounded))
         return read(rounded, reader.axes)
+
+    def _define_eight_bit(self, matmul: Matmul) -> tuple[Reduce, Map]:
+        """Block scales are stored, since the K loop has no time to compute them."""
+        assert isinstance(matmul, EightBitMatmul)
+        for arg in FACTORS if matmul.has_block_scales else ():
+            self.edit.pin(matmul.scales(arg).func)
+        return define_eight_bit(matmul)
 
     def _with_cpu_operands(self, matmul: Matmul, cpu: Cpu) -> Matmul:
         """Each is stored, unless it is read once. A small one is transposed to lie as the other does."""
@@ -113,6 +124,8 @@ class _Expander:
 
     def _with_aligned(self, matmul: Matmul, arg: MatmulArg) -> Matmul:
         """One copy serves a matrix and its transpose, as both products of a backward need a gradient."""
+        if isinstance(matmul, EightBitMatmul):
+            return self._with_copy_along_k(matmul, arg)
         view = matmul.operands[arg]
         if is_aligned(view):
             return matmul
@@ -123,6 +136,18 @@ class _Expander:
             self._copies[_elements(view)] = copy
             self._copies.setdefault(_elements(_transposed(view)), _transposed(copy))
         return matmul.with_operands({arg: self._copies[_elements(view)]})
+
+    def _with_copy_along_k(self, matmul: Matmul, arg: MatmulArg) -> Matmul:
+        """No instruction transposes bytes."""
+        view = matmul.operands[arg]
+        if is_loadable(matmul, arg):
+            return matmul
+        if (key := (arg, _elements(view))) not in self._copies:
+            order = matrix_order(len(view.shape), column_major=arg is MatmulArg.RHS)
+            strides = padded_strides(view.shape, order, view.dtype, self._context.costs(matmul.device).layout)
+            copy = aligned_copy(view, matmul, f"{matmul.name}_operand{FACTORS.index(arg)}", strides)
+            self._copies[key] = View.of(self.edit.insert(copy))
+        return matmul.with_operands({arg: self._copies[key]})
 
 
 def _elements(view: View) -> Hashable:

@@ -6,6 +6,7 @@ the `rhs`. The *gap* is the time for which the card idles before a library call.
 
 from ingot.index import ZERO, product
 from ingot.ir.contractions import Role
+from ingot.ir.eight_bit import EightBitMatmul
 from ingot.ir.funcs import Input, Map, View
 from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.memory import ALIGNED
@@ -17,6 +18,7 @@ from ingot.plan.fusion.inline import reads_in
 from ingot.plan.layout.strides import is_aligned, library_alignment
 from ingot.plan.matmul.cpu import is_ours_on_cpu
 from ingot.plan.matmul.definition import fits_tensor_cores, fits_vector_units
+from ingot.plan.matmul.eight_bit import why_not_ours
 from ingot.plan.matmul.operands import Pad, reuse
 from ingot.strategies import gemm
 from ingot.strategies.gpu import tall
@@ -30,6 +32,8 @@ def candidates(graph: Graph, context: Context) -> set[Matmul]:
 
 
 def _is_candidate(matmul: Matmul, result: Input, has_epilogue: bool, context: Context) -> bool:
+    if isinstance(matmul, EightBitMatmul):
+        return why_not_ours(matmul, context) is None
     machine = context.machine(matmul.device)
     if isinstance(machine, Cpu):
         return is_ours_on_cpu(matmul, machine, context)

@@ -11,6 +11,7 @@ A fusion becomes a `GemmProblem`. Each config that fits it gets an estimate of i
       config        its knobs; `candidates` lists those that fit, and `cost` estimates their times
       cuts          its loops over tiles, warps and K
       chains        which products share an accumulator or a K loop
+      promotion     sums of 8-bit floats, which move to float32 accumulators in each step
       copies        operands, inputs and results on their way through shared memory
       tiling        the accumulators' layout, and an epilogue that works in it
       subtiles      an epilogue that overlaps the next tile's K loop

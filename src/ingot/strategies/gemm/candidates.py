@@ -14,7 +14,7 @@ from ingot.strategies.gemm.chains import chain_sums
 from ingot.strategies.gemm.config import GemmConfig, Prefetch
 from ingot.strategies.gemm.cost import persistent_us
 from ingot.strategies.gemm.problem import HALF_BYTES, HALF_LINE, MOST_LANES, GemmProblem
-from ingot.strategies.gemm.tiling import ATOM_N, WARP_GROUP_M
+from ingot.strategies.gemm.tiling import ATOM_N, QUAD, WARP_GROUP_M
 from ingot.strategies.problem import count
 
 CONSUMER_GROUPS = 2  # with the producer's, they take all of an SM's registers
@@ -32,8 +32,11 @@ def timed_configs(gemm: GemmProblem, gpu: Gpu) -> Iterator[tuple[float, GemmConf
     loops = chain_sums(Schedule(gemm.fusion, gpu), gemm)
     absorbed = {access.func for siblings in loops for access in siblings[0].reads}
     products = [[each for each in gemm.products if any(s.func is each.func for s in siblings)] for siblings in loops]
-    for shape in _tile_shapes(gemm, gpu, accumulators=len(gemm.products) - len(absorbed)):
+    accumulators = len(gemm.products) - len(absorbed)
+    for shape in _tile_shapes(gemm, gpu, accumulators):
         for variant in _variants(shape, gemm, gpu, has_one_k_loop=len(loops) == 1):
+            if gemm.is_promoted and not _has_room_to_promote(variant, gemm, gpu, products, accumulators):
+                continue
             if (fitted := _with_deepest_pipeline(variant, gemm, gpu, products)) is not None:
                 yield from ((persistent_us(config, gemm, gpu), config) for config in _rasters(fitted, gemm, gpu))
 
@@ -77,6 +80,16 @@ def _variants(shape: GemmConfig, gemm: GemmProblem, gpu: Gpu, has_one_k_loop: bo
         if (splits := _splits(shape, gemm, gpu)) > 1:
             yield replace(shape, split_k=splits)
         yield from (replace(shape, deferred=results) for results in _subtile_sizes(shape, gemm, gpu))
+
+
+def _has_room_to_promote(
+    config: GemmConfig, gemm: GemmProblem, gpu: Gpu, loops: list[list[Contraction]], accumulators: int
+) -> bool:
+    """Beside its totals, a thread holds the partial sums of two rows, and any scales that each column has to itself."""
+    totals = config.results_per_thread * accumulators
+    partials = config.tile_n // 2 * max(map(len, loops))
+    scales = config.tile_n // QUAD * gemm.column_scales
+    return totals + totals // 2 * bool(config.deferred) + partials + scales <= gpu.gemm.eight_bit.promoting_registers
 
 
 def _compiles_quickly(config: GemmConfig, gemm: GemmProblem) -> bool:

@@ -60,6 +60,8 @@ def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) 
     # In 16-bit flops: a step has 2 * tile_k = SWIZZLE_BYTES for each result, and takes as long in any other type.
     flops = sum(config.tile_m * config.tile_n * SWIZZLE_BYTES * steps(each.roles.k) for each in gemm.products)
     tensor_cores = flops / costs.peak_flops_per_us * narrowness * (1 - costs.idle_clock_gain * (1 - busy))
+    if gemm.is_promoted:
+        tensor_cores = _with_promotion_us(tensor_cores, sum(steps(each.roles.k) for each in gemm.products), config, gemm, gpu)
 
     shared = Role.N if config.cluster > 1 else config.shared_by_neighbours(gemm, gpu)
     l2 = own_port = producer = 0.0
@@ -81,6 +83,18 @@ def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) 
     slowdown *= 1 + costs.missing_stage_slowdown * max(0, costs.enough_stages - config.stages)
     prefetching = costs.l2_prefetch_step_us * steps(gemm.k) if config.prefetch == "l2" else 0
     return overlapped(gpu, tensor_cores, l2, own_port, producer, latency) * slowdown + prefetching
+
+
+def _with_promotion_us(multiplying: float, steps: int, config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
+    """A warp group waits for its wgmmas and then adds their sums. Only another group can use the tensor cores then."""
+    costs = gpu.gemm.eight_bit
+    rows = config.tile_m // config.groups_per_tile
+    instructions = costs.promotion_instructions + costs.column_scale_instructions * gemm.column_scales
+    waits = rows // WARP_GROUP_M / (len(gemm.products) if gemm.shares_operands else 1)
+    adding = steps * (rows * config.tile_n * instructions / gpu.rates.scalar_ops_per_us + waits * costs.drain_us)
+    if config.groups_per_tile == 1:
+        return multiplying + adding
+    return overlapped(gpu, multiplying, multiplying / config.groups_per_tile + adding)
 
 
 def _share_of_traffic(config: GemmConfig, gemm: GemmProblem, operand: GemmOperand, gpu: Gpu) -> float:

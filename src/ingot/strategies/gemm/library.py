@@ -1,6 +1,7 @@
 """Whether a fused kernel of ours beats the library's GEMM together with the kernels that it would need around it."""
 
 from ingot.ir.contractions import contractions
+from ingot.ir.dtypes import DType
 from ingot.ir.fusion import Fusion
 from ingot.ir.memory import ALIGNED
 from ingot.machines import Gpu
@@ -24,7 +25,9 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
     is_aligned &= gemm.extent(gemm.n).divisor * gemm.dtype.size % ALIGNED == 0
     if _has_skinny_siblings(gemm, gpu) or gemm.prelude:
         return True
-    if gemm.is_plain and is_aligned and not has_prologue:
+    if gemm.dtype.size == 1:
+        is_aligned = True  # the library takes no other
+    elif gemm.is_plain and is_aligned and not has_prologue:
         return is_static and _saves_gaps(gemm, gpu)
     if suits_tensor_cores(gemm, gpu):
         ours, _ = ranked(fusion, gpu)[0]
@@ -66,16 +69,23 @@ def _fill(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
     return count(gemm.results) / (config.waves(gemm, gpu) * gpu.sms * config.tile_m * config.tile_n)
 
 
+def _rate_share(gemm: GemmProblem, gpu: Gpu) -> float:
+    """Of the tensor cores' rate for the operands' size, what the library reaches."""
+    costs = gpu.gemm.eight_bit
+    return costs.library_int8_share if gemm.dtype.is_integer else costs.library_promoted_share if gemm.is_promoted else 1
+
+
 def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
     """It errs on the library's side: it takes tiles that fit perfectly, and passes that start in the cache."""
     library = gpu.gemm.library
     rates = gpu.rates
     size = gemm.dtype.size
     results = count(gemm.results)
-    flops_per_us = rates.tensor_flops_per_us * gpu.sms * HALF_BYTES / size
+    flops_per_us = rates.tensor_flops_per_us * gpu.sms * HALF_BYTES / size * _rate_share(gemm, gpu)
+    result_size = size if size > 1 else HALF_BYTES if gemm.dtype.is_float else DType.I32.size
     total = 0.0
     for each in gemm.products:
-        moved = (results + count(each.lhs.leaves) + count(each.rhs.leaves)) * size
+        moved = results * result_size + (count(each.lhs.leaves) + count(each.rhs.leaves)) * size
         ideal = overlapped(gpu, 2 * results * count(each.roles.k) / flops_per_us, moved / rates.memory_bytes_per_us)
         total += rates.launch_us + ideal / (1 if is_aligned else library.unaligned_speed_share)
 
@@ -83,6 +93,6 @@ def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
     passes = [operand.bytes + count(operand.value.leaves) * size for operand in gemm.operands if operand.is_computed]
     if not gemm.is_plain:
         finishing = gemm.traffic - sum(operand.bytes for operand in gemm.operands)
-        passes.append(max(0, finishing + len(gemm.products) * results * size))
+        passes.append(max(0, finishing + len(gemm.products) * results * result_size))
     uncached = [moved - min(moved / library.cached_one_in, library.cached_bytes) for moved in passes]
     return total + sum(library.following_launch_us + moved / rates.memory_bytes_per_us for moved in uncached)

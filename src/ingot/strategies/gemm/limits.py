@@ -51,8 +51,8 @@ def _sibling_objections(products: Products, tiled: set[Func], gpu: Gpu) -> Itera
             yield Objection("{} and {} give their axes conflicting roles", member.func, lead.func)
         if any(access.func in tiled for access in member.reads):
             yield Objection("{} needs whole rows of an operand, and the kernel would have one tile of it", member.func)
-    if len({each.lhs.dtype for _, each in products}) > 1:
-        yield Objection("their operands differ in type")
+    if len({(frozenset((each.lhs.dtype, each.rhs.dtype)), each.func.combiner) for _, each in products}) > 1:
+        yield Objection("their operands differ in type, or in how they are summed")
     summed = {frozenset(each.roles.k) for member, each in products if member.reads}
     if any(a & b for a, b in permutations(summed, 2)):
         yield Objection("they share only some of their summed axes")

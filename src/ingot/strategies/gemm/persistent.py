@@ -21,6 +21,7 @@ from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.copies import fetch_operand, prefetch_input, store_staged
 from ingot.strategies.gemm.cuts import cut_sum, tile_results
 from ingot.strategies.gemm.problem import GemmProblem
+from ingot.strategies.gemm.promotion import promote
 from ingot.strategies.gemm.subtiles import finish_in_subtiles, stage_accumulators
 from ingot.strategies.gemm.tiling import Tiling, finish, spread_over_lanes
 from ingot.strategies.gpu.common import combine_partials
@@ -123,10 +124,17 @@ def _multiply(
         lanes = spread_over_lanes(stage, tiling)
         bind(stage, lanes.threads)
         inner = [k, tiling.row_tiles, tiling.passes, *lanes.registers]
+        if gemm.is_promoted:
+            inner[:2] = tiling.row_tiles, k
         arrange(stage, [*tiling.outer, step, *tiling.warps, *lanes.threads, *inner])
-        stage.tensorize(stage.loops.index(k), gpu.features.matrix_instructions[0])
-    for stage in siblings[:-1]:
-        nest(stage, siblings[-1], step)
+        if not gemm.is_promoted:
+            stage.tensorize(stage.loops.index(k), gpu.features.matrix_instructions[0])
+    if gemm.is_promoted:
+        for stage in promote(siblings, [k], inner[2:], gemm.scales_of(products)):
+            stage.tensorize(stage.loops.index(k), gpu.features.matrix_instructions[0])
+    else:
+        for stage in siblings[:-1]:
+            nest(stage, siblings[-1], step)
     for stage, operand in zip(held, operands, strict=True):
         fetch_operand(stage, operand, gemm, config, gpu)
         nest(stage, siblings[-1], step)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ingot.index import ALWAYS, ONE, Expr, Var, product, stride_of
-from ingot.ir.contractions import Contraction, Role, before_tf32, contractions
+from ingot.ir.contractions import Contraction, Role, before_tf32, contractions, promotion_period, split_scale
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import Fusion, Output, domain
 from ingot.ir.instructions import SWIZZLE_BYTES
@@ -80,7 +80,8 @@ class GemmProblem:
         self.m = roles.m
         self.n = roles.n
         self.k = roles.k  # of the first product
-        self.dtype = self.products[0].lhs.dtype
+        self.dtype = self.products[0].lhs.dtype  # other operands may have another of the same size
+        self.is_promoted = promotion_period(self.products[0].func.combiner) is not None
         self.tile_k = SWIZZLE_BYTES // self.dtype.size  # a pipeline stage holds one swizzled line of each row
         self._sums = {each.func for each in self.products}
         others = [func for func in fusion.funcs if func not in self._sums]
@@ -121,6 +122,17 @@ class GemmProblem:
     @cached_property
     def operands(self) -> list[GemmOperand]:
         return self.operands_of(self.products)
+
+    def scales_of(self, products: Iterable[Contraction]) -> list[Value]:
+        """Their block scales. Other scales are part of the epilogue."""
+        scales = (split_scale(each.func.combiner, each.func.elements[0])[1] for each in products)
+        return [scale for scale in scales if scale is not None]
+
+    @cached_property
+    def column_scales(self) -> int:
+        """How many block scales differ from each column to the next."""
+        loads = (value for value in walk(self.scales_of(self.products)) if isinstance(value, Load))
+        return sum(self.lies_along_n(load.index) for load in loads)
 
     @property
     def shares_operands(self) -> bool:
@@ -228,9 +240,22 @@ class GemmProblem:
         """Whether each product is only rounded and stored, perhaps with a bias, as the library can do too."""
         ops = [value.op for value in self.epilogue_values if isinstance(value, Apply)]
         apart = len(self.outputs) == len(self.epilogue) == len(self.products)
+        if self.dtype.size == 1:
+            is_dense = all(self.lies_along_n(out.address) for out in self.outputs)
+            return apart and is_dense and not self.full_inputs and all(map(self._is_only_scaled, self.outputs))
         rounded = all(out.buffer.dtype is self.dtype and self.lies_along_n(out.address) for out in self.outputs)
         only_biases = not self.full_inputs and set(ops) <= {"add"} and len(ops) <= len(self.products)
         return apart and rounded and only_biases
+
+    def _is_only_scaled(self, output: Output) -> bool:
+        """Whether it is a sum of integers as it is, or one of 8-bit floats with its two scales, a bias and a cast."""
+        value = output.func.bodies[0]
+        if self.dtype.is_float:
+            value = value.source if isinstance(value, Cast) and value.dtype.is_half else value
+            for op in ("add", "mul", "mul"):
+                if isinstance(value, Apply) and value.op == op:
+                    value = max(value.operands, key=lambda operand: len(operand.leaves))
+        return isinstance(value, Read) and value.func in self._sums
 
     @cached_property
     def epilogue_cost(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ingot.index import Expr, Var
 from ingot.ir import instructions as gpu
+from ingot.ir.dtypes import DType
 from ingot.ir.instructions import SWIZZLE_BYTES, WORD_BYTES, Instruction, Matrix, Place
 from ingot.ir.loops import Kernel
 from ingot.ir.memory import Buffer
@@ -11,6 +12,7 @@ from ingot.machines import Gpu
 from ingot.machines.instructions import MatrixInstruction, matrix_instruction
 from ingot.targets.cuda.indices import guarded, index
 from ingot.targets.cuda.registers import Packing, RegisterLayouts
+from ingot.targets.cuda.scalars import register_type
 
 PROXY_FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
 AWAIT_TMA_STORES = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
@@ -33,13 +35,17 @@ def _ints(expressions: Sequence[Expr]) -> list[str]:
     return [f'"r"((int)({index(e)}))' for e in expressions]
 
 
+def _constraint(dtype: DType) -> str:
+    return "f" if dtype.is_float else "r"
+
+
 def _pinned(buffers: Sequence[Buffer], registers: RegisterLayouts) -> Iterator[str]:
     """Keeps the compiler from moving their reads and writes past this point."""
     for buffer in buffers:
-        is_packed = registers.packing(buffer) is Packing.WORDS
+        code = "r" if registers.packing(buffer) is Packing.WORDS else _constraint(buffer.dtype)
         count = int(buffer.size) * buffer.dtype.size // WORD_BYTES
         yield "#pragma unroll"
-        yield f"for (int n = 0; n < {count}; n++) " + ptx("", outputs=[f'"+{"r" if is_packed else "f"}"({buffer}[n])'])
+        yield f"for (int n = 0; n < {count}; n++) " + ptx("", outputs=[f'"+{code}"({buffer}[n])'])
 
 
 def _words(places: Sequence[Place], registers: RegisterLayouts) -> list[str]:
@@ -120,7 +126,8 @@ class Instructions:
         record = _record("mma", mma.left[0].buffer, mma.right[0].buffer)
         words = _words((*mma.left, *mma.right), registers)
         first = mma.accumulator
-        sums = [f'"+f"({registers.element(first.buffer, first.index + n)})' for n in range(4)]
+        code = _constraint(record.accumulator)
+        sums = [f'"+{code}"({registers.element(first.buffer, first.index + n)})' for n in range(4)]
         operands = ", ".join(_numbered(start, count) for start, count in ((0, 4), (4, 4), (8, 2), (0, 4)))
         return ptx(f"{record.ptx(8)} {operands};", [f'"r"({word})' for word in words], sums, memory=False)
 
@@ -144,18 +151,22 @@ class Instructions:
         matrices = [operand for operand in (wgmma.left, wgmma.right) if isinstance(operand, Matrix)]
         words = _words(wgmma.left_words, registers)
         transposed = [str(int(matrix.stride is not None)) for matrix in matrices]
-        name = f"wgmma_{record.lhs.ptx}_{parts}x{wgmma.columns // parts}_{''.join(transposed)}"
+        types = "_".join(dict.fromkeys((record.lhs.ptx, record.rhs.ptx)))
+        name = f"wgmma_{types}_{parts}x{wgmma.columns // parts}_{''.join(transposed)}"
         name += "_first" * wgmma.overwrites
 
         inputs = [(f"a{n}", "u32", "r") for n in range(len(words))] or [("a", "u64", "l")]
         inputs.append(("b", "u64", "l"))
         left = _numbered(count, len(words)) if words else f"%{count}"
         adds = int(not wgmma.overwrites)
-        flags = [str(adds), "1", "1", *(transposed if record.transposes else ())]  # it negates neither operand
+        signs = ["1", "1"] * record.accumulator.is_float  # it negates neither operand, and could negate no integer
+        flags = [str(adds), *signs, *(transposed if record.transposes else ())]
         text = f"{record.ptx(wgmma.columns)} {_numbered(0, count)}, {left}, %{count + len(inputs) - 1}, "
-        sums = [f'"{"+" if adds else "="}f"(d{part}[{n}])' for part in range(parts) for n in range(count // parts)]
+        access = ("+" if adds else "=") + _constraint(record.accumulator)
+        sums = [f'"{access}"(d{part}[{n}])' for part in range(parts) for n in range(count // parts)]
         body = ptx(f"{text}{', '.join(flags)};", [f'"{code}"({each})' for each, _, code in inputs], sums, memory=False)
-        parameters = [*(f"float* d{part}" for part in range(parts)), *(f"{kind} {each}" for each, kind, _ in inputs)]
+        parameters = [f"{register_type(record.accumulator)}* d{part}" for part in range(parts)]
+        parameters += [f"{kind} {each}" for each, kind, _ in inputs]
         self.helpers[name] = f"void {name}({', '.join(parameters)}) {{ {body} }}"
 
         accumulators = [f"&{place.buffer}[{index(place.index)}]" for place in wgmma.accumulators]

@@ -1,5 +1,6 @@
 """Simulated registers: a row for each element, and a column for each lane."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,13 +63,15 @@ class Registers(SimulatedMemory):
         holder = self.holder[:, lanes]
         holder[holder == ORDINARY] = OFFERED
 
-    def accumulate(self, lanes: slice, start: int, terms: Any, group: int, overwrites: bool) -> None:
+    def accumulate(
+        self, lanes: slice, start: int, terms: Any, add: Callable[[Bits, Any], Bits], group: int, overwrites: bool
+    ) -> None:
         at = self._rows(lanes, start, len(terms), "adds to")
         if overwrites:
             self.rows[at] = 0
             self.written[at] = True
         self._hand_over(at, group, "adds to")
-        self.rows.view(np.float32)[at] += terms
+        self.rows[at] = add(self.rows[at], terms)
 
     def lend(self, lanes: slice, start: int, count: int, group: int) -> Bits:
         at = self._rows(lanes, start, count, "multiplies")

@@ -54,8 +54,8 @@ def mma(product: Mma, scope: Scope) -> None:
     right = _words(product.right, scope).reshape(2, packed, -1, 8, 4)
     right = right.transpose(2, 0, 4, 1, 3).reshape(-1, 8 * packed, 8)
     registers, start = _registers(product.accumulator, scope)
-    sums = registers.read_rows(scope.span, start, 4).view(np.float32) + _fragments(record.meaning(left, right))
-    registers.write_rows(scope.span, start, sums.view(np.uint32))
+    sums = record.added(registers.read_rows(scope.span, start, 4), _fragments(record.meaning(left, right)))
+    registers.write_rows(scope.span, start, sums)
 
 
 def _left_operand(places: tuple[Place, ...], scope: Scope, lent_to: int = 0) -> Any:
@@ -91,7 +91,7 @@ class TensorCores:
 
     def fence(self, scope: Scope) -> None:
         for storage in scope.storage.values():
-            if isinstance(storage, Registers) and storage.buffer.dtype.is_float:
+            if isinstance(storage, Registers):
                 storage.offer(scope.span)
 
     def multiply(self, wgmma: Wgmma, scope: Scope) -> None:
@@ -109,7 +109,7 @@ class TensorCores:
             terms = _fragments(record.meaning(left, right.T).reshape(WARP_GROUP // WARP, 16, -1))
             for place, share in zip(wgmma.accumulators, terms.reshape(shares, -1, WARP_GROUP), strict=True):
                 registers, start = _registers(place, warp_group)
-                registers.accumulate(warp_group.span, start, share, number, wgmma.overwrites)
+                registers.accumulate(warp_group.span, start, share, record.added, number, wgmma.overwrites)
 
     def commit(self, scope: Scope) -> None:
         for lanes in (warp_group.span for warp_group in scope.warp_groups()):
