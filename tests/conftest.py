@@ -36,6 +36,12 @@ def place(request):
     return request.param
 
 
+@pytest.fixture(params=[*PLACES, pytest.param(Place("simulator", "cpu", "sm_80"), id="ampere")])
+def place_or_ampere(request):
+    """For what an older card does with other instructions."""
+    return request.param
+
+
 @pytest.fixture
 def small_donations(monkeypatch):
     """Every machine's table lets a backward overwrite a saved tensor, however small."""

@@ -13,8 +13,8 @@ def allows_tf32() -> bool:
 
 
 def as_matmul(call: Call) -> Call:
-    """A call of one of `MATMULS`. It stays opaque if an operand is, as a sparse or a complex tensor is."""
-    if not all(isinstance(operand, View) for operand in call.args):
+    """A call of one of `MATMULS`. It stays opaque if an operand is sparse, complex or of 8-bit floats."""
+    if not all(isinstance(operand, View) and not operand.dtype.is_float8 for operand in call.args):
         return call
     *addend, lhs, rhs = call.args
     return Matmul(

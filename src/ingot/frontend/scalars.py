@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ingot.frontend.float8 import cast_like_eager
 from ingot.index import Expr, Predicate
 from ingot.ir.dtypes import DType
 from ingot.ir.rewrite import masked
@@ -20,7 +21,7 @@ def op_for(op: str, dtype: DType) -> str:
 
 def widened(dtype: DType) -> DType:
     """The type in which eager computes with elements of `dtype`."""
-    return DType.F32 if dtype.is_half else dtype
+    return DType.F32 if dtype.is_half or dtype.is_float8 else dtype
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Scalar, Number], Scalar]:
@@ -38,7 +39,7 @@ class Scalar:
         return self.value.dtype
 
     def to(self, dtype: DType) -> Scalar:
-        return Scalar(cast(self.value, dtype))
+        return Scalar(cast_like_eager(self.value, dtype))
 
     def widen(self) -> Scalar:
         return self.to(widened(self.dtype))
@@ -54,7 +55,7 @@ class Scalar:
         return call("ne", self, other)
 
     def is_nan(self) -> Scalar:
-        return self.ne(self) if self.dtype.is_float else scalar(False, DType.BOOL)
+        return self.widen().ne(self.widen()) if self.dtype.is_float else scalar(False, DType.BOOL)
 
     def __neg__(self) -> Scalar:
         return call("neg", self)
@@ -94,7 +95,7 @@ def scalar(number: Number, dtype: DType) -> Scalar:
     if isinstance(number, Expr):
         narrow = number.fits_32_bits and dtype is not DType.I64
         return Scalar(index_value(number, DType.I32 if narrow else DType.I64)).to(dtype)
-    return Scalar(const(number, dtype))
+    return Scalar(const(number, DType.F32 if dtype.is_float8 else dtype)).to(dtype)
 
 
 def _alike(*numbers: Number) -> list[Value]:

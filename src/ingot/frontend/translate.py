@@ -18,6 +18,7 @@ from ingot.frontend.analysis.writes import IN_PLACE_FORMS, PART_VIEWS, writes_in
 from ingot.frontend.complex_numbers import encoded_rule_for
 from ingot.frontend.complex_numbers.encoded import PART_TYPES, Encoded, as_complex, as_pairs, in_pairs
 from ingot.frontend.decompositions.range_checks import may_overflow
+from ingot.frontend.float8 import is_refused
 from ingot.frontend.matmuls import MATMULS, as_matmul
 from ingot.frontend.origins import is_decomposed, name_of, origin_of
 from ingot.frontend.rules import rule_for
@@ -156,6 +157,8 @@ class _Translation:
         given = fx.map_arg((node.args, node.kwargs), value_of)
         if any(may_overflow(node.target, *given, dtype) for dtype in {part.dtype.to_real() for part in parts}):
             raise NotLowered
+        if is_refused(node.target, *given):
+            raise NotLowered
         site = Site(
             origin_of(node),
             results,
@@ -205,7 +208,7 @@ class _Translation:
         if isinstance(meaning, Encoded) and meaning.memory.func.device != device:
             raise NotLowered
         if isinstance(meaning, View) and meaning.func.device != device:
-            if meaning.shape or meaning.func.device != "cpu":
+            if meaning.shape or meaning.func.device != "cpu" or meaning.dtype.is_float8:
                 raise NotLowered
             if meaning.func.shape:  # a GPU kernel takes a whole CPU tensor by value, so it must have one element
                 site = Site(Origin("aten.clone.default", f"{node.name}_{len(self.nodes)}"), [_number(meaning.dtype)])

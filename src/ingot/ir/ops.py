@@ -1,6 +1,6 @@
 """The scalar ops: each one's type rule, cost and meaning. Every target spells all of them.
 
-Operands share one type, apart from `select`'s condition. No arithmetic takes a 16-bit float: the front end widens,
+Operands share one type, apart from `select`'s condition. No arithmetic takes a narrow float: the front end widens,
 computes and rounds, which is what eager does. Every op is total, so a masked lane can compute on anything.
 """
 

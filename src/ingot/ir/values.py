@@ -345,7 +345,8 @@ def cast(value: Value, dtype: DType) -> Value:
     if isinstance(value, Const):
         return const(from_bits(value.bits, value.dtype), dtype)
     if isinstance(value, Cast) and is_exact(value.source.dtype, value.dtype):
-        return cast(value.source, dtype)
+        # Casting back would saturate an infinity.
+        return Cast(value, dtype) if value.source.dtype is dtype is DType.E5M2 else cast(value.source, dtype)
     if isinstance(value, Cast) and value.source.dtype is dtype and _survives_rounding(value.source, value.dtype):
         return value.source
     return Cast(value, dtype)

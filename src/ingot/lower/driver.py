@@ -18,6 +18,7 @@ from ingot.lower.nest.tree import build_nest
 from ingot.lower.nest.updates import contended_updates, order_updates
 from ingot.lower.passes.cse import eliminate_common_subexpressions
 from ingot.lower.passes.divisions import avoid_divisions
+from ingot.lower.passes.float8 import spell_out_float8_casts
 from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.peeling import peel_certain_iterations
 from ingot.lower.passes.pieces import branch_on_pieces
@@ -129,6 +130,8 @@ def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer
         body = widen_accesses(body, accesses.gpu, packed)
     else:
         body = unswitch_loops(body)
+    if not (accesses.on_gpu and accesses.gpu.features.float8_casts):
+        body = spell_out_float8_casts(body)
     return eliminate_common_subexpressions(body)
 
 

@@ -72,6 +72,7 @@ class Features:
     dependent_launch: bool  # a kernel may start while its predecessor drains
     register_reallocation: bool  # setmaxnreg: a producer warp group gives registers to the consumers
     vector_atomics: bool  # one instruction adds several float32 elements
+    float8_casts: bool  # one instruction converts two 8-bit floats
 
 
 @dataclass(frozen=True, eq=False, repr=False)

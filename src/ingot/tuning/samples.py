@@ -20,7 +20,14 @@ from ingot.runtime import host
 from ingot.tuning.timing import Work
 
 CHUNK = 1 << 24  # elements compared at a time, which bounds the memory that comparing takes
-TOLERANCES = {DType.BF16: 2**-5, DType.F16: 2**-8, DType.F32: 2**-10, DType.F64: 2**-30}
+TOLERANCES = {
+    DType.E5M2: 2**-1,
+    DType.E4M3: 2**-2,
+    DType.BF16: 2**-5,
+    DType.F16: 2**-8,
+    DType.F32: 2**-10,
+    DType.F64: 2**-30,
+}
 
 
 def can_sample(fusion: Fusion, sizes: Sizes) -> bool:
@@ -43,7 +50,8 @@ def noise(count: int, dtype: DType, device: str, seed: int) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(seed)
     kind = host.torch_dtype(dtype)
     if dtype.is_float:
-        return torch.randn(count, dtype=kind, device=device, generator=generator)
+        drawn = torch.float16 if dtype.is_float8 else kind
+        return torch.randn(count, dtype=drawn, device=device, generator=generator).to(kind)
     most = 2 if dtype is DType.BOOL else 128
     return torch.randint(most, (count,), dtype=torch.uint8, device=device, generator=generator).to(kind)
 

@@ -53,7 +53,8 @@ def check_exact_ops(dtype, lanes, isa):
         assert_identical(actual, meaning(op, dtype, a, b), op, signed_zeros=op not in ("min", "max"))
 
 
-COMPUTED = [dtype for dtype in DType if not dtype.is_half]
+PRINTED = [dtype for dtype in DType if not dtype.is_float8]  # lowering spells out the casts of 8-bit floats
+COMPUTED = [dtype for dtype in PRINTED if not dtype.is_half]
 
 
 @on_each_isa
@@ -79,7 +80,7 @@ def test_a_constant_operand_changes_nothing(dtype):
         assert_identical(actual, expected, (op, c, side), signed_zeros=False)
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", PRINTED, ids=str)
 def test_select(dtype):
     a, b = pairs(dtype)
     condition = np.arange(len(a)) % 3 == 0
@@ -102,7 +103,7 @@ def check_casts(source, lanes, isa):
     x = np.concatenate([edges(source), noise(source, 2000, 0)])
     if source.bits == 16:
         x = from_bits(np.arange(2**16), source)
-    targets = [dtype for dtype in DType if dtype is not source]
+    targets = [dtype for dtype in PRINTED if dtype is not source]
     results = mapper([lambda x, dtype=dtype: cast(x, dtype) for dtype in targets], [source], lanes, isa)(x)
     for dtype, actual in zip(targets, results, strict=True):
         defined = np.full(len(x), True)
@@ -113,12 +114,12 @@ def check_casts(source, lanes, isa):
 
 
 @on_each_isa
-@pytest.mark.parametrize("source", DType, ids=str)
+@pytest.mark.parametrize("source", PRINTED, ids=str)
 def test_casts_on_vectors(source, isa):
     check_casts(source, 8, isa)
 
 
-@pytest.mark.parametrize("source", DType, ids=str)
+@pytest.mark.parametrize("source", PRINTED, ids=str)
 def test_casts_on_scalars(source):
     check_casts(source, 1, None)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ingot.frontend import private
+from ingot.frontend.float8 import TORCH_TYPES, is_refused
 from ingot.frontend.scalars import Scalar
 from ingot.frontend.site import Site, at, lowers
 from ingot.ir.funcs import View
@@ -33,26 +34,32 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     if isinstance(number, torch.SymInt | torch.SymFloat):  # a size or a hyperparameter, which a wide type holds
         return limits.max >= 2**31 - 1
+    if dtype is torch.float8_e4m3fn and math.isinf(number):
+        return False
     return limits.min <= number <= limits.max or (dtype.is_floating_point and not math.isfinite(number))
 
 
 def with_range_checks(decompositions: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """The same decompositions, which now refuse what their ops do."""
-    table = {op: partial(_unless_overflowing, op, rule) for op, rule in decompositions.items()}
+    table = {op: partial(_unless_refused, op, rule) for op, rule in decompositions.items()}
     for op in (aten.masked_fill.Tensor, aten.index_fill.int_Tensor):
         table[op] = partial(_fill_from_tensor, op, table[op])
     table[aten.binary_cross_entropy.default] = partial(_of_probabilities, table[aten.binary_cross_entropy.default])
     return dict(table)
 
 
-def _unless_overflowing(op: Any, rule: Decomposition, *args: Any, **kwargs: Any) -> Any:
+def _unless_refused(op: Any, rule: Decomposition, *args: Any, **kwargs: Any) -> Any:
     dtype = kwargs.get("dtype") or next((x.dtype for x in args if isinstance(x, Tensor)), None)
-    return NotImplemented if dtype is not None and may_overflow(op, args, kwargs, dtype) else rule(*args, **kwargs)
+    overflows = dtype is not None and may_overflow(op, args, kwargs, dtype)
+    return NotImplemented if overflows or is_refused(op, args, kwargs) else rule(*args, **kwargs)
 
 
 def _fill_from_tensor(op: Any, rule: Decomposition, x: Tensor, *args: Any) -> Any:
     *places, value = args
     is_real = not (x.is_complex() or value.is_complex())
+    is_float8 = not TORCH_TYPES.isdisjoint((x.dtype, value.dtype))  # which have no promotion
+    if is_float8 and x.dtype is not value.dtype:
+        return NotImplemented
     if x.dtype is torch.bool or not is_real or torch.promote_types(value.dtype, x.dtype) is x.dtype:
         return rule(x, *args)
     limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)

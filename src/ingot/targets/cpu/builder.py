@@ -17,7 +17,7 @@ from typing import TypeVar
 from ingot.ir.dtypes import DType
 from ingot.targets.cpu.isa import Isa
 
-# Nothing computes on a 16-bit float, so it travels as its bits.
+# Nothing computes on a float of 16 or 8 bits, so it travels as its bits.
 _ELEMENTS = {dtype: f"i{dtype.bits}" for dtype in DType} | {DType.BOOL: "i1", DType.F32: "float", DType.F64: "double"}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 

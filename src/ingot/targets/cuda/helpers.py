@@ -25,6 +25,19 @@ def _waiting(name: str, instruction: str) -> str:
     return f'void {name}(u32 signal, u32 parity) {{ asm volatile("{loop}" :: "r"(signal), "r"(parity) : "memory"); }}'
 
 
+def _float8(kind: str) -> tuple[str, ...]:
+    """The instructions convert a pair, and put their first operand in its upper half."""
+    narrow = f"cvt.rn.satfinite.{kind}x2.f32 %0, %2, %1"
+    return (
+        _asm("u16", f"pair_{kind}(float a, float b)", narrow, '"f"(a)', '"f"(b)'),
+        f"u8 round_{kind}(float x) {{ return pair_{kind}(x, 0.f); }}",
+        f"u32 pack_{kind}(float a, float b, float c = 0.f, float d = 0.f)"
+        f" {{ return join_halves(pair_{kind}(a, b), pair_{kind}(c, d)); }}",
+        _asm("u32", f"halves_of_{kind}(u16 pair)", f"cvt.rn.f16x2.{kind}x2 %0, %1", '"h"(pair)'),
+        f"float widen_{kind}(u8 bits) {{ return widen_f16(halves_of_{kind}(bits)); }}",
+    )
+
+
 # Each comes after those that it calls. A bfloat16 in a register is the float that equals it.
 _FUNCTIONS = (
     _asm("u32", "pack_bf16(float a, float b)", "cvt.rn.bf16x2.f32 %0, %2, %1", '"f"(a)', '"f"(b)'),
@@ -42,6 +55,8 @@ _FUNCTIONS = (
     "u32 join_bf16(float a, float b) { return __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x7632); }",
     "u32 join_halves(u16 a, u16 b) { return __byte_perm(a, b, 0x5410); }",
     "u32 join_bytes(u8 a, u8 b, u8 c = 0, u8 d = 0) { return a | b << 8 | c << 16 | (u32)d << 24; }",
+    *_float8("e4m3"),
+    *_float8("e5m2"),
     _asm("float", "max_f32(float a, float b)", "max.NaN.f32 %0, %1, %2", '"f"(a)', '"f"(b)'),
     _asm("float", "min_f32(float a, float b)", "min.NaN.f32 %0, %1, %2", '"f"(a)', '"f"(b)'),
     "double max_f64(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }",

@@ -15,7 +15,7 @@ from ingot.targets.cuda.scalars import bits_of, converted, from_memory, register
 class Packing(Enum):
     ELEMENTS = "one register for each element"
     WORDS = "packed as in memory, since wide loads fill it"
-    UNROUNDED = "16-bit floats still as float32: one instruction rounds two of them on their way out"
+    UNROUNDED = "narrow floats still as float32: one instruction rounds two of them on their way out"
 
 
 class RegisterLayouts:
@@ -36,7 +36,8 @@ class RegisterLayouts:
     def packing(self, buffer: Buffer) -> Packing:
         if buffer in self._filled:
             return Packing.WORDS
-        return Packing.UNROUNDED if buffer.dtype.is_half and buffer not in self._exact else Packing.ELEMENTS
+        is_narrow = buffer.dtype.is_half or buffer.dtype.is_float8
+        return Packing.UNROUNDED if is_narrow and buffer not in self._exact else Packing.ELEMENTS
 
     def declaration(self, buffer: Buffer) -> str:
         packing = self.packing(buffer)

@@ -10,6 +10,8 @@ from ingot.ir.values import Const
 _IN_MEMORY = {
     DType.BOOL: "u8",
     DType.I32: "int",
+    DType.E4M3: "u8",
+    DType.E5M2: "u8",
     DType.F16: "u16",
     DType.BF16: "u16",
     DType.F32: "float",
@@ -41,8 +43,8 @@ def literal(constant: Const) -> str:
     value = constant.value
     if dtype is DType.BOOL:
         return str(value).lower()
-    if dtype is DType.F16:
-        return f"(u16){constant.bits:#x}"
+    if dtype is DType.F16 or dtype.is_float8:
+        return f"({memory_type(dtype)}){constant.bits:#x}"
     if dtype is DType.I32 and value > dtype.lowest:
         return f"({value})" if value < 0 else str(value)
     if dtype.is_integer:
@@ -56,11 +58,11 @@ def literal(constant: Const) -> str:
 
 
 def converted(text: str, source: DType, target: DType) -> str:
-    if source is DType.F16:
-        text = f"widen_f16({text})"
-    if source.is_half:
+    if source is DType.F16 or source.is_float8:
+        text = f"widen_{source}({text})"
+    if source.is_half or source.is_float8:
         source = DType.F32
-    if target.is_half:
+    if target.is_half or target.is_float8:
         return f"round_{target}({converted(text, source, DType.F32)})"
     if source is target:
         return text
