@@ -72,8 +72,6 @@ class Tile:
             self.refuse(f"its reduction loops must come to a multiple of {self.step}")
         *tiles, self._row_half, self._column_of_pair = plain
         self.left, self.right = sorted(operands, key=lambda operand: not self._depends(operand, self._row_half))
-        if self.left is not operands[0]:  # mixed types come in either order
-            self.instruction = matrix_instruction(self._family, self.left.buffer.dtype, self.dtype) or instruction
         self._require_places()
         self._require_promotion()
         self._rows = [loop for loop in tiles if loop.extent.constant == 1 or self._depends(self.left, loop)]

@@ -254,7 +254,7 @@ class GemmProblem:
             value = value.source if isinstance(value, Cast) and value.dtype.is_half else value
             for op in ("add", "mul", "mul"):
                 if isinstance(value, Apply) and value.op == op:
-                    value = max(value.operands, key=lambda operand: len(operand.leaves))
+                    value = max(value.operands, key=lambda operand: operand.leaves >= set(self.results))
         return isinstance(value, Read) and value.func in self._sums
 
     @cached_property
