@@ -1,6 +1,6 @@
 """Programs of 8-bit matmuls in every spelling, each with its meaning in float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -41,16 +41,11 @@ EPILOGUES = {
 }
 
 
-def codes(rows, depth, dtype):
-    """Contiguous along K and aligned. Beyond each edge lie NaN, or the greatest integer."""
-    room = torch.full((rows + 1, depth // 16 * 16 + 16), 0x7F, dtype=torch.int8).view(dtype)
-    drawn = torch.randint(-128, 128, (rows, depth)) if dtype is torch.int8 else torch.randn(rows, depth)
-    return room, drawn.to(dtype)
-
-
 def factor(rows, depth, dtype, device):
-    room, drawn = codes(rows, depth, dtype)
-    return room.to(device)[:rows, :depth].copy_(drawn)
+    """Contiguous along K and aligned. Beyond each edge lies NaN, or the greatest integer."""
+    room = torch.full((rows + 1, depth // 16 * 16 + 16), 0x7F, dtype=torch.int8, device=device).view(dtype)
+    drawn = torch.randint(-128, 128, (rows, depth)) if dtype is torch.int8 else torch.randn(rows, depth)
+    return room[:rows, :depth].copy_(drawn.to(dtype))
 
 
 def scales_for(recipe, rows, depth, device):
@@ -137,6 +132,16 @@ class Case:
             error = got.double() - want
             assert error.abs().max() <= 2 * epsilon * want.abs().max()
             assert error.norm() <= epsilon * want.norm()
+
+    def as_the_library_takes_it(self):
+        """The nearest case that eager accepts on a card."""
+        (m, n, k), (left, right, _) = self.sizes, KINDS[self.kind]
+        if left is None:
+            return replace(self, sizes=(max(m, 17), n, k), types="e4m3", version=1)
+        if self.version == 2 and left in (RUN, SQUARE):
+            m, n, k = (-(-size // BLOCK) * BLOCK if is_whole else size for size, is_whole in
+                       ((m, left == SQUARE), (n, right == SQUARE), (k, True)))
+        return replace(self, sizes=(m, n, k), bias=self.bias and self.result is not torch.float32)
 
     def __str__(self):
         result = str(self.result).removeprefix("torch.") + "_bias" * self.bias

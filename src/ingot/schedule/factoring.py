@@ -49,10 +49,10 @@ def _scale_partial_results(stage: Stage, partial: Stage, inner: tuple[Var, ...])
     product, scale = split_scale(stage.combiner, partial.bodies[0])
     if scale is None:
         return
-    summed = ancestry(partial.history, [root for root in partial.roots if root not in partial.axes])
-    cuts = [transform for transform in partial.history if transform.sources[0] in summed]
+    plain = ancestry(partial.history, stage.axes)
+    cuts = [transform for transform in partial.history if transform.sources[0] not in plain]
     values = unwind(cuts, {loop: loop * 1 for loop in (*partial.axes, *partial.loops)})
-    in_loops = {root: values[root] for root in partial.roots if root in summed}
+    in_loops = {root: values[root] for root in partial.roots if root not in partial.axes}
     if not substitute(scale, in_loops).leaves.isdisjoint(inner):
         return
     exists = ALWAYS  # a ragged split may leave a partial result with no terms, and so with no scale

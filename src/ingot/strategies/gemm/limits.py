@@ -5,6 +5,7 @@ from itertools import permutations
 
 from ingot.index import ONE, Var, stride_of
 from ingot.ir.contractions import AxisRoles, Contraction
+from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func
 from ingot.ir.rewrite import walk
 from ingot.machines import Gpu
@@ -51,7 +52,7 @@ def _sibling_objections(products: Products, tiled: set[Func], gpu: Gpu) -> Itera
             yield Objection("{} and {} give their axes conflicting roles", member.func, lead.func)
         if any(access.func in tiled for access in member.reads):
             yield Objection("{} needs whole rows of an operand, and the kernel would have one tile of it", member.func)
-    if len({(frozenset((each.lhs.dtype, each.rhs.dtype)), each.func.combiner) for _, each in products}) > 1:
+    if any(_types(each) != _types(first) or each.func.combiner is not first.func.combiner for _, each in products):
         yield Objection("their operands differ in type, or in how they are summed")
     summed = {frozenset(each.roles.k) for member, each in products if member.reads}
     if any(a & b for a, b in permutations(summed, 2)):
@@ -132,6 +133,10 @@ def _operands_nest(products: Products, prelude: list[Placed]) -> bool:
     if any(operand in inlined for operand, _ in operands):
         return True
     return any(inner in walk([outer]) for (inner, _), (outer, _) in permutations(operands, 2))
+
+
+def _types(product: Contraction) -> dict[tuple[Var, ...], DType]:
+    return {product.roles.m: product.lhs.dtype, product.roles.n: product.rhs.dtype}
 
 
 def _wide_side(roles: AxisRoles) -> tuple[Var, ...]:

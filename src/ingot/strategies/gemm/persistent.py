@@ -116,6 +116,7 @@ def _multiply(
     siblings: list[Stage], products: list[Contraction], gemm: GemmProblem, config: GemmConfig, tiling: Tiling, gpu: Gpu
 ) -> None:
     """One loop over K, in which the producer fetches a line of every operand and the tensor cores use it."""
+    instruction = gpu.features.matrix_instructions[0]
     operands = gemm.operands_of(products)
     held = [user_of(operand.value, siblings).cache(operand.value) for operand in operands]
     for stage in siblings:
@@ -123,15 +124,12 @@ def _multiply(
         step, k = split(stage, merged(stage, summed), gemm.tile_k)
         lanes = spread_over_lanes(stage, tiling)
         bind(stage, lanes.threads)
-        inner = [k, tiling.row_tiles, tiling.passes, *lanes.registers]
-        if gemm.is_promoted:
-            inner[:2] = tiling.row_tiles, k
-        arrange(stage, [*tiling.outer, step, *tiling.warps, *lanes.threads, *inner])
+        inner = [tiling.row_tiles, k] if gemm.is_promoted else [k, tiling.row_tiles]
+        arrange(stage, [*tiling.outer, step, *tiling.warps, *lanes.threads, *inner, tiling.passes, *lanes.registers])
         if not gemm.is_promoted:
-            stage.tensorize(stage.loops.index(k), gpu.features.matrix_instructions[0])
+            stage.tensorize(stage.loops.index(k), instruction)
     if gemm.is_promoted:
-        for stage in promote(siblings, [k], inner[2:], gemm.scales_of(products)):
-            stage.tensorize(stage.loops.index(k), gpu.features.matrix_instructions[0])
+        promote(siblings, tiling.row_tiles, gemm.scales_of(products), instruction)
     else:
         for stage in siblings[:-1]:
             nest(stage, siblings[-1], step)

@@ -15,30 +15,29 @@ from ingot.schedule.transforms import ancestry
 from ingot.strategies.common import bind, factored, nest
 
 
-def promote(totals: list[Stage], summed: list[Var], inner: list[Var], scales: list[Value]) -> list[Stage]:
-    """Returns new stages that sum over just these loops, for tensor cores. They share all but the `inner` loops."""
-    partials = [factored(total, summed) for total in totals]
-    held = []
-    for load in dict.fromkeys(value for value in walk(scales) if isinstance(value, Load)):
-        if user := next((total for total in totals if total.uses(load)), None):  # a split of K may have taken it along
-            held.append(user.cache(load))
-            _hold_scale(held[-1], user, inner)
+def promote(totals: list[Stage], within: Var, scales: list[Value], instruction: str) -> None:
+    """Tensor cores take the loops inside `within`, and start afresh in each iteration of it. All nest in the last."""
     last = totals[-1]
-    rows = last.loops[last.loops.index(inner[0]) - 1]
-    for stage in totals + partials:
-        bind(stage, dict.fromkeys([rows, *inner] if stage in totals else [rows], "unroll"))
+    at = last.loops.index(within)
+    summed = [loop for loop in last.loops[at + 1 :] if loop in last.reducing]
+    partials = [factored(total, summed) for total in totals]
+    for load in (value for value in walk(scales) if isinstance(value, Load)):
+        if user := next((total for total in totals if total.uses(load)), None):  # a split of K may have taken it along
+            _hold_scale(held := user.cache(load), user, within)
+            nest(held, last, last.loops[at - 1])
+    for total, partial in zip(totals, partials, strict=True):
+        bind(total, dict.fromkeys(total.loops[at:], "unroll"))
+        partial.unroll(at)
+        partial.tensorize(at + 1, instruction)
     for stage in totals[:-1] + partials:
-        nest(stage, last, rows)
-    for stage in held:
-        nest(stage, last, last.loops[last.loops.index(rows) - 1])
-    return partials
+        nest(stage, last, within)
 
 
-def _hold_scale(stage: Stage, user: Stage, inner: list[Var]) -> None:
-    """A thread loads each of its scales once in a step, before it waits for the tensor cores."""
+def _hold_scale(stage: Stage, user: Stage, within: Var) -> None:
+    """A thread loads each of its scales once, before it waits for the tensor cores."""
     stage.schedule.transform_like(user, [stage])
     axes = ancestry(stage.history, stage.roots)
-    for loop in stage.loops[stage.loops.index(inner[0]) - 1 :]:
+    for loop in stage.loops[stage.loops.index(within) :]:
         if axes[loop].isdisjoint(stage.bodies[0].leaves):
             stage.drop(stage.loops.index(loop))
         else:

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ingot.index import Var
-from ingot.ir.contractions import Role
+from ingot.ir.contractions import Contraction, Role
 from ingot.ir.instructions import WORD_BYTES
 from ingot.ir.memory import ALIGNED
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import arrange, bind, merged, nest, split, user_of, without
 from ingot.strategies.gemm.problem import GemmOperand, GemmProblem
+from ingot.strategies.gemm.promotion import promote
 from ingot.strategies.gemm.tiling import ATOM_M, ATOM_N, QUAD, QUADS, Tiling, finish, spread_over_lanes
 from ingot.strategies.problem import Problem, count
 
@@ -61,12 +62,12 @@ def streamed(s: Schedule, _: Problem, **knobs: Any) -> None:
         stages = s.stages_of(each.func for each in siblings)
         operands = gemm.operands_of(siblings)
         held = [user_of(operand.value, stages).cache(operand.value) for operand in operands]
-        for stage in stages:
-            trip = _multiply(stage, summed, gemm, config, tiling)
+        trip = _multiply(stages, siblings, gemm, config, tiling)
         for stage, operand in zip(held, operands, strict=True):
             _load_operand(stage, operand, gemm, config)
         for stage in (*stages[:-1], *held):
-            nest(stage, stages[-1], trip)
+            if stage.attach_point is None:
+                nest(stage, stages[-1], trip)
 
 
 def _tile_results(stage: Stage, gemm: GemmProblem, config: SkinnyConfig) -> Tiling:
@@ -84,16 +85,23 @@ def _cut_sum(stage: Stage, summed: tuple[Var, ...], config: SkinnyConfig) -> lis
     return [trip, *split(stage, k, config.runs, QUAD, config.run)]
 
 
-def _multiply(stage: Stage, summed: tuple[Var, ...], gemm: GemmProblem, config: SkinnyConfig, tiling: Tiling) -> Var:
-    """Returns the loop over trips."""
-    trip, warp, runs, x, run = _cut_sum(stage, summed, config)
-    steps, halves, word = split(stage, run, 2, WORD_BYTES // gemm.dtype.size)
-    lanes = spread_over_lanes(stage, tiling)
-    threads = {warp: "thread.z"} | lanes.threads
-    bind(stage, threads)
-    k = [runs, steps, halves, x, word]
-    arrange(stage, [*tiling.outer, trip, *threads, *k, tiling.row_tiles, tiling.passes, *lanes.registers])
-    stage.tensorize(stage.loops.index(runs), "mma")
+def _multiply(
+    stages: list[Stage], products: list[Contraction], gemm: GemmProblem, config: SkinnyConfig, tiling: Tiling
+) -> Var:
+    """Returns the loop over trips. A sum that needs promoting is promoted after each run."""
+    for stage in stages:
+        trip, warp, runs, x, run = _cut_sum(stage, products[0].roles.k, config)
+        steps, halves, word = split(stage, run, 2, WORD_BYTES // gemm.dtype.size)
+        lanes = spread_over_lanes(stage, tiling)
+        threads = {warp: "thread.z"} | lanes.threads
+        bind(stage, threads)
+        k = [steps, halves, x, word]
+        results = [tiling.row_tiles, tiling.passes, *lanes.registers]
+        arrange(stage, [*tiling.outer, trip, *threads, runs, *k, *results])
+        if not gemm.is_promoted:
+            stage.tensorize(stage.loops.index(runs), "mma")
+    if gemm.is_promoted:
+        promote(stages, runs, gemm.scales_of(products), "mma")
     return trip
 
 

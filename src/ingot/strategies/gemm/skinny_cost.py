@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from itertools import product
 
 from ingot.ir.contractions import Role
+from ingot.ir.eight_bit import BLOCK
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.machines import WARP, Gpu
 from ingot.strategies.gemm.cost import overlapped
 from ingot.strategies.gemm.problem import GemmProblem
 from ingot.strategies.gemm.skinny import SkinnyConfig
-from ingot.strategies.gemm.tiling import ATOM_N, QUADS
+from ingot.strategies.gemm.tiling import ATOM_N, QUAD, QUADS
 from ingot.strategies.problem import clamp, cost_of, count, power_of_two_above
 
 LEAST_ELEMENT_BYTES = 0.5  # of packed weights
@@ -22,7 +23,7 @@ def timed_skinny_configs(gemm: GemmProblem, gpu: Gpu) -> Iterator[tuple[float, S
     wide = [operand for operand in gemm.operands if operand.role is Role.M]
     if count(gemm.n) > costs.most_n or gemm.reductions or not (gemm.prelude or all(each.along_k for each in wide)):
         return
-    if gemm.is_promoted or any(axis in gemm.m for func in gemm.prelude for axis in func.axes):
+    if any(axis in gemm.m for func in gemm.prelude for axis in func.axes):
         return
     tile_n = math.ceil(count(gemm.n) / ATOM_N) * ATOM_N
     depth = max(count(operand.k) for operand in wide)
@@ -30,6 +31,8 @@ def timed_skinny_configs(gemm: GemmProblem, gpu: Gpu) -> Iterator[tuple[float, S
     shortest = ALIGNED // gemm.dtype.size
     filling = power_of_two_above(ALIGNED / max(size, LEAST_ELEMENT_BYTES) * costs.least_vector_share)
     longest = clamp(filling, shortest, costs.most_run_vectors * shortest)
+    if gemm.is_promoted:
+        longest = min(longest, BLOCK // QUAD)
     lengths = sorted({longest, max(shortest, longest // 2), shortest})
     for at, (tile_m, warps, runs, run) in enumerate(product(costs.m, costs.warps, costs.runs, lengths)):
         config = SkinnyConfig(tile_m, tile_n, warps, runs, run, gemm.swap_ab)
@@ -42,7 +45,7 @@ def _registers(config: SkinnyConfig, gemm: GemmProblem, gpu: Gpu, size: float, e
     """Of one thread, if a share `early` of a trip's loads is issued before any is used."""
     column_bytes = {Role.M: config.tile_m * size, Role.N: config.tile_n * gemm.dtype.size}
     loaded = sum(column_bytes[operand.role] for operand in gemm.operands)
-    sums = len(gemm.products) * config.tile_m * config.tile_n
+    sums = len(gemm.products) * config.tile_m * config.tile_n * (2 if gemm.is_promoted else 1)
     return gpu.gemm.skinny.spare_registers + (early * loaded * config.runs * config.run + sums) / WARP
 
 
