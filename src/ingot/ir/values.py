@@ -345,8 +345,10 @@ def cast(value: Value, dtype: DType) -> Value:
     if isinstance(value, Const):
         return const(from_bits(value.bits, value.dtype), dtype)
     if isinstance(value, Cast) and is_exact(value.source.dtype, value.dtype):
-        # Casting back would saturate an infinity.
-        return Cast(value, dtype) if value.source.dtype is dtype is DType.E5M2 else cast(value.source, dtype)
+        # An 8-bit float keeps the type that tensor cores take it in. Casting an e5m2 back would saturate an infinity.
+        is_operand = value.source.dtype.is_float8 and value.dtype.is_half and dtype is DType.F32
+        is_kept = is_operand or value.source.dtype is dtype is DType.E5M2
+        return Cast(value, dtype) if is_kept else cast(value.source, dtype)
     if isinstance(value, Cast) and value.source.dtype is dtype and _survives_rounding(value.source, value.dtype):
         return value.source
     return Cast(value, dtype)

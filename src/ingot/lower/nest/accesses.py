@@ -18,6 +18,7 @@ from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.guards import GuardedPoint, guarded_point
 from ingot.lower.nest.storage import Storage
 from ingot.lower.nest.tree import Counters
+from ingot.lower.passes.quantisers import divide_cheaply
 from ingot.lower.passes.small_integers import convert_cheaply
 from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, THREAD_AXES, Schedule, Stage
@@ -80,7 +81,8 @@ class Accesses:
         if self.on_gpu:
             bodies = convert_cheaply(bodies)
         # Reads are resolved on the stage's own axes first, which is how the storage tells a read that is in step.
-        return rewrite(rewrite(bodies, guarded), indices={axis: point.values[axis] for axis in stage.roots})
+        bodies = rewrite(rewrite(bodies, guarded), indices={axis: point.values[axis] for axis in stage.roots})
+        return divide_cheaply(bodies, {self.grid.block, self.grid.thread}) if self.on_gpu else bodies
 
     def _load_of(self, access: Read, point: GuardedPoint) -> Value:
         kept = self.storage[holder(self.schedule.stage_of(access.func))]

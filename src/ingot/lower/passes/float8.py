@@ -16,11 +16,19 @@ FRACTION_BITS = 23
 def spell_out_float8_casts(block: Block) -> Block:
     if not any(value.dtype.is_float8 for value in values(block)):
         return block
-    return map_block(block, value=lambda value: rewrite([value], _spelt_out)[0])
+    return map_block(block, value=lambda value: rewrite(rewrite([value], _direct), _spelt_out)[0])
+
+
+def _direct(_: Value, value: Value) -> Value:
+    """A 16-bit float holds every 8-bit one, so there is nothing to round."""
+    match value:
+        case Cast(Cast(source, half), DType.F32) if source.dtype.is_float8 and half.is_half:
+            return cast(source, F32)
+    return value
 
 
 def _spelt_out(old: Value, new: Value) -> Value:
-    if not (isinstance(old, Cast) and isinstance(new, Cast)):
+    if not isinstance(new, Cast):
         return new
     if new.source.dtype.is_float8:
         return _spelt_out(old, cast(_widened(new.source), new.dtype))

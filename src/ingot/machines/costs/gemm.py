@@ -127,6 +127,7 @@ class GemmFusionCosts:
     most_siblings: int  # products, whose accumulators must fit the registers
     most_narrow_siblings: int  # if all operands are contiguous along K, so that tiles can be narrow
     most_full_tensors: int  # that an epilogue reads or writes at every point
+    least_totalled_results: int  # that an epilogue reduces to one number. Fewer are read again in about a launch's time
     most_prologue_reuse: int  # an operand that meets no more rows is used once, so computing it on the way in is free,
     least_prologue_rows: int  # provided that it has enough rows of its own to fill the card
 

@@ -71,7 +71,7 @@ class TileCosts:
     least_elements: int  # of the whole kernel
     sides: tuple[int, ...]  # how many elements of each tensor lie together in a tile, the best first
     most_odd_sides: int  # an axis that is no whole vectors long is taken whole, if it is no longer than so many sides
-    wide_side: int  # for a few tensors of 16 bits: memory is 1% faster in runs of 256 bytes than of 128
+    wide_side: int  # for a few tensors of 8 or 16 bits: memory is 1% faster in runs of 256 bytes than of 128
     least_wide_tiles: int
     most_wide_padding_ratio: float  # of an axis in whole wide tiles to the axis itself
     most_wide_tensors: int

@@ -165,7 +165,7 @@ class Inliner:
             return True
         widest = self._widest.get(func, 0)
         if widest > points:
-            follows_reduction = any(access.func in self.roots and self.roots[access.func].reduces for access in reads)
+            follows_reduction = any(self._is_reduced(access.func) for access in reads)
             is_prologue = all(isinstance(reader, Reduce) and reader.is_tiled for reader in self._readers[func])
             is_dear = cost > costs.most_broadcast_cost or len(reads) > costs.most_broadcast_reads
             is_large = widest > costs.free_broadcast_elements
@@ -177,6 +177,15 @@ class Inliner:
         traffic = sum(access.dtype.size * self.sizes.count(access.leaves) for access in extra)
         stored = points * sum(dtype.size for dtype in func.dtypes)
         return cost > costs.most_shared_cost or traffic > costs.most_reread_ratio * stored + costs.free_reread_bytes
+
+    def _is_reduced(self, func: Func) -> bool:
+        """Whether it is a reduction, or is stored as a reduction's result in another type."""
+        if (definition := self.roots.get(func)) is None:
+            return False
+        body = definition.bodies[0]
+        return definition.reduces or (
+            isinstance(body, Cast) and isinstance(body.source, Read) and self._is_reduced(body.source.func)
+        )
 
     def _is_cheap_in_one_kernel(self, func: Func, definition: Definition) -> bool:
         """Whether one root takes it in pieces or through a window. What that reads again then comes from a cache."""

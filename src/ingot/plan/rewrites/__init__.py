@@ -12,7 +12,7 @@ from ingot.plan.context import Context
 from ingot.plan.editing import Replacements, with_replacements
 from ingot.plan.rewrites.biases import move_biases
 from ingot.plan.rewrites.copies import skip_copies
-from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
+from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first, reduce_rows_first
 from ingot.plan.rewrites.scatters import scatter_by_rows
 from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_of_distances
 from ingot.plan.rewrites.tanh import shorten_tanh
@@ -28,6 +28,7 @@ REDUCTION_RULES = (
     sum_of_distances,
     separate_window,
     reduce_across_memory_first,
+    reduce_rows_first,
 )
 GRAPH_RULES = move_biases, shorten_tanh, skip_copies, scatter_by_rows
 

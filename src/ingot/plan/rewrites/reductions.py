@@ -81,12 +81,35 @@ def reduce_across_memory_first(func: Reduce, context: Context) -> Replacements:
     """
     if (run := short_run(func, context)) is None or _is_tiled(func, run, context):
         return {}
-    lines = tuple(axis for axis in func.reduced if axis is not run)
-    axes = (*func.axes, run)
-    fields = like(func, name=f"{func.name}_lines", axes=axes, strides=None)
-    partial = Reduce(**fields, reduced=lines, combiner=func.combiner, elements=func.elements)
+    return _in_two_steps(func, "lines", last=(run,))
+
+
+def reduce_rows_first(func: Reduce, context: Context) -> Replacements:
+    """A reduction of a whole tensor that comes from a norm or a softmax goes along each of its rows first.
+
+    That step shares the kernel that holds the rows, so the maximum for a tensor's scale takes no pass of its own.
+    """
+    sizes = context.sizes
+    costs = context.costs(func.device).rewrites
+    if sizes.count(func.axes) > 1 or sizes.count(func.reduced) < costs.least_two_step_elements:
+        return {}
+    for access in sources(*func.elements):
+        if isinstance(statistic := access.func, Reduce) and not statistic.is_tiled and not access.loaded:
+            rows = tuple(axis for axis in func.reduced if axis in access.leaves)
+            length = sizes.count(statistic.reduced)
+            is_alike = sizes.count(rows) * length == sizes.count(func.reduced)
+            if is_alike and min(length, sizes.count(rows)) >= costs.least_two_step_lines:
+                return _in_two_steps(func, "rows", last=rows)
+    return {}
+
+
+def _in_two_steps(func: Reduce, name: str, last: tuple[Var, ...]) -> Replacements:
+    first = tuple(axis for axis in func.reduced if axis not in last)
+    axes = (*func.axes, *last)
+    fields = like(func, name=f"{func.name}_{name}", axes=axes, strides=None)
+    partial = Reduce(**fields, reduced=first, combiner=func.combiner, elements=func.elements)
     parts = tuple(read(partial, axes, part) for part in range(len(func.elements)))
-    return {func: [partial, Reduce(**like(func), reduced=(run,), combiner=func.combiner, elements=parts)]}
+    return {func: [partial, Reduce(**like(func), reduced=last, combiner=func.combiner, elements=parts)]}
 
 
 def _is_tiled(func: Reduce, run: Var, context: Context) -> bool:

@@ -35,7 +35,7 @@ def objections(members: Sequence[Placed], gpu: Gpu) -> Iterator[Objection]:
     yield from _sibling_objections(products, tiled, gpu)
     if len(products) > 1 and _operands_nest(products, prelude):
         yield Objection("an operand of one is computed from an operand of another, which only tensor cores could read")
-    yield from _epilogue_objections(epilogue, results, contraction.roles, tiled)
+    yield from _epilogue_objections(epilogue, results, contraction.roles, tiled, gpu)
     if _full_tensors(members, results, tiled) > gpu.gemm.fusion.most_full_tensors:
         yield Objection("the epilogue would move more than the tensor cores can hide")
 
@@ -59,7 +59,7 @@ def _sibling_objections(products: Products, tiled: set[Func], gpu: Gpu) -> Itera
 
 
 def _epilogue_objections(
-    epilogue: list[Placed], results: frozenset[Var], roles: AxisRoles, tiled: set[Func]
+    epilogue: list[Placed], results: frozenset[Var], roles: AxisRoles, tiled: set[Func], gpu: Gpu
 ) -> Iterator[Objection]:
     shapes = {member.kept for member in epilogue if member.kept != results}  # of its reductions' results
     late: set[Func] = set()  # its reductions, and what waits for them
@@ -72,7 +72,8 @@ def _epilogue_objections(
             yield Objection("{} ranges over other axes than a tile of the product", member.func)
         if waits and not sources.isdisjoint(tiled - late):
             yield Objection("{} needs all of a result, which is complete only when the kernel ends", member.func)
-        if member.reduces and (member.wants_rows or not member.kept or len(shapes) > 1):
+        is_better_apart = member.wants_rows if member.kept else count(results) < gpu.gemm.fusion.least_totalled_results
+        if member.reduces and (is_better_apart or len(shapes) > 1):
             yield Objection("{} is better off in a kernel that has whole rows", member.func)
         if member.reduces and any(0 < len(member.kept.intersection(side)) < len(side) for side in (roles.m, roles.n)):
             yield Objection("{} reduces over only part of M or N", member.func)

@@ -6,6 +6,7 @@ from ingot.machines import WARP, Gpu
 from ingot.strategies.gpu import (
     columns,
     interleaved,
+    nested_rows,
     pointwise,
     row_scatters,
     rows,
@@ -34,7 +35,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     if fitted := row_scatters.recipes(problem, gpu) or tall.recipes(problem, gpu):
         return fitted
     if any(func.reduced != problem.rows for func in problem.crossing):
-        return fastest_first(short_reductions.recipes(problem, gpu), problem, gpu)
+        return fastest_first(nested_rows.recipes(problem, gpu) + short_reductions.recipes(problem, gpu), problem, gpu)
     first, *others = _plain_recipes(problem, gpu)
     if patches := stencils.recipes(problem, gpu):
         return [*patches, first]

@@ -2,7 +2,7 @@
 
 import math
 
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import bind, finish_in_second_launch, merged, reversed_loop, split, whole_stages, without
 from ingot.strategies.gpu.common import (
@@ -41,11 +41,9 @@ def _whole_recipes(problem: Problem, gpu: Gpu, lanes: int, threads_x: int) -> li
     results = likely_count(problem.rows)
     length = count(problem.columns)
     wanted_y = min(length / costs.unroll, wave_threads(gpu) / divide_up(results, lanes))
-    while (
-        length > WARP
-        and threads_x * lanes > costs.least_block_results
-        and divide_up(results, threads_x * lanes) < gpu.sms
-    ):
+    stored = (access.element_bytes for access in problem.heavy if access.value is None)
+    least = max(costs.least_block_results, SECTOR // min(stored, default=SECTOR))  # a block fills whole sectors
+    while length > WARP and threads_x * lanes > least and divide_up(results, threads_x * lanes) < gpu.sms:
         if threads_x > gpu.kernels.least_threads_x or lanes == 1:
             threads_x //= 2
         else:

@@ -88,6 +88,8 @@ def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], s
     kernels = gpu_of(s).kernels
     costs = kernels.second_launch
     most_y = costs.most_threads_per_result if results else costs.threads
+    if not results and count(splits) > most_y * kernels.most_serial_partials:
+        most_y = gpu_of(s).max_threads
     threads_y = min(power_of_two_above(count(splits) / costs.thread_partials), most_y)
     threads_x = min(max(kernels.least_threads_x, costs.threads // threads_y), power_of_two_above(count(results)))
     total = stages[0]
@@ -96,7 +98,13 @@ def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], s
         block, x = split(total, merged(total, results), threads_x)
         outer = {block: "block.x", x: "thread.x"}
     step, y = split(total, merged(total, splits), threads_y)
-    steps = {fixed(total, step): "unroll"} if count([step]) <= kernels.most_serial_partials else {step: "serial"}
+    if count([step]) <= kernels.most_serial_partials:
+        steps = {fixed(total, step): "unroll"}
+    elif results:
+        steps = {step: "serial"}
+    else:  # no other block hides its waits
+        trip, step = split(total, step, kernels.most_serial_partials)
+        steps = {trip: "serial", step: "unroll"}
     bind(total, outer | steps | {y: "thread.y"})
     s.transform_like(total, stages)
     for stage in stages if results else ():

@@ -42,11 +42,11 @@ def _sides(problem: Problem, costs: TileCosts) -> list[int]:
 
 
 def _suits_wide_tiles(problem: Problem, costs: TileCosts) -> bool:
-    """Their gain is small, so it takes few tensors, all of 16 bits, and many tiles that are nearly whole."""
+    """Their gain is small, so it takes few tensors, all of 8 or of 16 bits, and many tiles that are nearly whole."""
     side = costs.wide_side
     heavy = problem.heavy
     extents = [axis.extent.constant for axis in {fastest_axis(each.address) for each in heavy} if axis is not None]
-    is_light = len(heavy) <= costs.most_wide_tensors and all(each.element_bytes == 2 for each in heavy)
+    is_light = len(heavy) <= costs.most_wide_tensors and {each.element_bytes for each in heavy} in ({1}, {2})
     is_whole = all(n and divide_up(n, side) * side <= costs.most_wide_padding_ratio * n for n in extents)
     return is_light and is_whole and count(problem.axes) >= costs.least_wide_tiles * side**2
 

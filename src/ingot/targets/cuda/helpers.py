@@ -34,7 +34,7 @@ def _float8(kind: str) -> tuple[str, ...]:
         f"u32 pack_{kind}(float a, float b, float c = 0.f, float d = 0.f)"
         f" {{ return join_halves(pair_{kind}(a, b), pair_{kind}(c, d)); }}",
         _asm("u32", f"halves_of_{kind}(u16 pair)", f"cvt.rn.f16x2.{kind}x2 %0, %1", '"h"(pair)'),
-        f"float widen_{kind}(u8 bits) {{ return widen_f16(halves_of_{kind}(bits)); }}",
+        f"u16 {kind}_at(const u32* w, int i) {{ return halves_of_{kind}(half_at(w, i / 2)) >> i % 2 * 16; }}",
     )
 
 

@@ -250,6 +250,8 @@ class _Printer:
                 return condition(value.predicate)
             case Apply():
                 return scalars.applied(value.op, list(map(_operand, value.operands)), value.operands[-1].dtype)
+            case Cast() if paired := self.registers.widened_in_pairs(value):
+                return paired
             case Cast():
                 return scalars.converted(_operand(value.source), value.source.dtype, value.dtype)
             case Bitcast():

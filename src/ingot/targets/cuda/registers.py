@@ -1,15 +1,16 @@
 """How a buffer is laid out in registers, and how elements and whole words are got in and out of it."""
 
 from enum import Enum
+from itertools import pairwise
 
-from ingot.index import Expr
+from ingot.index import ALWAYS, Expr
 from ingot.ir.dtypes import DType
 from ingot.ir.instructions import Ldmatrix, Wgmma
 from ingot.ir.loops import Block, Let, Move, Store, statements
-from ingot.ir.memory import Buffer
+from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Cast, Load, Value
 from ingot.targets.cuda.indices import index
-from ingot.targets.cuda.scalars import bits_of, converted, from_memory, register_type, to_memory, with_bits
+from ingot.targets.cuda.scalars import bits_of, converted, from_float8, from_memory, register_type, to_memory, with_bits
 
 
 class Packing(Enum):
@@ -28,10 +29,24 @@ class RegisterLayouts:
         self._filled.update(word.buffer for each in everything if isinstance(each, Wgmma) for word in each.left_words)
         self._exact = {value.buffer for value in self._defined.values() if isinstance(value, Load)}
         self._exact.update(s.buffer for s in everything if isinstance(s, Store) and self._unrounded(s.value) is None)
+        self._just_loaded = {
+            let.value: before.value
+            for before, let in pairwise(everything)
+            if isinstance(before, Let) and isinstance(let, Let) and isinstance(let.value, Cast)
+            if let.value.source is before.temp and isinstance(before.value, Load)
+        }
+
+    def widened_in_pairs(self, cast: Cast) -> str | None:
+        """The cast of a packed 8-bit float, spelt so that it shares its instruction with its neighbour's."""
+        load = self._just_loaded.get(cast)  # so its word cannot have been overwritten
+        if not (load and load.dtype.is_float8 and load.mask is ALWAYS and load.buffer.memory is Memory.REGISTERS):
+            return None
+        is_packed = self.packing(load.buffer) is Packing.WORDS
+        return from_float8(f"{load.dtype}_at({load.buffer}, {index(load.index)})", cast.dtype) if is_packed else None
 
     def _unrounded(self, value: Value) -> Cast | None:
         definition = self._defined.get(value)
-        return definition if isinstance(definition, Cast) else None
+        return definition if isinstance(definition, Cast) and not definition.source.dtype.is_float8 else None
 
     def packing(self, buffer: Buffer) -> Packing:
         if buffer in self._filled:

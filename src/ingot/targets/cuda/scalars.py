@@ -58,9 +58,11 @@ def literal(constant: Const) -> str:
 
 
 def converted(text: str, source: DType, target: DType) -> str:
-    if source is DType.F16 or source.is_float8:
-        text = f"widen_{source}({text})"
-    if source.is_half or source.is_float8:
+    if source.is_float8:
+        return from_float8(f"(u16)halves_of_{source}({text})", target)
+    if source is DType.F16:
+        text = f"widen_f16({text})"
+    if source.is_half:
         source = DType.F32
     if target.is_half or target.is_float8:
         return f"round_{target}({converted(text, source, DType.F32)})"
@@ -71,6 +73,11 @@ def converted(text: str, source: DType, target: DType) -> str:
     if source.is_float and target.is_integer and target.bits < 32:
         text = f"({'i64' if target is DType.U8 else 'int'}){text}"  # as eager's casts do
     return f"({memory_type(target)}){text}"
+
+
+def from_float8(half: str, target: DType) -> str:
+    """Given the float16 that equals it. A bfloat16 holds it too, and so needs no rounding."""
+    return half if target is DType.F16 else converted(half, DType.F16, DType.F32 if target is DType.BF16 else target)
 
 
 def bits_of(text: str, dtype: DType) -> str:
