@@ -69,7 +69,14 @@ class Program:
 
     @property
     def function(self):
-        namespace = {}
+        return self.defined()
+
+    @property
+    def reference(self):
+        """What eager runs on the CPU."""
+        return self.function
+
+    def defined(self, **namespace):
         exec(self.source, namespace)
         return namespace["f"]
 

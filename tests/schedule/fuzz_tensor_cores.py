@@ -23,6 +23,7 @@ from unittest import mock
 import torch
 from fuzz import PER_PROGRAM, add_arguments, count_accepted, reason_of, run_in_processes
 from fuzz_edits import take_perturbed
+from fuzz_eight_bit import draw_eight_bit_program
 from fuzz_matmuls import Program, draw_program
 from fuzz_steps import loops_around
 from fuzz_tilings import draw_tiling
@@ -31,7 +32,7 @@ import ingot
 from ingot.ir.contractions import contractions
 from ingot.schedule import BLOCK_AXES, Schedule
 
-FEATURES = "pipeline", "tensorize", "defer", "mma", "wgmma", "tma", "cluster"
+FEATURES = "pipeline", "tensorize", "defer", "rfactor", "mma", "wgmma", "tma", "cluster"
 MOST_SECONDS = 120  # of processor time for one case, after which it counts as hung
 MOST_ITERATIONS = 1500  # that the simulator takes one after another
 MOST_UNROLLED = 250
@@ -45,12 +46,17 @@ class Subject:
     target: str
 
 
+def is_eight_bit(number):
+    return number % 4 == 3
+
+
 def draw_subject(number, place):
     rng = random.Random(f"matmul {number}")
-    target = "sm_80" if number % 5 == 4 else "auto" if place == "card" else "sm_90a"
+    draw, older = (draw_eight_bit_program, "sm_89") if is_eight_bit(number) else (draw_program, "sm_80")
+    target = older if number % 5 == 4 else "auto" if place == "card" else "sm_90a"
     device = "cuda" if place == "card" else "cpu"
     while True:
-        program = draw_program(rng)
+        program = draw(rng)
         with suppress(ingot.ScheduleError), mock.patch.dict(os.environ, INGOT_MATMUL="ingot"):  # it has other kernels
             args = program.arguments(0, device)
             s = ingot.Schedule.automatic(program.function, *args, target=target, dynamic=program.dynamic)
@@ -90,7 +96,7 @@ def check(subject, seed):
     except ingot.ScheduleError as refusal:
         return reason_of(refusal)
     ours, theirs = program.arguments(seed, subject.device), program.arguments(seed)
-    found, expected = kernel(*ours), program.function(*theirs)
+    found, expected = kernel(*ours), program.reference(*theirs)
     torch.testing.assert_close([*found, *ours], [*expected, *theirs], check_device=False, rtol=0, atol=0)
     steps = str(s)
     return " ".join(["accepted", *(name for name in FEATURES if f".{name}(" in steps or f"'{name}'" in steps)])

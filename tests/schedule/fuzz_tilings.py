@@ -15,6 +15,7 @@ from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.copies import prefetch_input, store_staged
 from ingot.strategies.gemm.persistent import _split_reductions, tensor_cores
 from ingot.strategies.gemm.problem import GemmProblem
+from ingot.strategies.gemm.promotion import promote
 from ingot.strategies.gemm.skinny import SkinnyConfig, streamed
 from ingot.strategies.gemm.tiling import Tiling, finish, spread_over_lanes
 from ingot.strategies.problem import Problem
@@ -206,6 +207,7 @@ class _FreeForm:
         products = [each for each in group.products if self.s.stage_of(each.func) in batch]
         operands = group.operands_of(products)
         held = [user_of(operand.value, batch).cache(operand.value) for operand in operands]
+        promotes = group.is_promoted and self.instruction and self.rng.random() < 0.9
         for stage in batch:
             step, k = split(stage, merged(stage, operands[0].k), self.depth)
             threads = {}
@@ -214,12 +216,16 @@ class _FreeForm:
                 threads[warp] = axis
             lanes = spread_over_lanes(stage, tiling)
             bind(stage, threads | lanes.threads)
-            inner = [k, tiling.row_tiles, tiling.passes, *lanes.registers]
+            inner = [tiling.row_tiles, k] if promotes else [k, tiling.row_tiles]
+            inner += [tiling.passes, *lanes.registers]
             arrange(stage, [*tiling.outer, step, *tiling.warps, *threads, *lanes.threads, *inner])
-            if self.instruction:
+            if self.instruction and not promotes:
                 stage.tensorize(stage.loops.index(k), self.instruction)
-        for stage in batch[:-1]:
-            nest(stage, batch[-1], step)
+        if promotes:
+            promote(batch, tiling.row_tiles, group.scales_of(products), self.instruction)
+        else:
+            for stage in batch[:-1]:
+                nest(stage, batch[-1], step)
         for stage, operand in zip(held, operands, strict=True):
             self.fetch(stage, operand)
             nest(stage, batch[-1], step)

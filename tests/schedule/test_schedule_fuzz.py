@@ -2,7 +2,7 @@
 
 import fuzz_tensor_cores
 import pytest
-from fuzz import count_accepted, run
+from fuzz import PER_PROGRAM, count_accepted, run
 
 
 def assert_sound(seeds, place, **keywords):
@@ -37,6 +37,13 @@ def assert_tensor_cores_sound(seeds, place):
 
 def test_each_tensor_core_case_is_refused_with_a_reason_or_matches_eager():
     assert_tensor_cores_sound(range(15), "simulator")
+
+
+def test_each_8_bit_case_is_refused_with_a_reason_or_matches_eager():
+    seeds = [seed for seed in range(40) if fuzz_tensor_cores.is_eight_bit(seed // PER_PROGRAM)]
+    verdicts, failures = fuzz_tensor_cores.run(seeds, "simulator")
+    assert not failures, "\n".join(failures[:3])
+    assert count_accepted(verdicts, using="tensorize")
 
 
 @pytest.mark.gpu

@@ -172,6 +172,7 @@ class EightBitCosts:
     automatic: tuple[str, ...]  # what `matmul="auto"` may take, of "int8", "fast", "promoted" and "block_scaled"
     least_copy_reuse: int  # the rows that an operand must meet, if it first has to be copied to lie along K
     promoting_registers: int  # of one thread, for its totals, partial sums and scales together
+    block_scale_registers: int  # for the scales of its rows, and their addresses
     promotion_instructions: float  # for each result in each step
     column_scale_instructions: float  # what a block scale for each column adds to that
     drain_us: float  # from the end of a warp group's wgmmas until its next could start

@@ -85,11 +85,13 @@ def _variants(shape: GemmConfig, gemm: GemmProblem, gpu: Gpu, has_one_k_loop: bo
 def _has_room_to_promote(
     config: GemmConfig, gemm: GemmProblem, gpu: Gpu, loops: list[list[Contraction]], accumulators: int
 ) -> bool:
-    """Beside its totals, a thread holds the partial sums of two rows, and any scales that each column has to itself."""
+    """Beside its totals, a thread holds the partial sums of two rows, and any block scales."""
+    costs = gpu.gemm.eight_bit
     totals = config.results_per_thread * accumulators
     partials = config.tile_n // 2 * max(map(len, loops))
-    scales = config.tile_n // QUAD * gemm.column_scales
-    return totals + totals // 2 * bool(config.deferred) + partials + scales <= gpu.gemm.eight_bit.promoting_registers
+    scales = costs.block_scale_registers * bool(gemm.scales_of(gemm.products))
+    scales += config.tile_n // QUAD * gemm.column_scales
+    return totals + totals // 2 * bool(config.deferred) + partials + scales <= costs.promoting_registers
 
 
 def _compiles_quickly(config: GemmConfig, gemm: GemmProblem) -> bool:
