@@ -13,6 +13,8 @@ from ingot.machines.instructions import matrix_instruction
         ("mma", DType.BF16, 8, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"),
         ("mma", DType.F32, 8, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"),
         ("wgmma", DType.F16, 176, "wgmma.mma_async.sync.aligned.m64n176k16.f32.f16.f16"),
+        ("mma", DType.I8, 8, "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"),
+        ("wgmma", DType.E4M3, 128, "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"),
     ],
 )
 def test_a_record_spells_its_ptx(family, dtype, n, ptx):

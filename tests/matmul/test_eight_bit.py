@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from eight_bit_cases import E4M3, E5M2, Case, factor
 from matmul_cases import form
+from torch._higher_order_ops.out_dtype import out_dtype
 
 import ingot
 from ingot import compiler
@@ -20,6 +21,10 @@ from ingot.options import Options
 from ingot.plan.planner import make_plan
 from ingot.targets.cuda import nvrtc
 
+ONE = torch.ones(1, 1)
+BYTES = (torch.arange(32 * 256).view(32, 256) % 5 - 2).to(torch.int8)
+FLOATS = BYTES.float().to(E4M3)
+BLOCKS = torch.ones(2, 32).T
 ON_TENSOR_CORES = [
     pytest.param("cpu", "sm_90a", id="simulator"),
     pytest.param("cuda", "auto", id="card", marks=pytest.mark.gpu),
@@ -99,7 +104,7 @@ def activations(rows, width):
 def test_integer_products_are_exact_in_every_layout(monkeypatch, device, target, layout, matmul):
     """Their sums are too large for a float32 to hold. Under the rule, the right operand is copied to lie along K."""
     change_table(monkeypatch, automatic=("int8",), least_copy_reuse=65, library_int8_share=1e-4)
-    a, b = (torch.randint(-128, -120, (rows, 1112), dtype=torch.int8, device=device) for rows in (70, 40))
+    a, b = (torch.randint(-128, -120, (rows, 1112), dtype=torch.int8, device=device) for rows in (70, 72))
     a, b = (x if along == "k" else x.T.contiguous().T for x, along in zip((a, b), layout, strict=True))
     assert planned(torch._int_mm, a, b.T, target=target, matmul=matmul) == (False, 1)
     assert torch.equal(ours(torch._int_mm, target, matmul)(a, b.T).double(), a.double() @ b.double().T)
@@ -149,7 +154,20 @@ def test_a_quantised_layer_agrees_with_eager(device, target):
     x = torch.randn(70, 144, dtype=torch.bfloat16, device=device)
     args = x, *quantised(torch.randn(96, 144, device=device) / 12), *quantised(torch.randn(144, 48, device=device) / 7)
     found, expected = ours(mlp, target)(*args).float(), mlp(*args).float()
-    assert (found - expected).norm() <= 2**-7 * expected.norm()
+    assert (found - expected).norm() <= 2**-6 * expected.norm()  # a last bit may change the second layer's codes
+
+
+def test_the_spellings_of_other_libraries_are_recognised():
+    def widening(a, b):
+        return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b.T)
+
+    def functional(a, b, scale):
+        return F.scaled_mm(a, b.T, scale, F.ScalingType.TensorWise, scale, F.ScalingType.TensorWise)
+
+    for f, args in ((widening, (BYTES, BYTES)), (functional, (FLOATS, FLOATS, ONE / 2))):
+        assert planned(f, *args, matmul="ingot") == (False, 1)
+        for matmul in ("ingot", "library"):
+            assert torch.equal(ours(f, matmul=matmul)(*args), f(*args))
 
 
 def test_a_written_out_product_of_8_bit_floats_keeps_all_its_bits():
@@ -204,10 +222,6 @@ def test_a_large_integer_product_on_the_cpu_is_the_librarys():
     assert torch.equal(ours(torch._int_mm, "cpu", "auto")(a, b), torch._int_mm(a, b))
 
 
-ONE = torch.ones(1, 1)
-BYTES = torch.ones(32, 256, dtype=torch.int8)
-FLOATS = torch.ones(32, 256).to(E4M3)
-BLOCKS = torch.ones(2, 32).T
 LEFT_TO_EAGER = {
     "few_integer_rows": lambda: torch._int_mm(BYTES[:16], BYTES.T),
     "odd_integer_columns": lambda: torch._int_mm(BYTES, BYTES[:20].T),

@@ -63,7 +63,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.nll_loss2d_backward.default: nll_loss_backward,
         **{op: partial(scatter_into_expanded, op) for op in _VIEW_SCATTERS},
     }
-    return with_range_checks(table | with_eager_strides(table))
+    return with_range_checks(table | with_eager_strides(table)) | {private.out_dtype: widening_op}
+
+
+def widening_op(op: Any, dtype: torch.dtype, *args: Any) -> Any:
+    """torchao spells `_int_mm` as an `mm` with a wider result."""
+    is_int_mm = op is aten.mm.default and dtype is torch.int32 and all(x.dtype is torch.int8 for x in args)
+    return aten._int_mm(*args) if is_int_mm else NotImplemented
 
 
 def _for_floats(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

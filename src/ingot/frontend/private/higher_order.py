@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_dense
+from torch._higher_order_ops.out_dtype import out_dtype as out_dtype
 
 from ingot.frontend.private.operators import higher_order_name, is_operator
 

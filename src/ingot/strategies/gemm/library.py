@@ -25,9 +25,8 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
     is_aligned &= gemm.extent(gemm.n).divisor * gemm.dtype.size % ALIGNED == 0
     if _has_skinny_siblings(gemm, gpu) or gemm.prelude:
         return True
-    if gemm.dtype.size == 1:
-        is_aligned = True  # the library takes no other
-    elif gemm.is_plain and is_aligned and not has_prologue:
+    is_aligned |= gemm.dtype.size == 1  # the library takes no other such operands
+    if gemm.is_plain and is_aligned and not has_prologue and gemm.dtype.is_float:
         return is_static and _saves_gaps(gemm, gpu)
     if suits_tensor_cores(gemm, gpu):
         ours, _ = ranked(fusion, gpu)[0]
