@@ -50,6 +50,8 @@ class RoundedRoots(TorchFunctionMode):
 def assert_same_values(actual, expected, program):
     names = {f"outputs[{at}]": name for at, name in enumerate(program.outputs)}
     for (name, got), want in zip(actual.parts().items(), expected.parts().values(), strict=True):
+        if got.dtype is want.dtype and "float8" in str(want.dtype):  # few ops take these
+            got, want = got.float(), want.float()
         rtol = atol = ROUNDED_TOLERANCES[want.dtype] if names.get(name, "").startswith("rounded") else 0
         if name.startswith("gradients") and want.numel():
             atol = 1e-4 * (1 + want.nan_to_num(0, 0, 0).abs().max().item())

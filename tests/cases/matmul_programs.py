@@ -20,6 +20,7 @@ SMALL_WIDTHS = ALIGNED_WIDTHS | ODD_WIDTHS | NARROW_WIDTHS
 HEADS = 4
 TABLE_ROWS = 50
 INTEGERS = {"codes": (torch.int8, -8, 8), "ids": (torch.int64, 0, TABLE_ROWS)}
+INTEGERS |= {"e4m3": (torch.float8_e4m3fn, -8, 8), "e5m2": (torch.float8_e5m2, -8, 8)}  # which hold these exactly
 
 ACTIVATIONS = ("F.gelu({})", "F.silu({})", "{}.relu()", "{}.tanh()", "{} * 0.5", "{}.to(wide).sigmoid().to(dtype)")
 ENDINGS = (
@@ -67,7 +68,7 @@ class Program:
     def _tensor(self, spec, device, exact):
         if spec.dtype in INTEGERS:
             dtype, least, end = INTEGERS[spec.dtype]
-            return torch.randint(least, end, spec.shape, dtype=dtype).to(device)
+            return torch.randint(least, end, spec.shape, dtype=torch.int8).to(device, dtype)
         rounded = (torch.randn(spec.shape) * spec.scale).to(self.types(exact=False)[spec.dtype])
         return rounded.to(device, self.types(exact)[spec.dtype]).requires_grad_(spec.learns)
 
@@ -164,7 +165,8 @@ class _Writer:
             case "master":
                 return f"{self.parameter(n, k, dtype='wide', scale=scale)}.to(dtype)"
             case "quantised":
-                return f"({self.input((n, k), 'codes')}.to(dtype) * {self.input((n, 1), scale=scale / 4)})"
+                codes = ("codes", "e4m3", "e5m2")[len(self.inputs) % 3]
+                return f"({self.input((n, k), codes)}.to(dtype) * {self.input((n, 1), scale=scale / 4)})"
         return self.parameter(n, k, scale=scale)
 
     # Products

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 DTYPES = ["float32"] * 5 + ["bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool"]
 FLOATS = ["float32", "float32", "bfloat16", "float16", "float64"]
+FLOAT8S = ["float8_e4m3fn", "float8_e5m2"]
 SIZES = [1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 33, 64, 100, 128, 257]
 LARGE = [40_000, 1 << 17, 150_001, 270_000]
 MOST_ELEMENTS = 20_000
@@ -119,6 +120,8 @@ class _Generator:
         program.outputs = list(dict.fromkeys([list(self.values)[-1], *(self.pick() for _ in range(rng.randint(0, 2)))]))
         if not self.is_chain and rng.random() < 0.3 and self.attempt(program, self.inexact, "rounded"):
             program.outputs.append("rounded")
+        if rng.random() < 0.3 and self.attempt(program, self.eight_bit, "narrow"):
+            program.outputs.append("narrow")
         program.drop_dead_lines()
         return program
 
@@ -135,7 +138,7 @@ class _Generator:
             return True
         if value.numel() > 3 * max(MOST_ELEMENTS, math.prod(self.shape)) or value.dim() > 5:
             return False
-        stays_whole = result != "rounded" and not self.is_chain
+        stays_whole = result not in ("rounded", "narrow") and not self.is_chain
         if stays_whole and (value.double().nan_to_num(0, 0, 0).abs() > MOST_MAGNITUDE).any():
             text += f".clamp({-5 if value.dtype.is_signed else 0}, 5)"
             value = eval(text, scope)
@@ -333,6 +336,30 @@ class _Generator:
                 f"{name}.index_copy_({dim}, {at}, {other}.narrow({dim}, 0, {x.shape[dim] // 2}))",
             ]
         )
+
+    def eight_bit(self, name, x):
+        """Casts that round and overflow, and moves of their results. Eager has no arithmetic on these types."""
+        rng, dtype, dim = self.rng, f"torch.{self.rng.choice(FLOAT8S)}", self.dim(x)
+        wide = f"{name}.detach().float()"
+        narrow = rng.choice(
+            [
+                f"{name}.detach().to({dtype})",
+                f"({wide} * {rng.choice([3, 77, 5000, 2**-9, 2**-17])}).to({dtype})",
+                f"({wide} * 37).clamp(-448, 448).to({dtype})",
+                f"({wide} / {wide}.abs().amax({self.dims(x)}, keepdim=True)).to({dtype})",
+                f"({wide} / ({self.partner(x)}.detach().float() + 0.5)).to({dtype})",
+                f"({wide}.nan_to_num(1, 2, 3).clamp(-99, 99) * 11).int().to(torch.uint8).view({dtype})",
+            ]
+        )
+        moved = rng.choice(
+            [
+                narrow,
+                f"{narrow}.transpose({dim}, -1).contiguous()",
+                f"torch.cat([{narrow}, {wide}.to({dtype})], {dim})",
+                f"torch.where({wide} > 0, {narrow}, {wide}.neg().to({dtype}))",
+            ]
+        )
+        return moved + rng.choice(["", "", f".to(torch.{rng.choice(FLOATS + FLOAT8S)})"])
 
     def inexact(self, name, x):
         wide, dims = f"{name}.float()", self.dims(x)

@@ -43,6 +43,18 @@ def _shift_count(count: Any) -> Any:
     return count & np.asarray(8 * count.dtype.itemsize - 1, count.dtype)
 
 
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """For float32, an inexact sum is made odd in float64, so that the caller's rounding is the only one that shows."""
+    if np.result_type(a, b, c) != np.float32:
+        return np.asarray(a, np.longdouble) * b + c
+    product = np.asarray(a, np.float64) * b
+    total = np.asarray(product + c)
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    is_moved = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(is_moved, np.nextafter(total, np.copysign(np.inf, error)), total) if is_moved.any() else total
+
+
 def _precisely(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*(np.asarray(operand, np.float64) for operand in operands))
 
@@ -61,7 +73,7 @@ OPS: dict[str, Op] = {
     "max": Op(2, NUMBERS, np.maximum),
     "div": Op(2, FLOATS, np.divide, SLOW),  # correctly rounded, as is sqrt
     "sqrt": Op(1, FLOATS, np.sqrt, SLOW),
-    "fma": Op(3, FLOATS, lambda a, b, c: np.asarray(a, np.longdouble) * b + c),
+    "fma": Op(3, FLOATS, _fused_multiply_add),
     "quot": Op(2, INTEGERS, _quotient, LIBRARY),  # towards zero; 0 for a zero divisor; wraps on overflow
     "rem": Op(2, NUMBERS, np.fmod, LIBRARY),  # takes the dividend's sign; 0 for an integer divisor of zero
     "floor": Op(1, FLOATS, np.floor),

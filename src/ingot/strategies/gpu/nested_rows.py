@@ -19,7 +19,8 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     run, runs = _levels(problem)
     is_static = all(axis.extent.constant for axis in run + runs)
     has_rows = len(run + runs) < len(problem.axes)
-    if not (runs and is_static and has_rows) or any(access.leading(problem.axes) not in run for access in problem.heavy):
+    moving = (access for access in problem.heavy if not access.address.leaves.isdisjoint(run))
+    if not (runs and is_static and has_rows) or any(access.leading(problem.axes) not in run for access in moving):
         return []
     costs = gpu.kernels.rows
     lanes = problem.lanes(run)
