@@ -139,8 +139,10 @@ class Case:
         if left is None:
             return replace(self, sizes=(max(m, 17), n, k), types="e4m3", version=1)
         if self.version == 2 and left in (RUN, SQUARE):
-            m, n, k = (-(-size // BLOCK) * BLOCK if is_whole else size for size, is_whole in
-                       ((m, left == SQUARE), (n, right == SQUARE), (k, True)))
+            m, n, k = (
+                -(-size // BLOCK) * BLOCK if is_whole else size
+                for size, is_whole in ((m, left == SQUARE), (n, right == SQUARE), (k, True))
+            )
         return replace(self, sizes=(m, n, k), bias=self.bias and self.result is not torch.float32)
 
     def __str__(self):

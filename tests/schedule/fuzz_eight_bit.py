@@ -99,4 +99,6 @@ def draw_eight_bit_program(rng):
     used = compile(f"{product}, {epilogue}", "", "eval").co_names
     operands = tuple(operand for operand in operands if operand.name in used)
     is_fast = scaling in SCALINGS[:2] and rng.random() < 0.5
-    return EightBitProgram(rng.choice([torch.bfloat16, torch.float16]), operands, product, epilogue, {}, scaling, is_fast)
+    return EightBitProgram(
+        rng.choice([torch.bfloat16, torch.float16]), operands, product, epilogue, {}, scaling, is_fast
+    )

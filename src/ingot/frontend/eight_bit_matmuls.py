@@ -17,7 +17,7 @@ from ingot.ir.graph import FACTORS, Call, MatmulArg, operands_in
 
 EIGHT_BIT_MATMULS = frozenset(f"aten.{name}.default" for name in ("_int_mm", "_scaled_mm", "_scaled_mm_v2"))
 
-_RESULTS = {torch.bfloat16: DType.BF16, torch.float16: DType.F16, torch.float32: DType.F32}
+_RESULTS: dict[object, DType] = {torch.bfloat16: DType.BF16, torch.float16: DType.F16, torch.float32: DType.F32}
 # The pairs of recipes that the library has, in the order in which the first version tries them on the scales' shapes.
 _RECIPES = (
     (ScalingType.TensorWise, ScalingType.TensorWise),
@@ -67,7 +67,7 @@ def _takes_integers(lhs: View, rhs: View) -> bool:
 def _takes_floats(lhs: View, rhs: View, keywords: dict[str, Any], result: DType | None) -> bool:
     """Tracing has checked the factors' sizes and strides."""
     bias = keywords.get("bias")
-    if bias is not None and not (bias.dtype is result and bias.dtype.is_half and bias.shape == rhs.shape[1:]):
+    if bias is not None and not (bias.dtype.is_half and bias.dtype is result and bias.shape == rhs.shape[1:]):
         return False
     are_floats = lhs.dtype.is_float8 and rhs.dtype.is_float8 and DType.E4M3 in (lhs.dtype, rhs.dtype)
     is_swizzled = any(code for name in ("swizzle_a", "swizzle_b") for code in keywords.get(name, ()))

@@ -22,8 +22,8 @@ from ingot.frontend.private.higher_order import (
     block_mask_position,
     flex_over_scores,
     flex_reference,
-    out_dtype,
     flex_scatter,
+    out_dtype,
     protected_operands,
     without_protection,
 )

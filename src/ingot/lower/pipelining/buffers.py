@@ -1,8 +1,8 @@
 """The ring buffers that pipelined stages live in. Their *slots* are what CUTLASS calls pipeline stages.
 
 A slot holds what one iteration of a *step loop* needs. Stages share a ring if they agree in depth and element size, and
-their step loops are the same or follow each other. Where a step has products that wait for each other, the stages must also
-be in use between the same two of those, so that none waits for another to arrive or to be done with.
+their step loops are the same or follow each other. Where a step has products that wait for each other, the stages
+must also be in use between the same two of those, so that none waits for another to arrive or to be done with.
 
 A ring's steps are numbered right through the kernel, so the producer is already fetching the next tile while the
 consumers finish this one. Each role keeps a running counter of them.
@@ -101,7 +101,9 @@ def make_rings(stages: list[Stage], nest: Nest, grid: Grid, storage: dict[Stage,
         is_regular = len(sharing) == 1 and all(_is_regular(stage, paths[stage]) for stage in members)
         turn = turns[first]
         if turn is not None and not (is_regular and len(path) > 1):
-            reason = "in ping-pong, all pipelined stages must have one depth and element size, and take every step of a tile"
+            reason = (
+                "in ping-pong, all pipelined stages must have one depth and element size, and take every step of a tile"
+            )
             first.refuse("be pipelined", reason, "Pipeline them alike, and skip nothing")
         suffix = str(len(rings) or "")
         turn_count = 1 if turn is None else int(turn.extent)

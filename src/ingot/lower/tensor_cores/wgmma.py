@@ -102,7 +102,9 @@ def merge_adjacent_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
         if len(merged := merge_wgmmas(run, consumers, gpu)) < len(run):
             body += sorted(merged, key=lambda each: isinstance(each, Wgmma))
         else:
-            body += (map_statement(each, block=lambda inner: merge_adjacent_wgmmas(inner, consumers, gpu)) for each in run)
+            body += (
+                map_statement(each, block=lambda inner: merge_adjacent_wgmmas(inner, consumers, gpu)) for each in run
+            )
     return tuple(body)
 
 

@@ -1,7 +1,7 @@
 """Matmuls of 8-bit operands: which become kernels of ours, and their Funcs.
 
-    tensor or row scales    result = sum over k of (a[m, k] * b[k, n])  * sa[m] * sb[n] + bias[n]
-    block scales            result = sum over k of (a[m, k] * b[k, n] * (sa[m, k // 128] * sb[k // 128, n])) + bias[n]
+tensor or row scales    result = sum over k of (a[m, k] * b[k, n])  * sa[m] * sb[n] + bias[n]
+block scales            result = sum over k of (a[m, k] * b[k, n] * (sa[m, k // 128] * sb[k // 128, n])) + bias[n]
 """
 
 from ingot.index import axes_of, row_major

@@ -18,7 +18,9 @@ from ingot.plan.matmul.selection import candidates, is_tiny
 def forced_padding(graph: Graph, context: Context) -> dict[Matmul, Extents]:
     """What the options pad without an estimate."""
     if context.options.force_shape_pad:
-        found = {matmul: _aligned_at_every_size(matmul, context) for matmul in graph.matmuls() if matmul.takes_any_strides}
+        found = {
+            matmul: _aligned_at_every_size(matmul, context) for matmul in graph.matmuls() if matmul.takes_any_strides
+        }
     else:
         slow = [matmul for matmul in graph.matmuls() if _is_known_slow(matmul, context)]
         ours = candidates(graph, context) if slow else set()

@@ -1,10 +1,10 @@
 """Sums of 8-bit floats. Tensor cores keep too few bits of them, so each step along K is *promoted* to float32.
 
-    for step:
-        load the block scales, if there are any
-        for each 64 rows:
-            partial = the step's products            wgmma, into registers that all the rows use in turn
-            total += partial * scales                while the other warp group's wgmma runs
+for step:
+    load the block scales, if there are any
+    for each 64 rows:
+        partial = the step's products            wgmma, into registers that all the rows use in turn
+        total += partial * scales                while the other warp group's wgmma runs
 """
 
 from ingot.index import Var
