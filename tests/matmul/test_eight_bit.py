@@ -194,6 +194,13 @@ def test_tensor_cores_refuse_a_sum_that_is_not_promoted(monkeypatch):
         s.compile()
 
 
+def test_siblings_share_one_wide_wgmma_between_promotions(steering):
+    steering.knobs = form(256, 32, 2)
+    case = Case("row", group="gated")
+    (kernel,) = ingot.explain(case.function, *case.arguments(), target="sm_90a").kernels
+    assert set(re.findall(r"m64n(\d+)k32", kernel.source)) == {"64"}
+
+
 # The library
 
 

@@ -102,7 +102,7 @@ REFUSALS = {
     "`in1_cache` must be pipelined": {"slots": (0, 0), "bulk": False},
     "they must be the loops of one slot": {"pipelined_at": 1},
     "its readers have 64 threads, and not whole warp groups": {"warps": 2},
-    "it must multiply two cached operands of 16 bits, or of TF32": {"dtype": torch.float32, "depth": 32, "bulk": False},
+    "two cached operands of 8 or 16 bits, or of TF32": {"dtype": torch.float32, "depth": 32, "bulk": False},
     "it needs 4 threads on thread.x and 8 on thread.y": {"lanes": ("thread.y", "thread.x")},
     "its reduction loops must come to a multiple of 16": {"depth": 8, **MMA},
     "wgmma needs 4 warps on thread.z": {"warps": 8},

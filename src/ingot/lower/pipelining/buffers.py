@@ -101,16 +101,14 @@ def make_rings(stages: list[Stage], nest: Nest, grid: Grid, storage: dict[Stage,
         is_regular = len(sharing) == 1 and all(_is_regular(stage, paths[stage]) for stage in members)
         turn = turns[first]
         if turn is not None and not (is_regular and len(path) > 1):
-            reason = (
-                "in ping-pong, all pipelined stages must have one depth and element size, and take every step of a tile"
-            )
+            reason = "in ping-pong, pipelined stages must agree in depth and element size, and take every step"
             first.refuse("be pipelined", reason, "Pipeline them alike, and skip nothing")
         suffix = str(len(rings) or "")
         turn_count = 1 if turn is None else int(turn.extent)
         has_closed_form = is_regular or len(path) == 1
         rings.append(Ring(suffix, first.slots, held, around, turn_count, has_closed_form, phases[first][0]))  # type: ignore[arg-type]
         for at, dtype in enumerate(dict.fromkeys(stage.bodies[0].dtype for stage in members)):
-            _move_into(rings[-1], f"ring{suffix}{f'_{dtype}' if at else ''}", dtype, turn, storage)
+            _move_into(rings[-1], f"ring{suffix}_{dtype}" if at else f"ring{suffix}", dtype, turn, storage)
     return rings
 
 

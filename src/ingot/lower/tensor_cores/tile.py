@@ -114,9 +114,7 @@ class Tile:
     def _operands(self, storage: dict[Stage, Storage]) -> list[Operand]:
         reads = [side for side in self._factors() if isinstance(side, Read) and side.mask is ALWAYS]
         if len(reads) != 2 or any(side.indices != tuple(axis * 1 for axis in side.func.axes) for side in reads):
-            self.refuse(
-                "it must multiply two cached operands of 8 or 16 bits, or of TF32 where torch's setting allows that"
-            )
+            self.refuse("it must multiply two cached operands of 8 or 16 bits, or of TF32 where torch allows that")
         return [Operand(storage[self.stage.schedule.stage_of(access.func)], access) for access in reads]
 
     def _require_places(self) -> None:

@@ -8,6 +8,7 @@ memory, in swizzled lines of 128 bytes, one way or the other:
 """
 
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from ingot.index import ZERO, Expr, Var, as_expr
@@ -85,7 +86,8 @@ def merge_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
     """Makes one wide wgmma of those that share their left operand and whose right ones lie side by side."""
     body: list[Statement] = []
     for statement in block:
-        for at, earlier in enumerate(body):
+        first = max((at + 1 for at, earlier in enumerate(body) if _starts_sums_of(earlier, statement)), default=0)
+        for at, earlier in enumerate(body[first:], first):
             if (merged := _merged(earlier, statement, consumers, gpu)) is not None:
                 body[at] = merged
                 break
@@ -96,16 +98,22 @@ def merge_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
 
 def merge_adjacent_wgmmas(block: Block, consumers: Var, gpu: Gpu) -> Block:
     """The same among other work, for wgmmas that have nothing but their accumulators' declarations between them."""
+    inside = partial(merge_adjacent_wgmmas, consumers=consumers, gpu=gpu)
     body: list[Statement] = []
     for _, together in groupby(block, lambda each: isinstance(each, Declare | Wgmma)):
         run = tuple(together)
         if len(merged := merge_wgmmas(run, consumers, gpu)) < len(run):
             body += sorted(merged, key=lambda each: isinstance(each, Wgmma))
         else:
-            body += (
-                map_statement(each, block=lambda inner: merge_adjacent_wgmmas(inner, consumers, gpu)) for each in run
-            )
+            body += (map_statement(each, block=inside) for each in run)
     return tuple(body)
+
+
+def _starts_sums_of(first: Statement, second: Statement) -> bool:
+    """If so, the second must not get ahead of the first."""
+    if not (isinstance(first, Wgmma) and isinstance(second, Wgmma)):
+        return False
+    return first.overwrites and not set(first.accumulators).isdisjoint(second.accumulators)
 
 
 def _merged(first: Statement, second: Statement, consumers: Var, gpu: Gpu) -> Wgmma | None:

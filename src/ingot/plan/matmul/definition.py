@@ -51,15 +51,18 @@ def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Red
     if matmul.addend is not None and matmul.beta != 0:  # a beta of zero ignores NaN too
         addend = cast(broadcast_element(matmul.addend, axes), wide)
         body = apply("add", body, apply("mul", addend, const(matmul.beta, wide)))
-    result = Map(
+    return total, result_of(matmul, cast(body, matmul.dtype))
+
+
+def result_of(matmul: Matmul, body: Value) -> Map:
+    return Map(
         name=f"{matmul.name}_t1",
-        axes=axes,
-        body=cast(body, matmul.dtype),
+        axes=axes_of(matmul.result_shape),
+        body=body,
         strides=row_major(matmul.result_shape),
         device=matmul.device,
         origin=matmul.origin,
     )
-    return total, result
 
 
 def broadcast_element(view: View, position: tuple[Expr, ...]) -> Value:

@@ -4,7 +4,7 @@ tensor or row scales    result = sum over k of (a[m, k] * b[k, n])  * sa[m] * sb
 block scales            result = sum over k of (a[m, k] * b[k, n] * (sa[m, k // 128] * sb[k // 128, n])) + bias[n]
 """
 
-from ingot.index import axes_of, row_major
+from ingot.index import axes_of
 from ingot.ir.combiners import folding
 from ingot.ir.contractions import Role, float8_sum
 from ingot.ir.dtypes import DType
@@ -15,7 +15,7 @@ from ingot.ir.values import apply, cast, read
 from ingot.machines import Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.layout.strides import is_loadable
-from ingot.plan.matmul.definition import broadcast_element
+from ingot.plan.matmul.definition import broadcast_element, result_of
 from ingot.plan.matmul.operands import reuse
 
 
@@ -76,12 +76,4 @@ def define_eight_bit(matmul: EightBitMatmul) -> tuple[Reduce, Map]:
         body = apply("mul", body, scale)
     if matmul.bias is not None:
         body = apply("add", body, cast(broadcast_element(matmul.bias, axes), wide))
-    result = Map(
-        name=f"{matmul.name}_t1",
-        axes=axes,
-        body=cast(body, matmul.result_dtype),
-        strides=row_major(matmul.result_shape),
-        device=matmul.device,
-        origin=matmul.origin,
-    )
-    return total, result
+    return total, result_of(matmul, cast(body, matmul.result_dtype))

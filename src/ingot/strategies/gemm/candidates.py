@@ -86,6 +86,8 @@ def _has_room_to_promote(
     config: GemmConfig, gemm: GemmProblem, gpu: Gpu, loops: list[list[Contraction]], accumulators: int
 ) -> bool:
     """Beside its totals, a thread holds the partial sums of two rows, and any block scales."""
+    if (config.tile_m, config.tile_n) == (WARP_GROUP_M, min(gpu.gemm.tiles.n)):  # so that there always is a config
+        return True
     costs = gpu.gemm.eight_bit
     totals = config.results_per_thread * accumulators
     partials = config.tile_n // 2 * max(map(len, loops))

@@ -61,9 +61,8 @@ def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) 
     flops = sum(config.tile_m * config.tile_n * SWIZZLE_BYTES * steps(each.roles.k) for each in gemm.products)
     tensor_cores = flops / costs.peak_flops_per_us * narrowness * (1 - costs.idle_clock_gain * (1 - busy))
     if gemm.is_promoted:
-        tensor_cores = _with_promotion_us(
-            tensor_cores, sum(steps(each.roles.k) for each in gemm.products), config, gemm, gpu
-        )
+        promotions = sum(steps(each.roles.k) for each in gemm.products)
+        tensor_cores = _with_promotion_us(tensor_cores, promotions, config, gemm, gpu)
 
     shared = Role.N if config.cluster > 1 else config.shared_by_neighbours(gemm, gpu)
     l2 = own_port = producer = 0.0

@@ -71,9 +71,9 @@ def _fill(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
 def _rate_share(gemm: GemmProblem, gpu: Gpu) -> float:
     """Of the tensor cores' rate for the operands' size, what the library reaches."""
     costs = gpu.gemm.eight_bit
-    return (
-        costs.library_int8_share if gemm.dtype.is_integer else costs.library_promoted_share if gemm.is_promoted else 1
-    )
+    if gemm.dtype.is_integer:
+        return costs.library_int8_share
+    return costs.library_promoted_share if gemm.is_promoted else 1
 
 
 def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
