@@ -39,7 +39,7 @@ aten = torch.ops.aten
 # The entries of a GPU's table with which small tensors are planned as large ones are.
 AS_IF_LARGE = {
     "gemm": {
-        "fusion": {"least_prologue_rows": 65},
+        "fusion": {"least_prologue_rows": 65, "least_totalled_results": 0},
         "library": {"least_padding_gain": 0, "gap_us": 1e-9, "least_gap_share": 1e-15},  # any product shows the gap
     },
     "planning": {
@@ -168,7 +168,7 @@ def check_small(device, case):
     exact = observe(program.function(exact=True), program.arguments(device, exact=True))
     with RoundedToTf32() if program.dtype is torch.float32 else nullcontext():
         expected = observe(program.function(), program.arguments(device))
-    if not all(x.isfinite().all() for x in expected.parts().values()):
+    if not all(x.float().isfinite().all() for x in expected.parts().values()):
         return verdict("skip", "eager overflows")
 
     def fault_of(compiler):

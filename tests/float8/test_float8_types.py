@@ -71,7 +71,7 @@ def test_a_clamp_spares_the_test_for_overflow(dtype, monkeypatch):
         return report.kernels[0].source
 
     assert "fabsf" not in source(-most, most)
-    assert f"pack_{dtype}".replace("torch.float8_", "").removesuffix("fn") in source(-most, most)
+    assert re.search(r"pack_e\dm\d\(", source(-most, most))  # two elements to an instruction
     assert all("fabsf" in source(*bounds) for bounds in [(None, most), (-most, None), (-most, 1.1 * most)])
 
 

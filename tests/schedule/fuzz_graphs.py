@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 SIZES = [1, 2, 3, 3, 4, 5, 6, 7, 8, 8, 9, 12, 15, 16, 16, 17, 24, 31, 32, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129]
+CASTS = ["float()", "int()", "double()", "to(torch.float8_e5m2).float()", "clamp(0, 99).to(torch.float8_e4m3fn).half()"]
 DTYPES = ["float32"] * 5 + ["bfloat16", "float16", "float64", "int32", "int64", "int16", "uint8"]
 MOST_ELEMENTS = 1200
 
@@ -127,6 +128,6 @@ def _draw_op(rng, v, shape, earlier, operand):
         (0.7, lambda: f"{v}.index_select({dim}, {operand([rng.choice(SIZES[:14])], 'int64', n)})"),
         (0.4, lambda: f"{v}.gather({dim}, {operand(shape, 'int64', n)})"),
         (0.3, lambda: f"{v}.gather({dim}, {v}.argmax({dim}, True))"),
-        (0.5, lambda: f"{v}.to(torch.{rng.choice(['float32', 'int32', 'float64'])})"),
+        (0.5, lambda: f"{v}.{rng.choice(CASTS)}"),
     ]
     return rng.choices([make for _, make in choices], [weight for weight, _ in choices])[0]()

@@ -19,8 +19,9 @@ from ingot.ir.values import Apply, Cast, Const, Read, Value, apply, bitcast, cas
 TORCH_TYPES = frozenset(getattr(torch, dtype.value) for dtype in FLOAT8)
 MOST_LEVELS = 10  # of a value, that the search for its bounds looks into
 
-# Eager has these for every type. They take sizes, which would not suit a trial on smaller tensors.
+# Eager has these for every type. Most take sizes, which would not suit a trial on smaller tensors.
 _COPIES = """
+    _to_copy convert_element_type clone copy
     _unsafe_view view_copy expand_copy slice_copy select_copy slice_scatter select_scatter slice_backward
     select_backward unsafe_split unsafe_split_with_sizes split_with_sizes_copy _chunk_cat constant_pad_nd
     empty empty_strided new_empty new_empty_strided full new_full zeros new_zeros ones new_ones eye

@@ -79,7 +79,7 @@ class Sample:
         """Whether two launches give the same results, but for the order of their sums."""
         if any(result.is_floating_point() and result.isnan().any() for result in self._results(default)):
             for tensor in (*self.tensors.values(), *self.before.values()):
-                if tensor.is_floating_point():
+                if tensor.is_floating_point() and tensor.itemsize > 1:
                     tensor.abs_()  # the root or logarithm of a negative number would leave nothing to compare
         expected = [result.clone() for result in self._results(default)]
         pairs = zip(expected, self._results(rival), strict=True)

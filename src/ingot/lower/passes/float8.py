@@ -27,11 +27,11 @@ def _direct(_: Value, value: Value) -> Value:
     return value
 
 
-def _spelt_out(old: Value, new: Value) -> Value:
+def _spelt_out(_: Value, new: Value) -> Value:
     if not isinstance(new, Cast):
         return new
     if new.source.dtype.is_float8:
-        return _spelt_out(old, cast(_widened(new.source), new.dtype))
+        return _spelt_out(new, cast(_widened(new.source), new.dtype))
     return _narrowed(cast(new.source, F32), new.dtype) if new.dtype.is_float8 else new
 
 
