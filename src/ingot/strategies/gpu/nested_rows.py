@@ -46,7 +46,9 @@ def _levels(problem: Problem) -> tuple[list[Var], list[Var]]:
     return [axis for axis in problem.axes if axis in run], [axis for axis in problem.axes if axis in row - run]
 
 
-def runs_in_registers(s: Schedule, problem: Problem, lanes: int, threads_x: int, threads_y: int, per_block: int) -> None:
+def runs_in_registers(
+    s: Schedule, problem: Problem, lanes: int, threads_x: int, threads_y: int, per_block: int
+) -> None:
     hold(s, problem)
     run, runs = _levels(problem)
     lead = whole_stages(s, problem)[0]
