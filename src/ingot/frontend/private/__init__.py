@@ -23,6 +23,7 @@ from ingot.frontend.private.higher_order import (
     flex_over_scores,
     flex_reference,
     flex_scatter,
+    out_dtype,
     protected_operands,
     without_protection,
 )
@@ -128,6 +129,7 @@ __all__ = [
     "mutates",
     "named_arguments",
     "numbered_stream",
+    "out_dtype",
     "outputs_that_view_arguments",
     "primal_of",
     "protected_operands",

@@ -127,6 +127,7 @@ class GemmFusionCosts:
     most_siblings: int  # products, whose accumulators must fit the registers
     most_narrow_siblings: int  # if all operands are contiguous along K, so that tiles can be narrow
     most_full_tensors: int  # that an epilogue reads or writes at every point
+    least_totalled_results: int  # that an epilogue reduces to one number. Fewer are read again in about a launch's time
     most_prologue_reuse: int  # an operand that meets no more rows is used once, so computing it on the way in is free,
     least_prologue_rows: int  # provided that it has enough rows of its own to fill the card
 
@@ -165,6 +166,21 @@ class LibraryCosts:
 
 
 @dataclass(frozen=True)
+class EightBitCosts:
+    """Products of int8 or float8 operands. A step along K takes the tensor cores as long as one of 16 bits does."""
+
+    automatic: tuple[str, ...]  # what `matmul="auto"` may take, of "int8", "fast", "promoted" and "block_scaled"
+    least_copy_reuse: int  # the rows that an operand must meet, if it first has to be copied to lie along K
+    promoting_registers: int  # of one thread, for its totals, partial sums and scales together
+    block_scale_registers: int  # for the scales of its rows, and their addresses
+    promotion_instructions: float  # for each result in each step
+    column_scale_instructions: float  # what a block scale for each column adds to that
+    drain_us: float  # from the end of a warp group's wgmmas until its next could start
+    library_int8_share: float  # of the tensor cores' rate, that the library reaches
+    library_promoted_share: float
+
+
+@dataclass(frozen=True)
 class GemmCosts:
     """A GPU's, for `strategies/gemm` and `plan/matmul`."""
 
@@ -177,6 +193,7 @@ class GemmCosts:
     tiny: TinyCosts
     fusion: GemmFusionCosts
     library: LibraryCosts
+    eight_bit: EightBitCosts
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from ingot.ir.values import Value, apply, cast, const, read
 
 
 def fits_tensor_cores(matmul: Matmul) -> bool:
+    """In 16 bits or TF32. `eight_bit` has the rules for narrower operands."""
     has_unit = matmul.dtype.is_half or (matmul.allows_tf32 and matmul.dtype is DType.F32)
     return has_unit and _is_plain(matmul)
 
 
 def fits_vector_units(matmul: Matmul) -> bool:
-    """A CPU's multiply every type of float as it is."""
-    return matmul.dtype.is_float and _is_plain(matmul)
+    """A CPU's multiply every type of float as it is, but for those of 8 bits."""
+    return matmul.dtype.is_float and not matmul.dtype.is_float8 and _is_plain(matmul)
 
 
 def _is_plain(matmul: Matmul) -> bool:
@@ -50,15 +51,18 @@ def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Red
     if matmul.addend is not None and matmul.beta != 0:  # a beta of zero ignores NaN too
         addend = cast(broadcast_element(matmul.addend, axes), wide)
         body = apply("add", body, apply("mul", addend, const(matmul.beta, wide)))
-    result = Map(
+    return total, result_of(matmul, cast(body, matmul.dtype))
+
+
+def result_of(matmul: Matmul, body: Value) -> Map:
+    return Map(
         name=f"{matmul.name}_t1",
-        axes=axes,
-        body=cast(body, matmul.dtype),
+        axes=axes_of(matmul.result_shape),
+        body=body,
         strides=row_major(matmul.result_shape),
         device=matmul.device,
         origin=matmul.origin,
     )
-    return total, result
 
 
 def broadcast_element(view: View, position: tuple[Expr, ...]) -> Value:

@@ -5,6 +5,7 @@ from itertools import permutations
 
 from ingot.index import ONE, Var, stride_of
 from ingot.ir.contractions import AxisRoles, Contraction
+from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func
 from ingot.ir.rewrite import walk
 from ingot.machines import Gpu
@@ -35,7 +36,7 @@ def objections(members: Sequence[Placed], gpu: Gpu) -> Iterator[Objection]:
     yield from _sibling_objections(products, tiled, gpu)
     if len(products) > 1 and _operands_nest(products, prelude):
         yield Objection("an operand of one is computed from an operand of another, which only tensor cores could read")
-    yield from _epilogue_objections(epilogue, results, contraction.roles, tiled)
+    yield from _epilogue_objections(epilogue, results, contraction.roles, tiled, gpu)
     if _full_tensors(members, results, tiled) > gpu.gemm.fusion.most_full_tensors:
         yield Objection("the epilogue would move more than the tensor cores can hide")
 
@@ -51,15 +52,15 @@ def _sibling_objections(products: Products, tiled: set[Func], gpu: Gpu) -> Itera
             yield Objection("{} and {} give their axes conflicting roles", member.func, lead.func)
         if any(access.func in tiled for access in member.reads):
             yield Objection("{} needs whole rows of an operand, and the kernel would have one tile of it", member.func)
-    if len({each.lhs.dtype for _, each in products}) > 1:
-        yield Objection("their operands differ in type")
+    if any(_types(each) != _types(first) or each.func.combiner is not first.func.combiner for _, each in products):
+        yield Objection("their operands differ in type, or in how they are summed")
     summed = {frozenset(each.roles.k) for member, each in products if member.reads}
     if any(a & b for a, b in permutations(summed, 2)):
         yield Objection("they share only some of their summed axes")
 
 
 def _epilogue_objections(
-    epilogue: list[Placed], results: frozenset[Var], roles: AxisRoles, tiled: set[Func]
+    epilogue: list[Placed], results: frozenset[Var], roles: AxisRoles, tiled: set[Func], gpu: Gpu
 ) -> Iterator[Objection]:
     shapes = {member.kept for member in epilogue if member.kept != results}  # of its reductions' results
     late: set[Func] = set()  # its reductions, and what waits for them
@@ -72,7 +73,8 @@ def _epilogue_objections(
             yield Objection("{} ranges over other axes than a tile of the product", member.func)
         if waits and not sources.isdisjoint(tiled - late):
             yield Objection("{} needs all of a result, which is complete only when the kernel ends", member.func)
-        if member.reduces and (member.wants_rows or not member.kept or len(shapes) > 1):
+        is_better_apart = member.wants_rows if member.kept else count(results) < gpu.gemm.fusion.least_totalled_results
+        if member.reduces and (is_better_apart or len(shapes) > 1):
             yield Objection("{} is better off in a kernel that has whole rows", member.func)
         if member.reduces and any(0 < len(member.kept.intersection(side)) < len(side) for side in (roles.m, roles.n)):
             yield Objection("{} reduces over only part of M or N", member.func)
@@ -132,6 +134,10 @@ def _operands_nest(products: Products, prelude: list[Placed]) -> bool:
     if any(operand in inlined for operand, _ in operands):
         return True
     return any(inner in walk([outer]) for (inner, _), (outer, _) in permutations(operands, 2))
+
+
+def _types(product: Contraction) -> dict[tuple[Var, ...], DType]:
+    return {product.roles.m: product.lhs.dtype, product.roles.n: product.rhs.dtype}
 
 
 def _wide_side(roles: AxisRoles) -> tuple[Var, ...]:

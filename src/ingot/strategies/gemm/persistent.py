@@ -21,6 +21,7 @@ from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.copies import fetch_operand, prefetch_input, store_staged
 from ingot.strategies.gemm.cuts import cut_sum, tile_results
 from ingot.strategies.gemm.problem import GemmProblem
+from ingot.strategies.gemm.promotion import promote
 from ingot.strategies.gemm.subtiles import finish_in_subtiles, stage_accumulators
 from ingot.strategies.gemm.tiling import Tiling, finish, spread_over_lanes
 from ingot.strategies.gpu.common import combine_partials
@@ -115,6 +116,7 @@ def _multiply(
     siblings: list[Stage], products: list[Contraction], gemm: GemmProblem, config: GemmConfig, tiling: Tiling, gpu: Gpu
 ) -> None:
     """One loop over K, in which the producer fetches a line of every operand and the tensor cores use it."""
+    instruction = gpu.features.matrix_instructions[0]
     operands = gemm.operands_of(products)
     held = [user_of(operand.value, siblings).cache(operand.value) for operand in operands]
     for stage in siblings:
@@ -122,11 +124,15 @@ def _multiply(
         step, k = split(stage, merged(stage, summed), gemm.tile_k)
         lanes = spread_over_lanes(stage, tiling)
         bind(stage, lanes.threads)
-        inner = [k, tiling.row_tiles, tiling.passes, *lanes.registers]
-        arrange(stage, [*tiling.outer, step, *tiling.warps, *lanes.threads, *inner])
-        stage.tensorize(stage.loops.index(k), gpu.features.matrix_instructions[0])
-    for stage in siblings[:-1]:
-        nest(stage, siblings[-1], step)
+        inner = [tiling.row_tiles, k] if gemm.is_promoted else [k, tiling.row_tiles]
+        arrange(stage, [*tiling.outer, step, *tiling.warps, *lanes.threads, *inner, tiling.passes, *lanes.registers])
+        if not gemm.is_promoted:
+            stage.tensorize(stage.loops.index(k), instruction)
+    if gemm.is_promoted:
+        promote(siblings, tiling.row_tiles, gemm.scales_of(products), instruction)
+    else:
+        for stage in siblings[:-1]:
+            nest(stage, siblings[-1], step)
     for stage, operand in zip(held, operands, strict=True):
         fetch_operand(stage, operand, gemm, config, gpu)
         nest(stage, siblings[-1], step)

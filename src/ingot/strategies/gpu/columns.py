@@ -56,11 +56,9 @@ def _whole_recipes(problem: Problem, gpu: Gpu, lanes: int, threads_x: int) -> li
     results = likely_count(problem.rows)
     length = count(problem.columns)
     wanted_y = min(length / costs.unroll, wave_threads(gpu) / divide_up(results, lanes))
-    while (
-        length > WARP
-        and threads_x * lanes > costs.least_block_results
-        and divide_up(results, threads_x * lanes) < gpu.sms
-    ):
+    stored = (access.element_bytes for access in problem.heavy if access.value is None)
+    least = max(costs.least_block_results, SECTOR // min(stored, default=SECTOR))  # a block fills whole sectors
+    while length > WARP and threads_x * lanes > least and divide_up(results, threads_x * lanes) < gpu.sms:
         if threads_x > gpu.kernels.least_threads_x or lanes == 1:
             threads_x //= 2
         else:

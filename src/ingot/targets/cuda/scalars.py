@@ -10,6 +10,8 @@ from ingot.ir.values import Const
 _IN_MEMORY = {
     DType.BOOL: "u8",
     DType.I32: "int",
+    DType.E4M3: "u8",
+    DType.E5M2: "u8",
     DType.F16: "u16",
     DType.BF16: "u16",
     DType.F32: "float",
@@ -41,8 +43,8 @@ def literal(constant: Const) -> str:
     value = constant.value
     if dtype is DType.BOOL:
         return str(value).lower()
-    if dtype is DType.F16:
-        return f"(u16){constant.bits:#x}"
+    if dtype is DType.F16 or dtype.is_float8:
+        return f"({memory_type(dtype)}){constant.bits:#x}"
     if dtype is DType.I32 and value > dtype.lowest:
         return f"({value})" if value < 0 else str(value)
     if dtype.is_integer:
@@ -56,11 +58,13 @@ def literal(constant: Const) -> str:
 
 
 def converted(text: str, source: DType, target: DType) -> str:
+    if source.is_float8:
+        return from_float8(f"(u16)halves_of_{source}({text})", target)
     if source is DType.F16:
         text = f"widen_f16({text})"
     if source.is_half:
         source = DType.F32
-    if target.is_half:
+    if target.is_half or target.is_float8:
         return f"round_{target}({converted(text, source, DType.F32)})"
     if source is target:
         return text
@@ -69,6 +73,11 @@ def converted(text: str, source: DType, target: DType) -> str:
     if source.is_float and target.is_integer and target.bits < 32:
         text = f"({'i64' if target is DType.U8 else 'int'}){text}"  # as eager's casts do
     return f"({memory_type(target)}){text}"
+
+
+def from_float8(half: str, target: DType) -> str:
+    """Given the float16 that equals it. A bfloat16 holds it too, and so needs no rounding."""
+    return half if target is DType.F16 else converted(half, DType.F16, DType.F32 if target is DType.BF16 else target)
 
 
 def bits_of(text: str, dtype: DType) -> str:
