@@ -3,9 +3,10 @@
 import torch
 
 from ingot.ir.funcs import View
-from ingot.ir.graph import Call, Matmul
+from ingot.ir.graph import Call, GroupedMatmul, Matmul
 
 MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
+GROUPED_MATMUL = "aten._grouped_mm.default"
 
 
 def allows_tf32() -> bool:
@@ -27,3 +28,14 @@ def as_matmul(call: Call) -> Call:
         beta=call.kwargs.get("beta", 1),
         allows_tf32=allows_tf32(),
     )
+
+
+def as_grouped_matmul(call: Call) -> Call:
+    """A call of `_grouped_mm`. It stays opaque unless it groups the rows of its left factor, or K."""
+    given = dict(zip(("self", "mat2", "offs", "bias", "out_dtype"), call.args, strict=False)) | call.kwargs
+    lhs, rhs, ends = operands = tuple(given.pop(name, None) for name in ("self", "mat2", "offs"))
+    if not (isinstance(lhs, View) and isinstance(rhs, View) and isinstance(ends, View) and len(lhs.shape) == 2):
+        return call
+    if given.get("bias") is not None or str(given.get("out_dtype")) not in ("None", f"torch.{lhs.dtype.value}"):
+        return call
+    return GroupedMatmul(call.target, operands, {}, call.origin, is_library=True)

@@ -26,6 +26,7 @@ from ingot.frontend.fx_passes.cudnn_attention import isolate_cudnn_attention
 from ingot.frontend.fx_passes.flex import save_flex_statistics, spell_out_flex_attention
 from ingot.frontend.fx_passes.streams import join_streams
 from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
+from ingot.frontend.fx_passes.unsorting import gather_by_inverses
 from ingot.frontend.fx_passes.user_writes import skip_protective_copies
 from ingot.frontend.runtime_checks import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
 from ingot.frontend.translate import translate
@@ -43,6 +44,7 @@ class Traced:
 
 def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[torch.fx.Node]) -> None:
     drop_snapshots(graph)
+    gather_by_inverses(graph)
     isolate_cudnn_attention(graph)
     mark_joint_attention(graph, forward_ends, options)
     save_flex_statistics(graph, options)
@@ -71,6 +73,8 @@ def trace(
         with faults.compiling(module):
             private.assert_assumptions(module)
             if phase == "inference":
+                if gather_by_inverses(module.graph):
+                    module.recompile()
                 split_off_biases(module, faults.options.target)
                 use_channels_last(module, faults.options.target)
             elif phase == "backward":

@@ -18,7 +18,7 @@ from ingot.frontend.analysis.writes import IN_PLACE_FORMS, PART_VIEWS, writes_in
 from ingot.frontend.complex_numbers import encoded_rule_for
 from ingot.frontend.complex_numbers.encoded import PART_TYPES, Encoded, as_complex, as_pairs, in_pairs
 from ingot.frontend.decompositions.range_checks import may_overflow
-from ingot.frontend.matmuls import MATMULS, as_matmul
+from ingot.frontend.matmuls import GROUPED_MATMUL, MATMULS, as_grouped_matmul, as_matmul
 from ingot.frontend.origins import is_decomposed, name_of, origin_of
 from ingot.frontend.rules import rule_for
 from ingot.frontend.rules.writes import call_in_place, scatter_in_place, write_part
@@ -280,6 +280,8 @@ class _Translation:
         masks = any(getattr(value_of(each), "dtype", None) in (torch.bool, torch.uint8) for each in touched)
         effects = private.may_alias(target), private.mutates(target), masks
         call = Call(target, args, kwargs, origin_of(node), computes, *effects)
+        if name_of(target) == GROUPED_MATMUL:
+            return as_grouped_matmul(call)
         return as_matmul(call) if name_of(target) in MATMULS else call
 
     def finish_reads(self) -> None:

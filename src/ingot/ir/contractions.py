@@ -15,6 +15,7 @@ from ingot.index import Var
 from ingot.ir.combiners import Combiner
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Reduce
+from ingot.ir.groups import leaves_within_group
 from ingot.ir.values import Apply, Bitcast, Cast, Value, apply, bitcast, const, select
 
 
@@ -107,7 +108,7 @@ def as_contraction(
     if (pair := factors(func.combiner, elements)) is None:
         return None
     lhs, rhs = pair
-    roles = AxisRoles.of(lhs.leaves, rhs.leaves, kept, summed)
+    roles = AxisRoles.of(leaves_within_group(lhs), leaves_within_group(rhs), kept, summed)
     return Contraction(func, lhs, rhs, roles) if roles.m and roles.n else None
 
 

@@ -132,6 +132,17 @@ class Matmul(Call):
         return self.origin.node if self.origin else "matmul"
 
 
+class GroupedMatmul(Call):
+    """A matmul for each group of rows. Its arguments are the two factors, and the row at which each group ends.
+
+    A stack of right factors has one for each group of the left one's rows. Two plain matrices are grouped along K.
+    """
+
+    @property
+    def name(self) -> str:
+        return self.origin.node if self.origin else "grouped_matmul"
+
+
 @dataclass(eq=False, kw_only=True)
 class Update(Call):
     """Writes into a `region` of its first argument. That is a whole Func, which nothing reads afterwards.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ingot.index import ALWAYS, Predicate, Symbol
+from ingot.ir.groups import RowGroup
 from ingot.ir.loops import Barrier, Block, Declare, For, If, Kernel, Let, LoopKind, Move, Specialise, Store
 from ingot.ir.memory import Buffer
 from ingot.ir.rewrite import walk
@@ -38,6 +39,8 @@ def _node_text(value: Value, name: Callable[[Value], str] = repr) -> str:
         case Checked():
             fault = f"{value.fault.error.__name__}({value.fault.message!r})"
             return f"check({name(value.value)}, {name(value.ok)}, {fault}){_when(value.mask.substitute(named))}"
+        case RowGroup():
+            return f"group({value.row.substitute(named)}, of {value.groups}, tiles from {name(value.table)})"
         case Shuffle():
             return f"shuffle({name(value.source)}, {value.distance})"
     return repr(value)

@@ -25,9 +25,13 @@ def specialise(fusion: Fusion, symbols: Mapping[Symbol, Expr], misaligned: Colle
 
 
 def rebuilt(
-    fusion: Fusion, symbols: Mapping[Symbol, Expr], axes: Mapping[Var, Var], buffers: Mapping[Buffer, Buffer]
+    fusion: Fusion,
+    symbols: Mapping[Symbol, Expr],
+    axes: Mapping[Var, Var],
+    buffers: Mapping[Buffer, Buffer],
+    known: Mapping[Value, Value] | None = None,
 ) -> Fusion:
-    """The same computation over other axes and buffers."""
+    """The same computation over other axes and buffers, and perhaps with some of its values `known`."""
     leaves: dict[Any, Expr] = {**symbols, **axes}
     funcs: dict[Func, Func] = {}
 
@@ -37,7 +41,7 @@ def rebuilt(
         return read(funcs[value.func], value.indices, value.part, value.mask) if isinstance(value, Read) else value
 
     for func in fusion.funcs:
-        bodies = rewrite(func.bodies, relink, leaves)
+        bodies = rewrite(func.bodies, relink, leaves, known)
         own = tuple(axes[axis] for axis in func.axes)
         if isinstance(func, Reduce):
             funcs[func] = replace(func, axes=own, reduced=tuple(axes[axis] for axis in func.reduced), elements=bodies)

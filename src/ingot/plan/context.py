@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ingot.ir.graph import Matmul
+from ingot.ir.graph import GroupedMatmul, Matmul
 from ingot.machines import Machine
 from ingot.machines.costs.planning import PlanningCosts
 from ingot.options import Options
@@ -36,5 +36,5 @@ class Context:
     def costs(self, device: str) -> PlanningCosts:
         return self.machine(device).planning
 
-    def backend(self, matmul: Matmul) -> MatmulBackend:
+    def backend(self, matmul: Matmul | GroupedMatmul) -> MatmulBackend:
         return self.backends.get(matmul.name, MatmulBackend(self.options.matmul))

@@ -8,6 +8,7 @@
     candidates            matmul/        the matmuls that may be faster as kernels of ours
   . MatmulLayouts         layout/        aligned strides around matmuls
   . expand_matmuls        matmul/        ours become Funcs
+  . expand_grouped        grouped/       and so do our grouped matmuls, with their tables of tiles
   . worthwhile_padding    matmul/        the library's get zeros along M, N or K
   . update_in_place       memory/        writes go to the tensor itself, and not to a copy
   . Boundary              fusion/        what the host sees; everything else is inlined or becomes a root
@@ -42,6 +43,8 @@ from ingot.plan.fusion.fuse import Fuser
 from ingot.plan.fusion.inline import mark_row_work
 from ingot.plan.fusion.memo import Answers, Memo
 from ingot.plan.fusion.pricing import Prices
+from ingot.plan.grouped.expand import expand_grouped
+from ingot.plan.grouped.selection import grouped_candidates, notes_on_grouped, unprofitable_grouped
 from ingot.plan.layout.dimension_order import better_orders
 from ingot.plan.layout.matmul_layouts import MatmulLayouts
 from ingot.plan.layout.saved_tensors import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
@@ -77,22 +80,26 @@ def make_plan(
 
     tried = candidates(graph, context)
     ours = set(tried)
+    grouped = grouped_candidates(graph, context)
     verdicts: dict[str, bool] = {}  # whether a fusion beats the library, by its text
     answers: Answers = {}  # fusion's decisions, which also carry over from one round to the next
     while True:
-        plan = _plan_with(graph, ours, saved, context, answers)
-        if not (losers := unprofitable(plan, ours, context, verdicts)):
+        plan = _plan_with(graph, ours, grouped, saved, context, answers)
+        grouped_losers = unprofitable_grouped(plan, grouped, context, verdicts)
+        if not (losers := unprofitable(plan, ours, context, verdicts)) and not grouped_losers:
             break
         ours -= losers
+        grouped -= grouped_losers
     decisions = [*notes.on_forced_padding(forced), *plan.notes, *notes.on_library(graph, tried, ours, context)]
-    return replace(plan, notes=decisions)
+    return replace(plan, notes=[*decisions, *notes_on_grouped(graph, grouped, context)])
 
 
-def _plan_with(graph: Graph, ours: set[Matmul], saved: Saved, context: Context, answers: Answers) -> Plan:
+def _plan_with(graph: Graph, ours: set[Matmul], grouped: set[str], saved: Saved, context: Context, answers: Answers) -> Plan:
     """One round of the dotted passes, in which `ours` become kernels and all other matmuls stay calls."""
     layouts = MatmulLayouts(graph, ours, saved, context)
     decisions = [*notes.on_layouts(layouts.strides, "so that tensor cores get aligned rows")]
     graph = expand_matmuls(graph, ours, layouts, context)
+    graph = expand_grouped(graph, grouped, context)
 
     padder = Padder(graph, saved, context)
     gains = padding_gains(padder, context)

@@ -14,10 +14,12 @@ from ingot.index import ONE, ZERO, Loaded, Var, as_expr, ceildiv, stride_of
 from ingot.ir.contractions import Role
 from ingot.ir.funcs import Func, Scan, Scattered
 from ingot.ir.fusion import domain
+from ingot.ir.groups import TILE_HEIGHTS, row_groups
 from ingot.ir.values import Load
 from ingot.machines import Cpu, Machine
+from ingot.schedule.groups import Bands, GroupSplit
 from ingot.schedule.steps import step
-from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Sort, Split, Transform, Zigzag, ancestry
+from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Sort, Split, Transform, Zigzag, ancestry, unwind
 
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
@@ -120,6 +122,33 @@ class LoopNest:
         if not self._can_apply(sort):
             self.refuse(action, "the table differs along axes that are no longer loops", "Sort before you merge")
         self.apply(sort)
+
+    @step
+    def split_groups(self, position: int, rows: int) -> None:
+        """Splits the rows of a grouped matmul into tiles of so many, none of which spans two groups."""
+        loop = self._free_loop(position, "split")
+        action = f"split loop {position} by groups"
+        values = unwind(self.history, {each: each * 1 for each in self.loops})
+        groups = row_groups(self.schedule.fusion.values)
+        group = next((each for each in groups if each.row.substitute(values) is loop * 1), None)
+        if group is None:
+            self.refuse(action, "it does not run over rows that come in groups", "Use split")
+        if rows not in TILE_HEIGHTS:
+            self.refuse(action, f"no table lists tiles of {rows!r} rows", f"Choose from {list(TILE_HEIGHTS)}")
+        self.apply(GroupSplit(loop, group, rows))
+
+    @step
+    def band(self, position: int, width: int) -> None:
+        """Merges a loop over the tiles of groups with the next loop, and walks them in bands of so many tiles."""
+        tiles = self._free_loop(position, "band")
+        other = self._free_loop(self.loops.index(tiles) + 1, "band")
+        action = f"walk loop {position} in bands"
+        split = next((each for each in self.history if isinstance(each, GroupSplit) and each.results[0] is tiles), None)
+        if split is None or other in self.reducing:
+            self.refuse(action, "that takes the tiles of split_groups, and then a loop that does not reduce", "Use merge")
+        if not 0 < width <= MOST_UNROLLED:
+            self.refuse(action, f"a band has {width!r} tiles", f"Give from 1 to {MOST_UNROLLED}")
+        self.apply(Bands(split, other, width))
 
     @step
     def align(self, position: int, buffer: str, lanes: int) -> None:

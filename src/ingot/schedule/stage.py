@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from ingot.index import Var
+from ingot.index import Leaf, Var
 from ingot.ir.combiners import Combiner
 from ingot.ir.contractions import Role
 from ingot.ir.funcs import Bundle, Func, Map, Reduce, Scan
+from ingot.ir.groups import leaves_within_group
 from ingot.ir.memory import Memory
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Load, Read, Value, read
 from ingot.machines import Cpu, Machine
 from ingot.schedule.factoring import factor_reduction, factor_scan
+from ingot.schedule.groups import GroupSplit
 from ingot.schedule.hints import HintedNest
 from ingot.schedule.launches import earlier
 from ingot.schedule.loop_nest import UNROLL
@@ -149,7 +151,7 @@ class Stage(HintedNest):
         """Removes a loop that the values do not depend on. Every reader then shares the one copy."""
         loop = self._free_loop(position, "drop")
         axes = ancestry(self.history, self.roots)[loop]
-        needed = {leaf for body in self.values for leaf in body.leaves}
+        needed = {leaf for body in self.values for leaf in self._leaves_along(loop, body)}
         needed.update(axis for transform in self.history for axis in transform.given)
         if self.outputs or not axes <= set(self.axes) - needed:
             self.refuse(f"drop loop {position}", "its iterations differ, or are all stored", "Keep the loop")
@@ -296,6 +298,11 @@ class Stage(HintedNest):
     @property
     def reads(self) -> list[Read]:
         return [value for value in walk(self.values) if isinstance(value, Read)]
+
+    def _leaves_along(self, loop: Var, value: Value) -> frozenset[Leaf]:
+        """The rows of one tile share their group."""
+        is_in_tile = any(isinstance(each, GroupSplit) and each.results[1] is loop for each in self.history)
+        return leaves_within_group(value) if is_in_tile else value.leaves
 
     def uses(self, value: Value | str) -> bool:
         return self.schedule.resolve(value) in walk(self.bodies)

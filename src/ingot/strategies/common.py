@@ -67,6 +67,12 @@ def split(stage: Stage, loop: Var, *factors: int) -> list[Var]:
     return stage.loops[at : at + len(factors) + 1]
 
 
+def split_by_groups(stage: Stage, loop: Var, rows: int) -> list[Var]:
+    at = stage.loops.index(loop)
+    stage.split_groups(at, rows)
+    return stage.loops[at : at + 2]
+
+
 def fixed(stage: Stage, loop: Var) -> Var:
     """The loop with a constant extent."""
     at = stage.loops.index(loop)

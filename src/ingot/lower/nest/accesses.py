@@ -6,13 +6,14 @@ total[i] = sum of added[i, r]    ->    added[k] if k*32 + thread < 100        a 
 
 from typing import NamedTuple
 
-from ingot.index import ALWAYS, Expr, Predicate, Var, as_expr, at_most, maximum, minimum, product, provably_within
+from ingot.index import ALWAYS, ONE, Expr, Predicate, Var, as_expr, at_most, maximum, minimum, product, provably_within
 from ingot.ir.dtypes import DType
 from ingot.ir.fusion import Output, scattered_address
+from ingot.ir.groups import RowGroup, TileField
 from ingot.ir.loops import Block, Store
 from ingot.ir.memory import Memory
 from ingot.ir.rewrite import index_from, rewrite, walk
-from ingot.ir.values import Cast, Checked, Holds, Load, Read, Value, apply, cast, const, load, read, select, truth
+from ingot.ir.values import Cast, Checked, Holds, IndexValue, Load, Read, Value, apply, cast, const, load, read, select, truth
 from ingot.lower import build
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.guards import GuardedPoint, guarded_point
@@ -21,6 +22,7 @@ from ingot.lower.nest.tree import Counters
 from ingot.lower.passes.small_integers import convert_cheaply
 from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, THREAD_AXES, Schedule, Stage
+from ingot.schedule.groups import GroupSplit
 from ingot.schedule.scatters import holder
 
 
@@ -69,6 +71,8 @@ class Accesses:
         tables = {leaf.source for value in walk(bodies) if isinstance(value, Holds) for leaf in value.loaded}
 
         def guarded(old: Value, new: Value) -> Value:
+            if isinstance(old, RowGroup):
+                return _group_of_tile(old, point)
             if isinstance(new, Load) and old in tables:
                 return _clamped(new, point)
             if isinstance(new, Checked):
@@ -141,6 +145,29 @@ class Accesses:
 
 def is_true(flag: Value) -> Predicate:
     return at_most(1, index_from(cast(flag, DType.I32), as_expr(2)))
+
+
+def placed_index(index: Expr, point: GuardedPoint) -> Expr:
+    """An index from data, at a point that may be out of range. Its tables are read within their ends, unguarded."""
+
+    def unguarded(old: Value, new: Value) -> Value:
+        if isinstance(old, RowGroup):
+            return _group_of_tile(old, point)
+        if isinstance(new, Checked):
+            return new.with_mask(new.mask & point.in_range_along(set(old.leaves)))
+        return _clamped(new, point) if isinstance(new, Load) else new
+
+    axes = {axis: point.values[axis] for axis in point.stage.roots}
+    (placed,) = rewrite(rewrite([IndexValue(index, DType.I64)], unguarded), indices=axes)
+    return placed.expr if isinstance(placed, IndexValue) else index_from(placed, ONE)
+
+
+def _group_of_tile(group: RowGroup, point: GuardedPoint) -> Value:
+    stage = point.stage
+    split = next((each for each in stage.history if isinstance(each, GroupSplit) and each.group is group), None)
+    if split is None:
+        stage.refuse("find the group of a row", "only its tile's is listed", "Split the rows with split_groups")
+    return split.entry(TileField.GROUP, point.values[split.results[0]])
 
 
 def _clamped(entry: Load, point: GuardedPoint) -> Value:

@@ -14,12 +14,13 @@ import math
 from collections.abc import Mapping
 from itertools import chain
 
-from ingot.index import ALWAYS, ZERO, Expr, Predicate, ceildiv, maximum, minimum, nonnegative, stride_of
+from ingot.index import ALWAYS, ZERO, Expr, Predicate, Var, as_expr, ceildiv, maximum, minimum, nonnegative, stride_of
 from ingot.ir.loops import LoopKind
 from ingot.ir.rewrite import rewrite, walk
 from ingot.ir.softmax import weight_parts
-from ingot.ir.values import FALSE, Apply, Const, Holds, Read, Value, const
+from ingot.ir.values import FALSE, Apply, Const, Holds, Read, Value, const, index_value, truth
 from ingot.lower.nest.accesses import Accesses
+from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.tree import Level, Nest, Phase, Skip, Work, levels_in, works_in
 from ingot.lower.visit import extreme_over
 from ingot.schedule import Stage
@@ -30,15 +31,25 @@ def find_skips(nest: Nest, accesses: Accesses) -> None:
     for stage in nest.counters:
         for loop in stage.skipping:
             level = next((level for level in nest.path(stage) if level.loop is loop), None)
-            if level is None or level.kind is not LoopKind.SERIAL or accesses.grid.cluster > 1:
-                reason = "that takes a serial loop that is left as it was, in a launch without clusters"
+            if level is None or level.kind is not LoopKind.SERIAL:
+                reason = "that takes a serial loop that is left as it was"
                 stage.refuse(f"skip iterations of {loop}", reason, "Take skip last")
             level.skip = _skip(stage, level, nest, accesses)
+            if _differs_in_cluster(level.skip, accesses.grid):
+                reason = "the blocks of a cluster must keep in step, and would skip different ones"
+                stage.refuse(f"skip iterations of {loop}", reason, "Leave out the step, or the cluster")
+
+
+def _differs_in_cluster(skip: Skip, grid: Grid) -> bool:
+    rank = Var("rank", as_expr(grid.cluster))
+    block = {grid.block: Var("cluster", grid.block.extent) * grid.cluster + rank}
+    parts = rewrite([index_value(skip.start), index_value(skip.stop), truth(skip.test)], indices=block)
+    return grid.cluster > 1 and any(rank in part.leaves for part in parts)
 
 
 def _skip(asking: Stage, level: Level, nest: Nest, accesses: Accesses) -> Skip:
     stages = [stage for stage in accesses.schedule.stages if Work(stage, Phase.COMPUTE) in works_in(level)]
-    inner = {accesses.grid.thread, *(each.counter for each in levels_in(level))}
+    inner = {accesses.grid.thread, accesses.grid.producer, *(each.counter for each in levels_in(level))}
     greatest: dict[Value, list[set[Expr]]] = {}  # of each mask's margins, in each stage that has it
     hiding = [
         mask for mask in dict.fromkeys(chain(*map(_masks, stages))) if _hides(mask, stages, level, nest, accesses)

@@ -26,6 +26,11 @@ def _is_ordinary(statement: Statement) -> bool:
     return not isinstance(statement, For | If | gpu.Wgmma)
 
 
+def _is_bounded(level: Level) -> bool:
+    """Whether it leaves out iterations only at its ends."""
+    return level.skip is not None and level.skip.test is ALWAYS
+
+
 class Consumer(Emitter):
     def __init__(self, plain: Emitter, pipeline: Pipeline) -> None:
         super().__init__(plain.nest, plain.accesses)
@@ -49,7 +54,10 @@ class Consumer(Emitter):
         has_work = self.pipeline.in_range if item is self.pipeline.tiles else ALWAYS
         if (stagger := self.pipeline.stagger) and stagger.level is item:
             return stagger.loop(step, lambda body: self.repeated(item, build.when(has_work, body)))
-        return self._in_turn(item, turn, self.repeated(item, build.when(has_work, step))) + closing
+        steps = self.repeated(item, build.when(has_work, step))
+        if item is not self.pipeline.tiles:
+            steps = build.when(self.pipeline.multiplies, steps)
+        return self._in_turn(item, turn, steps) + closing
 
     def step(self, level: Level, turn: Expr) -> tuple[Block, Block]:
         """One iteration of a loop, and what follows the last."""
@@ -59,7 +67,8 @@ class Consumer(Emitter):
         rings = self.pipeline.rings_at(level)
         if not rings:
             return emitted, ()
-        if rings[0].has_closed_form and rings[0].slots > 1 and all(map(only_wgmmas, work)):
+        has_plain_steps = rings[0].has_closed_form or (len(self.pipeline.rings) == 1 and _is_bounded(level))
+        if has_plain_steps and rings[0].slots > 1 and all(map(only_wgmmas, work)):
             step, closing = self._released_late(rings[0], level, turn, work)
             return hints + step, closing
         return hints + self._released_at_once(level, turn, work), ()
@@ -80,15 +89,16 @@ class Consumer(Emitter):
 
     def _released_late(self, ring: Ring, level: Level, turn: Expr, work: Block) -> tuple[Block, Block]:
         counter = level.counter
-        step, last = (ring.step(level, ring.trip, turn, at) for at in (counter * 1, counter.extent - 1))
+        start, stop = (level.skip.start, level.skip.stop) if level.skip else (ZERO, counter.extent)
+        step, end = (ring.step(level, ring.trip, turn, at) for at in (counter * 1, stop))
         work = merge_wgmmas(work, self.grid.thread, self.accesses.gpu)
         body = [*self._acquire(ring, step, work), gpu.WgmmaFence(), *work, gpu.WgmmaCommit()]
         # This step's wgmma stays in flight. The previous one is done, so its slot is free.
-        body += [gpu.WgmmaWait(pending=1), self._release(ring, step - 1, mask=less(0, counter))]
+        body += [gpu.WgmmaWait(pending=1), self._release(ring, step - 1, mask=less(start, counter)), *ring.advance()]
         wgmmas = [statement for statement in statements(work) if isinstance(statement, gpu.Wgmma)]
         held = (place.buffer for each in wgmmas for place in (*each.accumulators, *each.left_words))
         drain = gpu.WgmmaWait(pending=0, registers=tuple(dict.fromkeys(held)))
-        return tuple(body), (drain, self._release(ring, last, mask=less(0, counter.extent)))
+        return tuple(body), (drain, self._release(ring, end - 1, mask=less(start, stop) & self.pipeline.multiplies))
 
     def _acquire(self, ring: Ring, step: Expr, work: Block) -> list[Statement]:
         wait = gpu.MbarrierWait(ring.mbarrier("full", step), step // ring.slots % 2)
@@ -141,7 +151,7 @@ class DeferringConsumer(Consumer):
         trips = Trips(tiles.counter, self.pipeline.in_range, self.accesses.margins)
         at = tiles.items.index(steps)
         step, closing = self.step(steps, ZERO)
-        self.share = trips.of_this_tile(self.deferral.share_of(steps.counter, step))
+        self.share = trips.of_this_tile(build.when(self.pipeline.multiplies, self.deferral.share_of(steps.counter, step)))
         opening = self.opening(tiles)
         carried = [each for each in opening if isinstance(each, Declare) and each.buffer in self.deferral.carried]
         body = (

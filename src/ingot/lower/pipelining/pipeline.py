@@ -1,20 +1,26 @@
 """Warp specialisation: what the producer and the consumers of a kernel agree on, and the body that holds them both."""
 
-from ingot.index import ALWAYS, ZERO, Counted, Expr, Predicate, Var, as_expr, nonnegative, stride_of
+from ingot.index import ALWAYS, ZERO, Counted, Expr, Leaf, Loaded, Predicate, Var, as_expr, nonnegative, stride_of
 from ingot.ir import instructions as gpu
 from ingot.ir.contractions import before_tf32
+from ingot.ir.groups import as_load
 from ingot.ir.instructions import WARP_GROUP
 from ingot.ir.loops import Barrier, Block, Move, Specialise, Statement, WarpRole
 from ingot.ir.memory import Buffer, Memory
 from ingot.ir.values import Load
+from ingot.lower.nest.accesses import placed_index
 from ingot.lower.nest.emit import Emitter
-from ingot.lower.nest.tree import ONCE, Level, Path, works_in
+from ingot.lower.nest.guards import guarded_point
+from ingot.lower.nest.tree import ONCE, Counters, Level, Path, works_in
 from ingot.lower.pipelining.buffers import Ring
 from ingot.lower.pipelining.stagger import Stagger
 from ingot.lower.pipelining.tma import Boxes, find_boxes, refuse_tma
 from ingot.lower.visit import contains
 from ingot.machines import WARP
 from ingot.schedule import Stage
+from ingot.schedule.groups import in_a_group
+from ingot.schedule.strided import coordinates_of
+from ingot.schedule.transforms import unwind
 
 REGISTERS = 504  # for a consumer thread of each of two warp groups and a producer thread, together
 FETCHING_REGISTERS = 40  # of a producer that only issues TMA copies: ptxas spills with fewer
@@ -38,6 +44,7 @@ class Pipeline:
         deepest = max(self.paths.values(), key=len)
         self.tiles = deepest[1] if len(deepest) > 2 else plain.nest.root  # the loop over tiles, in a persistent kernel
         self.in_range = self._tile_guard(plain)
+        self.multiplies = self._product_guard(plain)
 
     def rings_at(self, level: Level) -> list[Ring]:
         return [ring for ring in self.rings if level in ring.stages]
@@ -51,16 +58,29 @@ class Pipeline:
 
     def _tile_guard(self, plain: Emitter) -> Predicate:
         """Where the loop over tiles has any work. A counter in closed form cannot miss a step, except at the end."""
-        trip = self.tiles.counter
-        grid = self.grid
-        if trip is ONCE:
+        if self.tiles.counter is ONCE:
             return ALWAYS
         works = [work for work in works_in(self.tiles) if not work.stage.slots]
         stages = {work.stage for work in works}
         kept = [plain.storage[stage] for stage in stages if stage in plain.storage]
         if any(each.stage.memory is Memory.REGISTERS and each.level is plain.nest.root for each in kept):
             return ALWAYS  # a later loop reads those registers, padding and all
-        common = set.intersection(*(plain.margins(work, self.tiles) for work in works))
+        return self._skippable(set.intersection(*(plain.margins(work, self.tiles) for work in works)))
+
+    def _product_guard(self, plain: Emitter) -> Predicate:
+        """Where a tile takes its steps. One whose rows lie in no group has only its epilogue."""
+        (ring, *others) = self.rings
+        if others or ring.around is not self.tiles or self.tiles.counter is ONCE or self.stagger:
+            return ALWAYS
+        stages = {work.stage for level in ring.stages for work in works_in(level) if not work.stage.slots}
+        if not all(stage.tensorized and stage.combiner for stage in stages):
+            return ALWAYS
+        guards = (in_a_group(stage.history, unwind(stage.history, plain.nest.counters[stage])) for stage in stages)
+        return self._skippable(set.intersection(*(set(guard.margins) for guard in guards)))
+
+    def _skippable(self, margins: set[Expr]) -> Predicate:
+        trip = self.tiles.counter
+        grid = self.grid
         cluster = Var("cluster", grid.block.extent)
         group = Var("group", as_expr(self.turns))
         rank = Var("rank", as_expr(grid.cluster))
@@ -72,14 +92,14 @@ class Pipeline:
             coarse = margin.substitute(digits) // grid.cluster  # of the same sign, and perhaps rid of the rank
             by_trip = stride_of(coarse, trip)
             by_turn = stride_of(coarse, group)
-            is_uniform = {leaf for leaf in coarse.leaves if isinstance(leaf, Counted)} <= {trip, cluster, group}
+            is_uniform = {leaf for leaf in coarse.leaves if _varies(leaf)} <= {trip, cluster, group}
             if not is_uniform or not any(ring.has_closed_form and ring.trip is not ZERO for ring in self.rings):
                 return is_uniform
             if by_trip is None or by_turn is None:
                 return False
             return by_turn.hi <= 0 and (by_trip - by_turn * (self.turns - 1)).hi <= 0
 
-        return nonnegative(filter(may_skip, common))
+        return nonnegative(filter(may_skip, margins))
 
     def kernel_body(self, consumer: Block, producer: Block) -> tuple[Block, Var]:
         """The whole body and the index of all its threads, given what each role does."""
@@ -109,10 +129,18 @@ class Pipeline:
         return self.grid.producer if self.computes else Var("producer", as_expr(1))
 
 
+def _varies(leaf: Leaf) -> bool:
+    """A count that is loaded from a fixed place is the same everywhere, as a size is."""
+    if isinstance(leaf, Loaded):
+        source = leaf.source
+        return not (isinstance(source, Load) and source.buffer.memory is Memory.GLOBAL and not source.leaves)
+    return isinstance(leaf, Counted)
+
+
 def _boxes(stage: Stage, plain: Emitter) -> Boxes:
     (value,) = stage.bodies
-    source = before_tf32(value) or value
-    if not isinstance(source, Load) or source.mask is not ALWAYS:
+    source = as_load(before_tf32(value) or value)
+    if source is None or (coordinates := coordinates_of(source.index, source.mask)) is None:
         refuse_tma(stage, "it computes or masks what it loads", 'Bind its threads to "producer" instead')
     assert stage.tensorized is not None
     path = plain.nest.path(stage)
@@ -122,4 +150,10 @@ def _boxes(stage: Stage, plain: Emitter) -> Boxes:
         if loop.extent.constant != 1 and (loop in in_slot) != (loop in stage.tensorized.loops):
             reason = f"they must be the loops of one slot, and {loop} is {'one too' if loop in in_slot else 'not'}"
             refuse_tma(stage, reason, "Tensorize from the first loop that it does not share with its readers")
-    return find_boxes(stage, plain.nest.counters[stage], source.buffer, source.index, kept, rounds=source is not value)
+
+    def from_data(counters: Counters) -> dict[Var, Expr]:
+        point = guarded_point(stage, counters)
+        return {axis: placed_index(index, point) for axis, index in coordinates.values.items()}
+
+    rounds = before_tf32(value) is not None
+    return find_boxes(stage, plain.nest.counters[stage], source.buffer, coordinates.address, kept, rounds, from_data)

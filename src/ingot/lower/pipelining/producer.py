@@ -35,7 +35,7 @@ class Producer(Emitter):
         if level is not self.pipeline.tiles:
             return body
         turn = self.grid.turn if self.pipeline.turns > 1 else Var("turn", as_expr(1))
-        has_tile = self.pipeline.in_range.substitute({self.grid.thread: turn * WARP_GROUP})
+        has_tile = (self.pipeline.in_range & self.pipeline.multiplies).substitute({self.grid.thread: turn * WARP_GROUP})
         return build.loop(turn, LoopKind.SERIAL, build.when(has_tile, body))
 
     def item(self, item: Level | Work) -> Block:

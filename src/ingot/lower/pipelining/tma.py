@@ -5,10 +5,11 @@ buffer's own layout must be the one that the hardware reads or writes.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ingot.index import ALWAYS, ONE, ZERO, Expr, Predicate, Var, as_expr, flatten, separate, stride_of, unflatten
+from ingot.index import ALWAYS, ONE, ZERO, Expr, Loaded, Predicate, Var, as_expr, flatten, separate, stride_of, unflatten
 from ingot.ir.instructions import SWIZZLE_BYTES, Place, TensorMap, TmaStore
 from ingot.ir.loops import Block
 from ingot.ir.memory import ALIGNED, Buffer, Memory
@@ -18,6 +19,7 @@ from ingot.lower.nest.storage import Point, Storage
 from ingot.lower.nest.tree import Counters
 from ingot.machines import WARP
 from ingot.schedule import Stage
+from ingot.schedule.groups import GroupSplit
 from ingot.schedule.strided import is_mappable, tensor_view
 
 LONGEST_SIDE = 256  # of a box, in a tensor map
@@ -58,9 +60,18 @@ def refuse_tma(stage: Stage, reason: str, advice: str) -> NoReturn:
 
 
 def find_boxes(
-    stage: Stage, counters: Counters, buffer: Buffer, address: Expr, kept: Storage, rounds: bool = False
+    stage: Stage,
+    counters: Counters,
+    buffer: Buffer,
+    address: Expr,
+    kept: Storage,
+    rounds: bool = False,
+    from_data: Callable[[Counters], dict[Var, Expr]] = lambda _: {},
 ) -> Boxes:
-    """`address` is in `buffer`, and `kept` holds the same elements in shared memory. `rounds` is to TF32."""
+    """`address` is in `buffer`, and `kept` holds the same elements in shared memory. `rounds` is to TF32.
+
+    `from_data` gives those of the address's axes whose values are not the loops' own.
+    """
     assert stage.tensorized is not None
     own = {loop: Var(f"box{at}", loop.extent) for at, loop in enumerate(stage.tensorized.loops)}
     counting = list(own.values())[:-BOX_LOOPS]
@@ -71,10 +82,15 @@ def find_boxes(
         _refuse(stage, f"its last two loops must be at most {LONGEST_SIDE} rows of {SWIZZLE_BYTES} bytes")
     if not box or box[0] * buffer.dtype.size % ALIGNED or box[0] > LONGEST_SIDE:
         _refuse(stage, f"a single loop must have a multiple of {ALIGNED} bytes, in at most {LONGEST_SIDE} elements")
-    point = Point.at(stage, counters | {loop: counter * 1 for loop, counter in own.items()})
+    counters = counters | {loop: counter * 1 for loop, counter in own.items()}
+    point = Point.at(stage, counters)
     shared = _place_of_box(point, sides, kept)
+    moved = from_data(counters)
+    point = Point(stage, point.values | moved)
+    if any(not leaf.source.leaves.isdisjoint(own.values()) for leaf in _loaded_in(point.values.values())):  # type: ignore[attr-defined]
+        _refuse(stage, "an index from data differs within them")
 
-    view = tensor_view(stage.history, stage.roots, address)
+    view = tensor_view(stage.history, tuple(dict.fromkeys((*stage.roots, *moved))), address)
     if view is None:
         _refuse(stage, "the tensor is not strided along its axes")
     offset, strides = view
@@ -83,7 +99,7 @@ def find_boxes(
         reason = f"the tensor must be contiguous along the last loop, and aligned to {ALIGNED} bytes along the others"
         _refuse(stage, reason)
     in_range = ALWAYS
-    for transform in (transform for transform in stage.history if transform.sources[0] not in axes):
+    for transform in (each for each in stage.history if each.sources[0] not in axes or each.sources[0] in moved):
         in_range &= transform.guard(point.values)
         if not in_range.leaves.isdisjoint(own.values()):
             reason = f"loop {transform.sources[0]} is split raggedly, and only the tensor's own edge can end a box"
@@ -95,6 +111,10 @@ def find_boxes(
     tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, steps, tuple(box), rounds, is_swizzled)
     corner = tuple(point.values[axis].substitute(dict.fromkeys(sides, ZERO)) for axis in axes)
     return Boxes(tensor, tuple(counting), corner, shared, in_range)
+
+
+def _loaded_in(indices: Iterable[Expr]) -> set[Loaded]:
+    return {leaf for index in indices for leaf in index.leaves if isinstance(leaf, Loaded)}
 
 
 def _place_of_box(point: Point, sides: list[Var], kept: Storage) -> Place:
@@ -137,6 +157,8 @@ def lower_tma_store(stage: Stage, counters: Counters, storage: dict[Stage, Stora
     if not (is_copy and is_output):
         reason = "it must be pipelined, or else copy a stage to one output and be read by none"
         refuse_tma(stage, reason, "Use pipeline, or cache_write")
+    if any(isinstance(each, GroupSplit) for each in stage.history):
+        refuse_tma(stage, "a box would overwrite the first rows of the next group", "Store it by threads")
     assert isinstance(source, Read)
     (output,) = stage.outputs
     boxes = find_boxes(stage, counters, output.buffer, output.address, storage[stage.schedule.stage_of(source.func)])

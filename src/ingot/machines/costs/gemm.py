@@ -165,6 +165,12 @@ class LibraryCosts:
 
 
 @dataclass(frozen=True)
+class GroupedCosts:
+    is_automatic: bool  # whether `matmul="auto"` weighs our grouped matmuls at all
+    library_speed_share: float  # of the library's plain GEMM
+
+
+@dataclass(frozen=True)
 class GemmCosts:
     """A GPU's, for `strategies/gemm` and `plan/matmul`."""
 
@@ -175,6 +181,7 @@ class GemmCosts:
     tiles: TileCosts
     skinny: SkinnyCosts
     tiny: TinyCosts
+    grouped: GroupedCosts
     fusion: GemmFusionCosts
     library: LibraryCosts
 

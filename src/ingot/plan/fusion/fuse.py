@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ingot import strategies
 from ingot.ir.funcs import Func
 from ingot.ir.graph import Call
+from ingot.ir.groups import GroupTable
 from ingot.ir.plan import Note, Topic
 from ingot.machines import Gpu
 from ingot.plan.context import Context
@@ -97,7 +98,8 @@ class Fuser:
         for group in groups:
             (member,) = group.members
             for func in dict.fromkeys(access.func for access in member.reads):
-                readers.setdefault(func, []).append(group)
+                if not isinstance(func, GroupTable):
+                    readers.setdefault(func, []).append(group)
                 if func in self._group_of:
                     yield 2 * self._bytes(group, func), func, member.func  # a write and a read
         for func, users in readers.items():

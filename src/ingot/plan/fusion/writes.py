@@ -12,6 +12,7 @@ from typing import Any
 from ingot.index import ZERO, dot
 from ingot.ir.funcs import Func, Input, Map, View
 from ingot.ir.graph import Node, Update, Write
+from ingot.ir.groups import row_groups
 from ingot.ir.regions import Region
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Read, Value, read
@@ -89,7 +90,8 @@ class Writes:
             return None
         ours, theirs = list(self._touches(first)), list(self._touches(second))
         union = Group(first.members + second.members)
-        may_interleave = not union.products and union.accesses.keys().isdisjoint(map(self.parts.get, union.accesses))
+        are_grouped = all(row_groups(member.definition.bodies) for member in union.products)  # or there are none
+        may_interleave = are_grouped and union.accesses.keys().isdisjoint(map(self.parts.get, union.accesses))
         # Writes that interleave in either group already must be allowed to in the union.
         stores = [] if may_interleave else [touch for touch in ours + theirs if touch.region]
         for a, b in (*product(ours, theirs), *combinations(stores, 2)):

@@ -7,7 +7,7 @@ contiguous. `cpu_orders.py` has the CPU's cases.
 from dataclasses import replace
 
 from ingot.index import ONE, Var, axes_of, dot, stride_of
-from ingot.ir.funcs import Bundle, Func, Map, Origin, Scan
+from ingot.ir.funcs import Bundle, Func, Map, Origin, Reduce, Scan
 from ingot.ir.fusion import domain
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Read, Value, read
@@ -86,6 +86,8 @@ def _wanted_dim(func: Func, definition: Definition, access: Read, context: Conte
         return None
     address = dot(access.indices, source.layout)
     axes = domain(func) if definition.reduces else func.axes
+    if isinstance(func, Reduce) and func.is_tiled and any(stride_of(address, axis) is ONE for axis in axes):
+        return None  # a matmul takes an operand along either side
     along: Var | None = axes[-1] if definition.reduces else fastest_axis(dot(func.axes, func.layout))
     if along is None or stride_of(address, along) in (ONE, -ONE):
         return None

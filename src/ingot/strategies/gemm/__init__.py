@@ -14,6 +14,7 @@ A fusion becomes a `GemmProblem`. Each config that fits it gets an estimate of i
       copies        operands, inputs and results on their way through shared memory
       tiling        the accumulators' layout, and an epilogue that works in it
       subtiles      an epilogue that overlaps the next tile's K loop
+      grouped       its configs and their times, where M or K comes in groups; `groups` recognises those
     skinny        for a short M or N: weights go straight into registers; `skinny_cost` ranks its configs
     tiny          for a handful of results and a very long K, without tensor cores
 
@@ -21,9 +22,9 @@ Start at `rule.recipes`, and go on to `persistent.tensor_cores`. docs/internals/
 line, band, prelude and full input. Tuned numbers are in `machines/costs/gemm.py`, beside the machine's `rates`.
 """
 
-from ingot.strategies.gemm.library import beats_library, shows_gap
+from ingot.strategies.gemm.library import beats_grouped_library, beats_library, shows_gap
 from ingot.strategies.gemm.limits import objections
 from ingot.strategies.gemm.rule import recipes
 from ingot.strategies.gemm.tiny import is_tiny
 
-__all__ = ["beats_library", "is_tiny", "objections", "recipes", "shows_gap"]
+__all__ = ["beats_grouped_library", "beats_library", "is_tiny", "objections", "recipes", "shows_gap"]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ingot.index import Var
 from ingot.machines import Gpu
 from ingot.schedule import Stage
-from ingot.strategies.common import merged, split
+from ingot.strategies.common import arrange, merged, split, split_by_groups
 from ingot.strategies.gemm.config import GemmConfig, band_width
 from ingot.strategies.gemm.problem import GemmProblem
 from ingot.strategies.gemm.tiling import ATOM_M, WARP_GROUP_M, Tiling
@@ -21,7 +21,8 @@ from ingot.strategies.problem import most
 def cut_tiles(stage: Stage, gemm: GemmProblem, config: GemmConfig) -> tuple[list[Var], list[Var], list[Var]]:
     """Merges the axes of each role. Returns the loop of Batch, and for M and N those over tiles and within one."""
     batch = [merged(stage, gemm.batch)] if gemm.batch else []
-    m = split(stage, merged(stage, gemm.m), config.cluster_m)
+    rows = merged(stage, gemm.m)
+    m = split_by_groups(stage, rows, config.cluster_m) if gemm.row_group else split(stage, rows, config.cluster_m)
     return batch, m, split(stage, merged(stage, gemm.n), config.tile_n)
 
 
@@ -30,6 +31,14 @@ def _order_tiles(stage: Stage, m_tiles: Var, n_tiles: Var, config: GemmConfig, g
     tiles, other = (m_tiles, n_tiles) if config.raster_m else (n_tiles, m_tiles)
     band, within = split(stage, tiles, band_width(tiles.extent, config.raster_span, gpu))
     return [band, other, within]
+
+
+def _order_groups(stage: Stage, m_tiles: Var, n_tiles: Var, config: GemmConfig, gpu: Gpu) -> list[Var]:
+    """Likewise, where only the device knows how many tiles there are along M."""
+    rest = [loop for loop in stage.loops if loop not in (m_tiles, n_tiles)]
+    arrange(stage, [m_tiles, n_tiles, *rest])
+    stage.band(0, max(1, gpu.gemm.tiles.band_elements // config.cluster_m))
+    return stage.loops[:1]
 
 
 def tile_results(stage: Stage, gemm: GemmProblem, config: GemmConfig, gpu: Gpu, splits: Sequence[Var] = ()) -> Tiling:
@@ -45,7 +54,8 @@ def tile_results(stage: Stage, gemm: GemmProblem, config: GemmConfig, gpu: Gpu, 
         warps[share] = "thread.w"
     row_tiles, warp, rows = split(stage, m, WARP_GROUP_M // ATOM_M, ATOM_M)
     passes, columns = split(stage, n, config.tile_n // config.passes)
-    tiles = merged(stage, [*splits, *batch, *_order_tiles(stage, m_tiles, n_tiles, config, gpu)])
+    order = _order_groups if gemm.row_group else _order_tiles
+    tiles = merged(stage, [*splits, *batch, *order(stage, m_tiles, n_tiles, config, gpu)])
     blocks = min(config.usable_sms(gpu) // config.cluster, most(tiles.extent))
     trip, block = split(stage, tiles, blocks)
     if config.ping_pong:

@@ -7,6 +7,7 @@ from ingot.machines import Gpu
 from ingot.strategies.gemm.candidates import timed_configs
 from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.cost import overlapped
+from ingot.strategies.gemm.grouped import with_even_groups
 from ingot.strategies.gemm.problem import HALF_BYTES, GemmProblem
 from ingot.strategies.gemm.rule import ranked, suits_tensor_cores
 from ingot.strategies.gpu import tall
@@ -31,6 +32,14 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
     else:
         ours = gpu.rates.launch_us + gpu.gemm.tiny.traffic_slowdown * gemm.traffic / gpu.rates.memory_bytes_per_us
     return ours * gpu.gemm.library.least_gain < _library_us(gemm, gpu, is_aligned)
+
+
+def beats_grouped_library(fusion: Fusion, gpu: Gpu) -> bool:
+    """The library's grouped GEMM is slower than its plain one, and has a launch of its own that reads the offsets."""
+    gemm = GemmProblem(fusion)
+    ours, _ = ranked(fusion, gpu)[0]
+    theirs = _library_us(with_even_groups(gemm, tile=0), gpu, is_aligned=True, speed=gpu.gemm.grouped.library_speed_share)
+    return ours * gpu.gemm.library.least_gain < theirs + len(gemm.products) * gpu.gemm.library.gap_us
 
 
 def shows_gap(multiplications: int, gpu: Gpu) -> bool:
@@ -66,7 +75,7 @@ def _fill(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
     return count(gemm.results) / (config.waves(gemm, gpu) * gpu.sms * config.tile_m * config.tile_n)
 
 
-def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
+def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool, speed: float = 1) -> float:
     """It errs on the library's side: it takes tiles that fit perfectly, and passes that start in the cache."""
     library = gpu.gemm.library
     rates = gpu.rates
@@ -77,7 +86,7 @@ def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
     for each in gemm.products:
         moved = (results + count(each.lhs.leaves) + count(each.rhs.leaves)) * size
         ideal = overlapped(gpu, 2 * results * count(each.roles.k) / flops_per_us, moved / rates.memory_bytes_per_us)
-        total += rates.launch_us + ideal / (1 if is_aligned else library.unaligned_speed_share)
+        total += rates.launch_us + ideal / (speed if is_aligned else library.unaligned_speed_share)
 
     # The bytes of each kernel that stores a computed operand, and of one for the epilogue.
     passes = [operand.bytes + count(operand.value.leaves) * size for operand in gemm.operands if operand.is_computed]

@@ -8,6 +8,7 @@ from ingot.ir.contractions import AxisRoles, Contraction
 from ingot.ir.funcs import Func
 from ingot.ir.rewrite import walk
 from ingot.machines import Gpu
+from ingot.strategies.gemm.groups import group_objections
 from ingot.strategies.gemm.problem import prelude_of
 from ingot.strategies.problem import count
 from ingot.strategies.proposal import Objection, Placed, TensorAccess
@@ -32,6 +33,7 @@ def objections(members: Sequence[Placed], gpu: Gpu) -> Iterator[Objection]:
     if prelude and not (_is_small_norm(prelude, products, epilogue, gpu) and _streams_weights(products)):
         reason = "{} is better off in a kernel of its own than repeated for each tile of the product"
         yield Objection(reason, prelude[0].func)
+    yield from group_objections(members)
     yield from _sibling_objections(products, tiled, gpu)
     if len(products) > 1 and _operands_nest(products, prelude):
         yield Objection("an operand of one is computed from an operand of another, which only tensor cores could read")

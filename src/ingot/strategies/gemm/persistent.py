@@ -130,6 +130,8 @@ def _multiply(
     for stage, operand in zip(held, operands, strict=True):
         fetch_operand(stage, operand, gemm, config, gpu)
         nest(stage, siblings[-1], step)
+    if gemm.k_mask is not None:
+        siblings[-1].skip(siblings[-1].loops.index(step))
 
 
 def _prefetch_to_l2(gemm: GemmProblem, epilogue: list[Stage], lead: Stage, tiling: Tiling) -> None:

@@ -4,16 +4,18 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from ingot.index import ALWAYS, ONE, Expr, Var, product, stride_of
+from ingot.index import ALWAYS, ONE, Expr, Predicate, Var, product, stride_of
 from ingot.ir.contractions import Contraction, Role, before_tf32, contractions
 from ingot.ir.funcs import Func, Reduce
 from ingot.ir.fusion import Fusion, Output, domain
+from ingot.ir.groups import as_load, leaves_within_group, row_groups
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Cast, Load, Read, Value
-from ingot.schedule.strided import is_mappable, tensor_view
+from ingot.schedule.strided import coordinates_of, is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
+from ingot.strategies.gemm.groups import axes_of_rows, group_mask
 from ingot.strategies.problem import GlobalAccess, Problem, cost_of, count
 
 LINE_VECTORS = SWIZZLE_BYTES // ALIGNED  # what a swizzle permutes
@@ -41,7 +43,7 @@ class GemmOperand:
 
     @property
     def is_computed(self) -> bool:
-        return not isinstance(before_tf32(self.value) or self.value, Load)
+        return not (self.suits_tma or isinstance(before_tf32(self.value) or self.value, Load))
 
 
 def prelude_of(
@@ -73,11 +75,12 @@ class GemmProblem:
         self.products = contractions(fusion.funcs)
         self.results = self.products[0].func.axes
         self.outputs = [out for out in fusion.outputs if out.func.axes == self.results]
-        if self._lies_along_m() != swap_ab:
+        self.row_group = next(iter(row_groups(fusion.values)), None)  # if it is grouped along M
+        if self._is_backwards():
             self.products = [each.swapped() for each in self.products]
         roles = self.products[0].roles
         self.batch = roles.batch
-        self.m = roles.m
+        self.m = (self.row_group and axes_of_rows(self.row_group)) or roles.m
         self.n = roles.n
         self.k = roles.k  # of the first product
         self.dtype = self.products[0].lhs.dtype
@@ -88,6 +91,10 @@ class GemmProblem:
         self.reductions = [func for func in self.epilogue if isinstance(func, Reduce)]
         self._operands: dict[tuple[Value, Role, tuple[Var, ...]], GemmOperand] = {}
         self._lanes: dict[tuple[Buffer, Expr], int] = {}
+
+    def _is_backwards(self) -> bool:
+        """Rows that come in groups are always M."""
+        return bool(row_groups([self.products[0].lhs])) if self.row_group else self._lies_along_m() != self.swap_ab
 
     def _lies_along_m(self) -> bool:
         largest = max(self.outputs, key=lambda out: out.buffer.dtype.size, default=None)
@@ -131,15 +138,31 @@ class GemmProblem:
         loads = [part for part in walk([value]) if isinstance(part, Load)]
         main = max(loads, key=lambda load: count(load.leaves), default=None)
         along_k = main is None or stride_of(main.index, own[-1]) is not ONE or not self.dtype.is_half
-        if main is None or main is not (before_tf32(value) or value) or main.mask is not ALWAYS:
+        if main is None or main is not as_load(before_tf32(value) or value) or not self._has_one_corner(main):
             return GemmOperand(value, role, k, along_k, suits_tma=False)
         sides = (k, own) if along_k else (own, k)
-        return GemmOperand(value, role, k, along_k, suits_tma=self.is_mappable(main.buffer, main.index, *sides))
+        return GemmOperand(value, role, k, along_k, self.is_mappable(main.buffer, main.index, *sides, main.mask))
 
-    def is_mappable(self, buffer: Buffer, address: Expr, contiguous: tuple[Var, ...], other: tuple[Var, ...]) -> bool:
+    def _has_one_corner(self, load: Load) -> bool:
+        """Whether its indices from data are the same for a whole tile, and a mask is one that groups K."""
+        varying = {leaf for index in load.loaded for leaf in leaves_within_group(index.source)}  # type: ignore[arg-type]
+        is_fixed = all(leaf in self.batch for leaf in varying if isinstance(leaf, Var))
+        return is_fixed and load.mask in (ALWAYS, self.k_mask)
+
+    @cached_property
+    def k_mask(self) -> Predicate | None:
+        """If it is grouped along K, where K is in the group."""
+        masks = set(map(group_mask, self.products))
+        return masks.pop() if len(masks) == 1 else None
+
+    def is_mappable(
+        self, buffer: Buffer, address: Expr, contiguous: tuple[Var, ...], other: tuple[Var, ...], mask: Predicate = ALWAYS
+    ) -> bool:
         """Whether TMA can copy tiles of a tensor, once the axes of each role are merged."""
+        if (found := coordinates_of(address, mask)) is None:
+            return False
         merges = [Merge(axes) for axes in dict.fromkeys((self.batch, contiguous, other)) if len(axes) > 1]
-        view = tensor_view(merges, (*self.batch, *contiguous, *other), address)
+        view = tensor_view(merges, found.axes((*self.batch, *contiguous, *other)), found.address)
         inner, outer = (Merge(axes).results[0] if len(axes) > 1 else axes[0] for axes in (contiguous, other))
         if view is None or view[1].get(inner) is not ONE or outer not in view[1] or buffer.memory is not Memory.GLOBAL:
             return False

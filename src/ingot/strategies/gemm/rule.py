@@ -7,7 +7,7 @@ from ingot.ir.contractions import contractions
 from ingot.ir.funcs import Reduce
 from ingot.ir.fusion import Fusion, domain
 from ingot.machines import Gpu
-from ingot.strategies.gemm import tiny
+from ingot.strategies.gemm import grouped, tiny
 from ingot.strategies.gemm.candidates import timed_configs
 from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.persistent import tensor_cores
@@ -35,6 +35,8 @@ def recipes(fusion: Fusion, gpu: Gpu) -> list[Recipe]:
 
 def suits_tensor_cores(gemm: GemmProblem, gpu: Gpu) -> bool:
     """They show only the sums, so nothing else may range over K, as a Func that keeps the terms does."""
+    if grouped.is_grouped(gemm):
+        return True
     funcs = gemm.fusion.funcs
     exempt = {*(each.func for each in gemm.products), *gemm.prelude}
     if any(not set(domain(func)) <= set(gemm.results) for func in funcs if func not in exempt):
@@ -47,6 +49,8 @@ def suits_tensor_cores(gemm: GemmProblem, gpu: Gpu) -> bool:
 def ranked(fusion: Fusion, gpu: Gpu) -> list[tuple[float, Config]]:
     """The configs of both tensor-core kernels with their estimated times, the fastest first."""
     problems = [GemmProblem(fusion)]
+    if grouped.is_grouped(problems[0]):
+        return sorted(grouped.timed_grouped_configs(problems[0], gpu), key=lambda pair: pair[0])
     if count(problems[0].m) <= gpu.gemm.skinny.most_n:  # tiles can be narrow only along N
         problems.append(GemmProblem(fusion, swap_ab=True))
     timed: list[tuple[float, Config]] = []

@@ -1,0 +1,74 @@
+"""Decides which grouped matmuls leave the library. They go by their names, which no edit of the graph changes."""
+
+from collections.abc import Iterator
+
+from ingot.index import ONE, ZERO
+from ingot.ir.contractions import contractions
+from ingot.ir.dtypes import DType
+from ingot.ir.graph import Graph, GroupedMatmul
+from ingot.ir.plan import Launch, Note, Plan, Topic
+from ingot.ir.specialise import specialise
+from ingot.machines import Gpu
+from ingot.plan.context import Context, MatmulBackend
+from ingot.plan.grouped.definition import grouped_rows, is_along_k
+from ingot.plan.layout.strides import strides_of
+from ingot.strategies import gemm
+
+LEAST_EXTENT = 16  # of a side of the product. A shorter one would be written out, or vanish, before it met tensor cores
+MOST_ROWS = 2**30  # so that rows and their tiles can be counted in 32 bits
+
+
+def grouped_candidates(graph: Graph, context: Context) -> set[str]:
+    return {each.name for each in _grouped_matmuls(graph) if _obstacle(each, context) is None}
+
+
+def _grouped_matmuls(graph: Graph) -> list[GroupedMatmul]:
+    return [node for node in graph.nodes if isinstance(node, GroupedMatmul)]
+
+
+def _obstacle(matmul: GroupedMatmul, context: Context) -> str | None:
+    """Why it is not even worth a try."""
+    lhs, rhs, ends = matmul.args
+    gpu = context.machine(lhs.func.device)
+    if not isinstance(gpu, Gpu):
+        return "on the CPU, the library runs every grouped matmul"
+    backend = context.backend(matmul)
+    if backend is MatmulBackend.AUTO and not (gpu.has_wgmma and gpu.gemm.grouped.is_automatic):
+        return 'on this card, Ingot\'s grouped matmuls run only under `matmul="ingot"`'
+    if backend is not MatmulBackend.AUTO and not backend.is_ours:
+        return "the option `matmul` chose the library"
+    are_alike = lhs.dtype is rhs.dtype and all(view.func.device == lhs.func.device for view in matmul.args)
+    if not (are_alike and lhs.dtype.is_half and ends.dtype is DType.I32 and len(ends.shape) == 1):
+        return "Ingot's grouped matmuls need 16-bit operands of one type and int32 offsets, all on one device"
+    sizes = context.sizes
+    rows = grouped_rows(matmul)
+    sides = *lhs.shape, rhs.shape[-1]
+    is_in_range = min(map(sizes.of, sides)) >= LEAST_EXTENT and sizes.of(rows) <= MOST_ROWS and sizes.of(ends.shape[0])
+    if not is_in_range or any(each.lo < 1 for each in (*sides, *ends.shape)) or lhs.shape[-1] is not rhs.shape[-2]:
+        return "one of its sizes is very small or very large, or may be zero"
+    if is_along_k(matmul) and ONE in (strides_of(lhs)[1], strides_of(rhs)[0]):
+        return "its groups lie along memory, where TMA cannot start at any element"
+    return None
+
+
+def unprofitable_grouped(plan: Plan, ours: set[str], context: Context, verdicts: dict[str, bool]) -> set[str]:
+    """Those whose kernels would lose to the library. `verdicts` remembers each fusion's, since layers repeat."""
+    if not ours or MatmulBackend(context.options.matmul) is not MatmulBackend.AUTO:
+        return set()
+    losers: set[str] = set()
+    for launch in (step for step in plan.steps if isinstance(step, Launch)):
+        inside = ours.intersection(origin.node for origin in launch.origins)
+        if inside and contractions(launch.fusion.funcs) and isinstance(gpu := context.machine(launch.device), Gpu):
+            if (key := launch.fusion.text) not in verdicts:
+                traced = {symbol: ZERO + context.sizes.of(symbol) for symbol in launch.fusion.symbols}
+                verdicts[key] = gemm.beats_grouped_library(specialise(launch.fusion, traced, ()), gpu)
+            if not verdicts[key]:
+                losers |= inside
+    return losers
+
+
+def notes_on_grouped(graph: Graph, ours: set[str], context: Context) -> Iterator[Note]:
+    """Why each that is not `ours` stays with the library."""
+    slower = "a kernel of Ingot's, with all that would fuse into it, was not estimated to be faster"
+    for matmul in (each for each in _grouped_matmuls(graph) if each.name not in ours):
+        yield Note(Topic.LIBRARY, (matmul.name,), _obstacle(matmul, context) or slower)
