@@ -18,6 +18,7 @@ from ingot.lower.nest.tree import build_nest
 from ingot.lower.nest.updates import contended_updates, order_updates
 from ingot.lower.passes.cse import eliminate_common_subexpressions
 from ingot.lower.passes.divisions import avoid_divisions
+from ingot.lower.passes.lookups import hoist_lookups
 from ingot.lower.passes.loop_partition import partition_loops
 from ingot.lower.passes.peeling import peel_certain_iterations
 from ingot.lower.passes.pieces import branch_on_pieces
@@ -126,7 +127,7 @@ def _polish(emitter: Emitter, body: Block, thread: Var, packed: frozenset[Buffer
             body = peel_certain_iterations(body)
         if not any(stage.slots or stage.tensorized for stage in accesses.schedule.stages):
             body = branch_on_pieces(body, thread, accesses.margins, accesses.gpu)
-        body = widen_accesses(body, accesses.gpu, packed)
+        body = hoist_lookups(widen_accesses(body, accesses.gpu, packed), accesses.schedule.fusion)
     else:
         body = unswitch_loops(body)
     return eliminate_common_subexpressions(body)
