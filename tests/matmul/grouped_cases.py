@@ -55,6 +55,7 @@ LENGTHS = {
     "rows_left_over": ((3, 90, 0), 150),
     "all_empty": ((0, 0), 70),
     "one_group": ((77,), 0),
+    "fewer_rows_than_groups": ((0, 1, 0, 0, 2, 0), 0),
     "many_small": ((2, 1, 0, 3) * 5, 4),
 }
 
@@ -122,7 +123,7 @@ def draw(seed, scale=1):
     rng = random.Random(seed)
     sizes = (0, 0, 1, 15, 63, 64, 65, 128, 129, rng.randrange(200), rng.randrange(200 * scale))
     lengths = tuple(rng.choice(sizes) for _ in range(rng.randint(1, 5 * scale)))
-    spare = max(16 - sum(lengths), rng.choice((0, 0, 1, 70)))
+    spare = max(2 - sum(lengths), rng.choice((0, 0, 1, 70)))
     widths = tuple(8 * rng.randint(2, 20 * scale) for _ in range(2))
     kind = rng.choice(("forward", "transposed", "weights"))
     return Case(kind, (lengths, spare), widths, rng.choice(["plain", *PROLOGUES]), rng.choice(list(EPILOGUES)))

@@ -1,13 +1,18 @@
 """Grouped matmuls against float64, at ragged sizes: a sample in the simulator, and every form on the card."""
 
 import itertools
+import re
 
 import pytest
 import torch
 from grouped_cases import ALONG_K, ALONG_M, EPILOGUES, LENGTHS, PROLOGUES, Case, draw, grouped_mm
 from matmul_cases import assert_right, covering
 
-from ingot.errors import OutOfRange
+import ingot
+from ingot.errors import OutOfRange, ScheduleError
+from ingot.lower.driver import lower
+from ingot.schedule import Schedule
+from ingot.targets.cuda import nvrtc
 
 SIMULATED = {"target": "sm_90a"}
 WIDTHS = [(72, 136), (136, 40), (16, 264)]
@@ -35,7 +40,7 @@ def run(steering, name, case, options, device="cpu"):
     assert steering.schedules
 
 
-@pytest.mark.parametrize(("name", "case"), sample(9), ids=str)
+@pytest.mark.parametrize(("name", "case"), sample(4), ids=str)
 def test_a_sample(steering, name, case):
     run(steering, name, case, SIMULATED)
 
@@ -51,3 +56,89 @@ def test_a_larger_sample(steering, name, case):
 def test_random_cases(steering, seed):
     draw(seed).check({"target": "sm_80" if seed % 4 == 0 else "sm_90a"})
     assert steering.schedules
+
+
+# A card takes longer groups, so that every ring goes round and every band fills.
+LONG = (700, 0, 1, 1301, 0, 17, 256, 2100), 300
+KINDS_AND_FORMS = [*itertools.product(["forward", "transposed"], ALONG_M), *itertools.product(["weights"], ALONG_K)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "name"), KINDS_AND_FORMS)
+def test_each_form_on_the_card(steering, kind, name):
+    run(steering, name, Case(kind, LONG, (328, 520), epilogue="residual"), {}, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "case"), sample(120), ids=str)
+def test_the_larger_sample_on_the_card(steering, name, case):
+    run(steering, name, case, {}, "cuda")
+
+
+@pytest.mark.parametrize("kind", ["forward", "weights"])
+def test_a_nan_stays_in_its_group(steering, kind):
+    """Its rows share a tile, or a step along K, with both neighbours."""
+    a, b, ends, *_ = Case(kind, ((20, 3, 30), 0), (16, 24)).arguments()
+    a[20:23] = torch.nan
+    b[slice(20, 23) if kind == "weights" else 1] = torch.inf
+    a = a.T if kind == "weights" else a
+    got = torch.compile(grouped_mm, backend="ingot", options=SIMULATED)(a, b, ends)
+    torch.testing.assert_close(got, grouped_mm(a, b, ends), equal_nan=True)
+    assert steering.schedules and got[0].isfinite().all() and got[-1].isfinite().all()
+
+
+def test_rows_after_the_last_group_take_no_steps(steering):
+    """They hold NaN, which a product would show."""
+    a, b, ends, *_ = Case(lengths=((3, 20), 100), widths=(16, 24)).arguments()
+    got = torch.compile(grouped_mm, backend="ingot", options=SIMULATED)(a, b, ends)
+    assert not got[23:].any()
+
+
+def test_offsets_that_decrease_or_run_out_are_refused(steering):
+    a, b, *_ = Case(lengths=((10, 10, 10), 0), widths=(16, 24)).arguments()
+    compiled = torch.compile(grouped_mm, backend="ingot", options=SIMULATED)
+    for ends in ([20, 10, 30], [-1, 10, 30], [10, 20, 31]):
+        with pytest.raises(OutOfRange, match="the offsets decrease, or are out of range"):
+            compiled(a, b, torch.tensor(ends, dtype=torch.int32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["forward", "transposed", "weights"])
+def test_symbolic_sizes(steering, kind):
+    compiled = torch.compile(Case(kind).function, backend="ingot", options=SIMULATED, dynamic=True)
+    for lengths, widths in ((LENGTHS["uneven"], (72, 136)), (LENGTHS["rows_left_over"], (128, 40))):
+        args = Case(kind, lengths, widths).arguments()
+        assert_right(compiled(*args), Case(kind).function, args)
+    assert steering.schedules
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["forward", "transposed", "weights"])
+def test_the_rules_choice_uses_tma_and_neither_spills_nor_serialises(steering, kind):
+    shapes = {"forward": (16, 2048, 1024), "transposed": (16, 1024, 2048), "weights": (32768, 2048)}
+    a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((32768, 1024), shapes[kind]))
+    args = a.T if kind == "weights" else a, b.mT if kind == "forward" else b, torch.empty(16, dtype=torch.int32)
+    schedule = ingot.Schedule.automatic(grouped_mm, *args, target="sm_90a")
+    source = schedule.compile().source
+    log = nvrtc.compile_source(source, "sm_90a").log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and "C75" not in log, log
+    assert "copy_async_16" not in source and "wgmma.wait_group.sync.aligned 1" in source
+
+
+def test_the_steps_refusals(steering):
+    a, b, ends, *_ = Case(lengths=((10, 10), 0), widths=(16, 24)).arguments()
+    torch.compile(grouped_mm, backend="ingot", options=SIMULATED)(a, b, ends)
+    s = Schedule(steering.schedules[0].fusion, steering.schedules[0].machine)
+    total = s.stages[0]
+    with pytest.raises(ScheduleError, match="only its tile's is listed. Split the rows with split_groups"):
+        lower(s)
+    with pytest.raises(ScheduleError, match="it does not run over rows that come in groups"):
+        total.split_groups(1, 64)
+    with pytest.raises(ScheduleError, match="no table lists tiles of 48 rows"):
+        total.split_groups(0, 48)
+    with pytest.raises(ScheduleError, match="that takes the tiles of split_groups"):
+        total.band(0, 4)
+    total.split_groups(0, 64)
+    with pytest.raises(ScheduleError, match="a band has 0 tiles"):
+        total.band(0, 0)

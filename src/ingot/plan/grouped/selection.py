@@ -12,9 +12,10 @@ from ingot.machines import Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.grouped.definition import grouped_rows, is_along_k
 from ingot.plan.layout.strides import strides_of
+from ingot.plan.sizes import Sizes
 from ingot.strategies import gemm
 
-LEAST_EXTENT = 16  # of a side of the product. A shorter one would be written out, or vanish, before it met tensor cores
+LEAST_WIDTH = 16  # a shorter sum would be written out before it met tensor cores
 MOST_ROWS = 2**30  # so that rows and their tiles can be counted in 32 bits
 
 
@@ -40,15 +41,19 @@ def _obstacle(matmul: GroupedMatmul, context: Context) -> str | None:
     are_alike = lhs.dtype is rhs.dtype and all(view.func.device == lhs.func.device for view in matmul.args)
     if not (are_alike and lhs.dtype.is_half and ends.dtype is DType.I32 and len(ends.shape) == 1):
         return "Ingot's grouped matmuls need 16-bit operands of one type and int32 offsets, all on one device"
-    sizes = context.sizes
-    rows = grouped_rows(matmul)
-    sides = *lhs.shape, rhs.shape[-1]
-    is_in_range = min(map(sizes.of, sides)) >= LEAST_EXTENT and sizes.of(rows) <= MOST_ROWS and sizes.of(ends.shape[0])
-    if not is_in_range or any(each.lo < 1 for each in (*sides, *ends.shape)) or lhs.shape[-1] is not rhs.shape[-2]:
+    if not _has_usual_sizes(matmul, context.sizes):
         return "one of its sizes is very small or very large, or may be zero"
     if is_along_k(matmul) and ONE in (strides_of(lhs)[1], strides_of(rhs)[0]):
         return "its groups lie along memory, where TMA cannot start at any element"
     return None
+
+
+def _has_usual_sizes(matmul: GroupedMatmul, sizes: Sizes) -> bool:
+    lhs, rhs, ends = matmul.args
+    rows = grouped_rows(matmul)
+    widths = lhs.shape[not is_along_k(matmul)], rhs.shape[-1]
+    is_known = ends.shape[0].lo >= 1 and all(each.lo > 1 for each in (rows, *widths)) and lhs.shape[1] is rhs.shape[-2]
+    return is_known and min(map(sizes.of, widths)) >= LEAST_WIDTH and sizes.of(rows) <= MOST_ROWS
 
 
 def unprofitable_grouped(plan: Plan, ours: set[str], context: Context, verdicts: dict[str, bool]) -> set[str]:

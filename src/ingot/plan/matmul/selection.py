@@ -4,13 +4,14 @@
 the `rhs`. The *gap* is the time for which the card idles before a library call.
 """
 
-from ingot.index import ZERO, product
+from ingot.index import ALWAYS, ZERO, product
 from ingot.ir.contractions import Role
 from ingot.ir.funcs import Input, Map, View
 from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.memory import ALIGNED
 from ingot.ir.plan import Launch, Plan
 from ingot.ir.specialise import specialise
+from ingot.ir.values import Read
 from ingot.machines import REGISTER_BYTES, Cpu, Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.fusion.inline import reads_in
@@ -18,6 +19,7 @@ from ingot.plan.layout.strides import is_aligned, library_alignment
 from ingot.plan.matmul.cpu import is_ours_on_cpu
 from ingot.plan.matmul.definition import fits_tensor_cores, fits_vector_units
 from ingot.plan.matmul.operands import Pad, reuse
+from ingot.plan.rewrites.matching import opened
 from ingot.strategies import gemm
 from ingot.strategies.gpu import tall
 
@@ -110,8 +112,18 @@ def is_prologue(matmul: Matmul, factor: MatmulArg, backend: MatmulBackend, gpu: 
     func = matmul.operands[factor].func
     if not isinstance(func, Map) or isinstance(func, Pad):
         return False
+    if backend is MatmulBackend.AUTO and _picks_matrices(matmul.operands[factor]):
+        return True
     is_wide = context.sizes.of(matmul.extents[factor.free_role]) >= gpu.gemm.fusion.least_prologue_rows
     return backend is MatmulBackend.INGOT or (is_wide and not is_reused(matmul, factor, gpu, context))
+
+
+def _picks_matrices(factor: View) -> bool:
+    """Whether data only chooses a matrix for each batch, as in `weights[ids]`. Reading it in place costs nothing."""
+    element = opened(factor.at(factor.axes))
+    if not (isinstance(element, Read) and element.loaded and element.mask is ALWAYS):
+        return False
+    return all(index.source.leaves.isdisjoint(factor.axes[-2:]) for index in element.loaded)  # type: ignore[attr-defined]
 
 
 def _has_prologue(matmul: Matmul, gpu: Gpu, context: Context) -> bool:

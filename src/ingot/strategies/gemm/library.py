@@ -20,7 +20,8 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
     if tall.suits(problem, gpu, beside_tensor_cores=True):  # it runs at the speed of memory
         return True
     if not contractions(fusion.funcs):  # one side is a single row, so this is a reduction at the speed of memory
-        return bool(problem.columns) and problem.along_rows
+        gathers = has_prologue and any(access.value and access.value.loaded for access in problem.heavy)
+        return bool(problem.columns) and (problem.along_rows or gathers)
     gemm = GemmProblem(fusion)
     is_aligned &= gemm.extent(gemm.n).divisor * gemm.dtype.size % ALIGNED == 0
     if _has_skinny_siblings(gemm, gpu) or gemm.prelude:
@@ -36,10 +37,12 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
 
 def beats_grouped_library(fusion: Fusion, gpu: Gpu) -> bool:
     """The library's grouped GEMM is slower than its plain one, and has a launch of its own that reads the offsets."""
-    gemm = GemmProblem(fusion)
+    even = with_even_groups(GemmProblem(fusion), tile=0)
+    speed = gpu.gemm.grouped.library_speed_share
+    streaming = even.traffic / gpu.rates.memory_bytes_per_us / speed  # which bounds it where the groups are short
+    theirs = max(_library_us(even, gpu, is_aligned=True, speed=speed), streaming) + gpu.gemm.library.gap_us
     ours, _ = ranked(fusion, gpu)[0]
-    theirs = _library_us(with_even_groups(gemm, tile=0), gpu, is_aligned=True, speed=gpu.gemm.grouped.library_speed_share)
-    return ours * gpu.gemm.library.least_gain < theirs + len(gemm.products) * gpu.gemm.library.gap_us
+    return ours * gpu.gemm.library.least_gain < theirs
 
 
 def shows_gap(multiplications: int, gpu: Gpu) -> bool:
@@ -89,7 +92,8 @@ def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool, speed: float = 1)
         total += rates.launch_us + ideal / (speed if is_aligned else library.unaligned_speed_share)
 
     # The bytes of each kernel that stores a computed operand, and of one for the epilogue.
-    passes = [operand.bytes + count(operand.value.leaves) * size for operand in gemm.operands if operand.is_computed]
+    stored = (each for each in gemm.operands if each.is_computed or any(load.loaded for load in each.loads))
+    passes = [operand.bytes + count(operand.value.leaves) * size for operand in stored]
     if not gemm.is_plain:
         finishing = gemm.traffic - sum(operand.bytes for operand in gemm.operands)
         passes.append(max(0, finishing + len(gemm.products) * results * size))
