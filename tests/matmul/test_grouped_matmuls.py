@@ -8,6 +8,8 @@ import torch
 from grouped_cases import ALONG_K, ALONG_M, EPILOGUES, LENGTHS, PROLOGUES, Case, draw, grouped_mm
 from matmul_cases import assert_right, covering
 
+from torch.utils._pytree import tree_leaves
+
 import ingot
 from ingot.errors import OutOfRange, ScheduleError
 from ingot.lower.driver import lower
@@ -119,7 +121,7 @@ def test_the_rules_choice_uses_tma_and_neither_spills_nor_serialises(steering, k
     shapes = {"forward": (16, 2048, 1024), "transposed": (16, 1024, 2048), "weights": (32768, 2048)}
     a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((32768, 1024), shapes[kind]))
     args = a.T if kind == "weights" else a, b.mT if kind == "forward" else b, torch.empty(16, dtype=torch.int32)
-    schedule = ingot.Schedule.automatic(grouped_mm, *args, target="sm_90a")
+    schedule = ingot.Schedule.automatic(grouped_mm, *args, target="sm_90a", kernel=1 if kind == "weights" else 3)
     source = schedule.compile().source
     log = nvrtc.compile_source(source, "sm_90a").log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and "C75" not in log, log
@@ -142,3 +144,72 @@ def test_the_steps_refusals(steering):
     total.split_groups(0, 64)
     with pytest.raises(ScheduleError, match="a band has 0 tiles"):
         total.band(0, 0)
+
+
+def mm(a, b, ends):
+    return torch._grouped_mm(a, b, offs=ends)
+
+
+def halves(y):
+    gate, value = y.chunk(2, -1)
+    return gate * value
+
+
+@torch.library.custom_op("grouped_tests::clear", mutates_args=["x"])
+def clear(x: torch.Tensor) -> None:
+    x.zero_()
+
+
+def overwritten(multiply, finish):
+    def f(a, b, ends, z):
+        y = multiply(a, b, ends)
+        clear(a)
+        clear(z)
+        return finish(y) + z[:, :1]
+
+    return f
+
+
+def with_new_offsets(a, b, ends, z):
+    y = mm(a, b, ends)
+    ends[0] += 3
+    return y + mm(a, b, ends)
+
+
+# Each takes 100 rows of 48, three matrices of 48 by 64, their groups' ends, and 100 rows of 64.
+PROGRAMS = {
+    "operand_overwritten": overwritten(mm, torch.neg),
+    "plain_operand_overwritten": overwritten(lambda a, b, ends: a @ b[0], torch.neg),
+    "plain_gate_operand_overwritten": overwritten(lambda a, b, ends: a @ b[0], halves),
+    "gate_operand_overwritten": overwritten(mm, halves),
+    "new_offsets": with_new_offsets,
+    "in_place": lambda a, b, ends, z: z.add_(mm(a, b, ends)) * 2,
+    "siblings": lambda a, b, ends, z: mm(a, b, ends).sigmoid() * mm(a, b * 2, ends),
+    "sum_of_two": lambda a, b, ends, z: mm(a, b, ends) + mm(z, b.mT @ b, ends),
+    "shared_expert": lambda a, b, ends, z: mm(a, b, ends) + a @ b[0],
+    "other_groups": lambda a, b, ends, z: mm(a, b, ends) * mm(a, b, torch.cat([ends[:1] + 2, ends[1:]])),
+    "rows_reordered": lambda a, b, ends, z: mm(a, b, ends).view(-1, 4, 64).transpose(0, 1).contiguous() + 1,
+    "halves_and_whole": lambda a, b, ends, z: (halves(y := mm(a, b, ends)), y.amax(0), y[:, :32] @ z[:32]),
+    "three_parts": lambda a, b, ends, z: torch.cat([y := mm(a, b, ends), z, y * z], 1),
+    "repeated_rows": lambda a, b, ends, z: mm(a[:25].repeat_interleave(4, 0), b, ends),
+    "tiled_rows": lambda a, b, ends, z: mm(a[:25].repeat(4, 1), b, ends),
+    "constant_rows": lambda a, b, ends, z: mm(torch.ones_like(a), b, ends),
+    "one_weight": lambda a, b, ends, z: mm(a, b[:1].expand(3, -1, -1), ends),
+    "relu_between": lambda a, b, ends, z: mm(mm(a, b, ends).relu(), b.mT, ends),
+    "quantised_weights": lambda a, b, ends, z: mm(a, (b * 8).to(torch.int8).to(a.dtype) * z[:3, None], ends),
+    "rows_along_memory": lambda a, b, ends, z: mm(z[:48].T, b, ends.clamp(max=64)),
+    "gram_matrices": lambda a, b, ends, z: mm(z.T, z, ends),
+    "accumulated_gradient": lambda a, b, ends, z: mm(a.T, z, ends) + mm((a * 2).T, z.cos(), ends) + b,
+    "sibling_gradients": lambda a, b, ends, z: (mm(a.T, z, ends), mm(a.T, z * 2, ends)),
+}
+QUICK = "plain_gate_operand_overwritten", "operand_overwritten"
+
+
+@pytest.mark.parametrize("name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in PROGRAMS])
+def test_programs_around_them(name):
+    a, b, z = (torch.randn(shape).bfloat16() for shape in ((100, 48), (3, 48, 64), (100, 64)))
+    args = a, b / 7, torch.tensor([7, 70, 100], dtype=torch.int32), z
+    compiled = torch.compile(PROGRAMS[name], backend="ingot", options=SIMULATED | {"matmul": "ingot"})
+    ours, theirs = ([each.clone() for each in args] for _ in range(2))
+    for got, want in zip(tree_leaves((compiled(*ours), ours)), tree_leaves((PROGRAMS[name](*theirs), theirs)), strict=True):
+        assert (got.double() - want).norm() <= 2**-7 * want.double().norm()

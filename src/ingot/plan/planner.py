@@ -44,7 +44,7 @@ from ingot.plan.fusion.inline import mark_row_work
 from ingot.plan.fusion.memo import Answers, Memo
 from ingot.plan.fusion.pricing import Prices
 from ingot.plan.grouped.expand import expand_grouped
-from ingot.plan.grouped.selection import grouped_candidates, notes_on_grouped, unprofitable_grouped
+from ingot.plan.grouped.selection import Backends, grouped_candidates, notes_on_grouped, reconsidered
 from ingot.plan.layout.dimension_order import better_orders
 from ingot.plan.layout.matmul_layouts import MatmulLayouts
 from ingot.plan.layout.saved_tensors import Saved, paddable_outputs, strides_of_padded_arguments, with_padded_outputs
@@ -85,16 +85,16 @@ def make_plan(
     answers: Answers = {}  # fusion's decisions, which also carry over from one round to the next
     while True:
         plan = _plan_with(graph, ours, grouped, saved, context, answers)
-        grouped_losers = unprofitable_grouped(plan, grouped, context, verdicts)
-        if not (losers := unprofitable(plan, ours, context, verdicts)) and not grouped_losers:
+        kept = reconsidered(plan, grouped, context, verdicts)
+        if not (losers := unprofitable(plan, ours, context, verdicts)) and kept == grouped:
             break
         ours -= losers
-        grouped -= grouped_losers
+        grouped = kept
     decisions = [*notes.on_forced_padding(forced), *plan.notes, *notes.on_library(graph, tried, ours, context)]
     return replace(plan, notes=[*decisions, *notes_on_grouped(graph, grouped, context)])
 
 
-def _plan_with(graph: Graph, ours: set[Matmul], grouped: set[str], saved: Saved, context: Context, answers: Answers) -> Plan:
+def _plan_with(graph: Graph, ours: set[Matmul], grouped: Backends, saved: Saved, context: Context, answers: Answers) -> Plan:
     """One round of the dotted passes, in which `ours` become kernels and all other matmuls stay calls."""
     layouts = MatmulLayouts(graph, ours, saved, context)
     decisions = [*notes.on_layouts(layouts.strides, "so that tensor cores get aligned rows")]

@@ -57,7 +57,7 @@ def _inverse(order: Tensor) -> list[Tensor]:
 
 
 def _gathered(run: int, adds: bool, base: Tensor, rows: Tensor, inverse: Tensor) -> list[Tensor]:
-    result = rows.index_select(0, inverse)
+    result = rows[inverse]  # which the partitioner, unlike index_select, repeats rather than saves
     if adds:
         wide = torch.promote_types(base.dtype, torch.float32)
         result = (base.to(wide) + result.reshape(base.shape[0], run, *base.shape[1:]).to(wide).sum(1)).to(base.dtype)

@@ -110,6 +110,8 @@ def find_boxes(
     steps = tuple(strides[axis] for axis in axes)
     tensor = TensorMap(f"{stage.name}_map", buffer, offset, extents, steps, tuple(box), rounds, is_swizzled)
     corner = tuple(point.values[axis].substitute(dict.fromkeys(sides, ZERO)) for axis in axes)
+    if _loaded_in(corner[:1]) and corner[0].divisor * buffer.dtype.size % ALIGNED:
+        _refuse(stage, f"data decides where a line starts, and that must be a multiple of {ALIGNED} bytes")
     return Boxes(tensor, tuple(counting), corner, shared, in_range)
 
 

@@ -43,12 +43,12 @@ class _OrderBuilder:
         operands = boundary.host_operands(step) if isinstance(step, Call) else []
         if isinstance(step, Scatter):
             operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
-        self._add(
-            step,
-            step,
-            operands,
-            [self.last_on_host, *(self._users(step.destination) if isinstance(step, Update) else ())],
-        )
+        after = [self.last_on_host]
+        if isinstance(step, Update):
+            after += self._users(step.destination)
+        elif isinstance(step, Call) and step.overwrites:  # the front end took our matmuls for calls, which keep their order
+            after += [task for result, task in self.maker.items() if result in boundary.graph.pinned]
+        self._add(step, step, operands, after)
         self.last_on_host = step
         if isinstance(step, Bind) or step.overwrites:
             self.barrier = step

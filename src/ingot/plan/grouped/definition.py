@@ -1,6 +1,6 @@
 """A grouped matmul as two Funcs: the sum of products, and the result, which rounds it."""
 
-from ingot.index import ZERO, Expr, Shape, Var, at_most, axes_of, ceildiv
+from ingot.index import Expr, Shape, Var, at_most, axes_of, ceildiv
 from ingot.ir.combiners import folding
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Map, Reduce, View
@@ -9,6 +9,8 @@ from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.rewrite import index_from, masked
 from ingot.ir.values import Value, apply, cast, const, read, select, truth
 from ingot.plan.grouped.tables import GroupTables
+
+SUM = "_sum"  # in the name of a sum, between its matmul's and the number of its slice
 
 
 def is_along_k(matmul: GroupedMatmul) -> bool:
@@ -21,15 +23,15 @@ def grouped_rows(matmul: GroupedMatmul) -> Expr:
 
 
 def define(
-    matmul: GroupedMatmul, tables: GroupTables, name: str, shape: Shape, first_column: Expr = ZERO
+    matmul: GroupedMatmul, tables: GroupTables, shape: Shape, number: int = 0
 ) -> tuple[Reduce, Map]:
-    """A `shape` that is narrower than the whole result's is that of a slice of its columns."""
+    """A `shape` that is narrower than the whole result's is that of the slice of its columns with this `number`."""
     axes = axes_of(shape)
-    position = (*axes[:-1], axes[-1] + first_column)
+    position = (*axes[:-1], axes[-1] + shape[-1] * number)
     k, factors = (_along_k if is_along_k(matmul) else _along_m)(*matmul.args[:2], tables, position)
     device, origin = matmul.args[0].func.device, matmul.origin
     total = Reduce(
-        name=name,
+        name=f"{matmul.name}{SUM}{number}",
         axes=axes,
         reduced=(k,),
         combiner=folding("add", DType.F32),
@@ -39,7 +41,7 @@ def define(
         origin=origin,
     )
     body = cast(read(total, axes), matmul.args[0].dtype)
-    return total, Map(name=f"{name}_t1", axes=axes, body=body, device=device, origin=origin)
+    return total, Map(name=f"{matmul.name}_t{number + 1}", axes=axes, body=body, device=device, origin=origin)
 
 
 def _along_m(lhs: View, rhs: View, tables: GroupTables, position: tuple[Expr, ...]) -> tuple[Var, list[Value]]:

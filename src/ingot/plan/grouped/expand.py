@@ -22,19 +22,20 @@ from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.editing import GraphEdit
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.grouped.definition import define, grouped_rows, is_along_k
+from ingot.plan.grouped.selection import Backends
 from ingot.plan.grouped.tables import GroupTables
 from ingot.plan.layout.host_views import expose
 from ingot.plan.rewrites.matching import like
 
 
-def expand_grouped(graph: Graph, ours: set[str], context: Context) -> Graph:
+def expand_grouped(graph: Graph, ours: Backends, context: Context) -> Graph:
     """The graph in which the grouped matmuls of these names are Funcs. Their results and stored operands are pinned."""
     if not ours:
         return graph
     expander = _Expander(graph, context)
     for node in graph.nodes:
         if isinstance(node, Input) and isinstance(node.handle, GroupedMatmul) and node.handle.name in ours:
-            expander.expand(node.handle, node)
+            expander.expand(node.handle, node, ours[node.handle.name])
         elif isinstance(node, Func):
             expander.keep(node)
         elif not (isinstance(node, GroupedMatmul) and node.name in ours):  # one of ours is defined where its result is
@@ -58,15 +59,15 @@ class _Expander:
         self._slices: dict[Read, Func] = {}  # what a read of some columns of a result has become
         self._epilogues: set[Func] = set()  # the results, and the Maps that follow them point by point
 
-    def expand(self, matmul: GroupedMatmul, result: Input) -> None:
+    def expand(self, matmul: GroupedMatmul, result: Input, backend: MatmulBackend) -> None:
         new = self.edit.rebuilt(matmul)
-        new = replace(new, args=(*(self._operand(matmul, view) for view in new.args[:2]), new.args[2]))
+        new = replace(new, args=(*(self._operand(view, backend) for view in new.args[:2]), new.args[2]))
         tables = self._tables(new)
         if not is_along_k(matmul) and (slices := self._read_in_slices(result)):
             shape = next(reader.shape for reader, access in self._readers[result] if access in slices)
             parts = {}
-            for first in sorted(set(slices.values()), key=self._context.sizes.of):
-                total, rounded = define(new, tables, f"{matmul.name}_slice{len(parts)}", shape, first)
+            for number, first in enumerate(self._firsts(result, shape[1])):
+                total, rounded = define(new, tables, shape, number)
                 self.edit.insert(total)
                 self.edit.pin(self.edit.insert(rounded))
                 parts[first] = rounded
@@ -74,7 +75,7 @@ class _Expander:
             if result in self._on_host or any(access not in slices for _, access in self._readers[result]):
                 self._write_side_by_side(result, list(parts.values()))
             return
-        total, rounded = define(new, tables, matmul.name, result.shape)
+        total, rounded = define(new, tables, result.shape)
         self.edit.insert(total)
         self.edit.substitute(result, rounded := self.edit.insert(replace(rounded, strides=result.strides)))
         self.edit.pin(rounded)
@@ -94,9 +95,9 @@ class _Expander:
             return
         self.edit.keep(func, sliced if self._slices else None)
 
-    def _operand(self, matmul: GroupedMatmul, view: View) -> View:
+    def _operand(self, view: View, backend: MatmulBackend) -> View:
         """It is stored as the library would get it, unless prologues are asked for."""
-        if self._context.backend(matmul) is MatmulBackend.INGOT and isinstance(view.func, Map):
+        if backend is MatmulBackend.INGOT and isinstance(view.func, Map):
             return view
         stored = expose(view).func
         self.edit.pin(stored)
@@ -106,7 +107,7 @@ class _Expander:
         ends: View = matmul.args[2]
         key = ends.func, ends.shape, ends.indices, grouped_rows(matmul)
         if key not in self.tables:
-            origin = replace(matmul.origin or Origin("aten._grouped_mm.default"), node=f"{matmul.name}_groups")
+            origin = Origin("ingot.group_table", f"{matmul.name}_groups", matmul.origin.source if matmul.origin else "")
             self.tables[key] = GroupTables(ends, grouped_rows(matmul), self.edit, origin)
         return self.tables[key]
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from ingot.index import ONE, ZERO
-from ingot.ir.contractions import contractions
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, GroupedMatmul
 from ingot.ir.plan import Launch, Note, Plan, Topic
 from ingot.ir.specialise import specialise
 from ingot.machines import Gpu
 from ingot.plan.context import Context, MatmulBackend
-from ingot.plan.grouped.definition import grouped_rows, is_along_k
+from ingot.plan.grouped.definition import SUM, grouped_rows, is_along_k
 from ingot.plan.layout.strides import strides_of
 from ingot.plan.sizes import Sizes
 from ingot.strategies import gemm
@@ -18,9 +17,11 @@ from ingot.strategies import gemm
 LEAST_WIDTH = 16  # a shorter sum would be written out before it met tensor cores
 MOST_ROWS = 2**30  # so that rows and their tiles can be counted in 32 bits
 
+Backends = dict[str, MatmulBackend]  # of those that are ours
 
-def grouped_candidates(graph: Graph, context: Context) -> set[str]:
-    return {each.name for each in _grouped_matmuls(graph) if _obstacle(each, context) is None}
+
+def grouped_candidates(graph: Graph, context: Context) -> Backends:
+    return {each.name: context.backend(each) for each in _grouped_matmuls(graph) if _obstacle(each, context) is None}
 
 
 def _grouped_matmuls(graph: Graph) -> list[GroupedMatmul]:
@@ -43,7 +44,7 @@ def _obstacle(matmul: GroupedMatmul, context: Context) -> str | None:
         return "Ingot's grouped matmuls need 16-bit operands of one type and int32 offsets, all on one device"
     if not _has_usual_sizes(matmul, context.sizes):
         return "one of its sizes is very small or very large, or may be zero"
-    if is_along_k(matmul) and ONE in (strides_of(lhs)[1], strides_of(rhs)[0]):
+    if ONE in ((strides_of(lhs)[1], strides_of(rhs)[0]) if is_along_k(matmul) else strides_of(lhs)[:1]):
         return "its groups lie along memory, where TMA cannot start at any element"
     return None
 
@@ -56,23 +57,31 @@ def _has_usual_sizes(matmul: GroupedMatmul, sizes: Sizes) -> bool:
     return is_known and min(map(sizes.of, widths)) >= LEAST_WIDTH and sizes.of(rows) <= MOST_ROWS
 
 
-def unprofitable_grouped(plan: Plan, ours: set[str], context: Context, verdicts: dict[str, bool]) -> set[str]:
-    """Those whose kernels would lose to the library. `verdicts` remembers each fusion's, since layers repeat."""
-    if not ours or MatmulBackend(context.options.matmul) is not MatmulBackend.AUTO:
-        return set()
-    losers: set[str] = set()
+def reconsidered(plan: Plan, ours: Backends, context: Context, verdicts: dict[str, bool]) -> Backends:
+    """Without those whose kernels would lose to the library. `verdicts` remembers each fusion's, since layers repeat.
+
+    A prologue can hide a product from the tensor cores, as a constant does. That product's operands are stored next.
+    """
+    kept = dict(ours)
     for launch in (step for step in plan.steps if isinstance(step, Launch)):
-        inside = ours.intersection(origin.node for origin in launch.origins)
-        if inside and contractions(launch.fusion.funcs) and isinstance(gpu := context.machine(launch.device), Gpu):
-            if (key := launch.fusion.text) not in verdicts:
-                traced = {symbol: ZERO + context.sizes.of(symbol) for symbol in launch.fusion.symbols}
-                verdicts[key] = gemm.beats_grouped_library(specialise(launch.fusion, traced, ()), gpu)
-            if not verdicts[key]:
-                losers |= inside
-    return losers
+        for name in {root.rpartition(SUM)[0] for root in launch.roots} & ours.keys():
+            if not gemm.is_grouped_gemm(launch.fusion):
+                kept[name] = MatmulBackend.STORED if ours[name] is MatmulBackend.INGOT else MatmulBackend.LIBRARY
+            elif ours[name] is MatmulBackend.AUTO and not _beats_library(launch, context, verdicts):
+                kept[name] = MatmulBackend.LIBRARY
+    return {name: backend for name, backend in kept.items() if backend is not MatmulBackend.LIBRARY}
 
 
-def notes_on_grouped(graph: Graph, ours: set[str], context: Context) -> Iterator[Note]:
+def _beats_library(launch: Launch, context: Context, verdicts: dict[str, bool]) -> bool:
+    if (key := launch.fusion.text) not in verdicts:
+        gpu = context.machine(launch.device)
+        assert isinstance(gpu, Gpu)
+        traced = {symbol: ZERO + context.sizes.of(symbol) for symbol in launch.fusion.symbols}
+        verdicts[key] = gemm.beats_grouped_library(specialise(launch.fusion, traced, ()), gpu)
+    return verdicts[key]
+
+
+def notes_on_grouped(graph: Graph, ours: Backends, context: Context) -> Iterator[Note]:
     """Why each that is not `ours` stays with the library."""
     slower = "a kernel of Ingot's, with all that would fuse into it, was not estimated to be faster"
     for matmul in (each for each in _grouped_matmuls(graph) if each.name not in ours):

@@ -6,7 +6,7 @@ from functools import partial
 
 from ingot.index import ALWAYS, axes_of
 from ingot.ir.funcs import Func, Input, Map, Reduce, View
-from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
+from ingot.ir.graph import FACTORS, Call, Graph, Matmul, MatmulArg
 from ingot.ir.rewrite import rewrite
 from ingot.ir.values import Read, Value, read
 from ingot.machines import Cpu, Gpu
@@ -140,11 +140,17 @@ def _chunked(graph: Graph, ours: set[Matmul], context: Context) -> set[Func]:
     """The results that are only ever read in a few equal chunks, as a gate and its value from one wide weight are."""
     needed_whole = graph.on_host()
     chunks: dict[Func, dict[Read, Func]] = {}
-    for reader in graph.funcs():
+    fresh: set[Func] = set()  # a chunk is computed where it is read, so nothing may have overwritten its operands
+    for reader in graph.nodes:
+        if isinstance(reader, Call) and reader.overwrites:
+            fresh.clear()
+        if not isinstance(reader, Func):
+            continue
+        fresh.add(reader)
         for access in reads_in(reader.bodies):
             if isinstance(access.func, Input) and access.func.handle in ours:
                 chunks.setdefault(access.func, {})[access] = reader
-                if not isinstance(reader, Map) or access.mask is not ALWAYS or access.loaded:
+                if access.func not in fresh or not isinstance(reader, Map) or access.mask is not ALWAYS or access.loaded:
                     needed_whole.add(access.func)
     count = context.sizes.count
     return {

@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 
 from ingot.index import Loaded, Var, as_expr, stride_of
-from ingot.ir.contractions import Role
-from ingot.ir.fusion import domain
-from ingot.ir.groups import TILE_HEIGHTS
+from ingot.ir.contractions import Role, contractions
+from ingot.ir.fusion import Fusion, domain
+from ingot.ir.groups import TILE_HEIGHTS, row_groups
 from ingot.ir.specialise import rebuilt
 from ingot.ir.values import Value, const
 from ingot.machines import Gpu
@@ -27,6 +27,17 @@ class _Banded(GemmConfig):
 
 def is_grouped(gemm: GemmProblem) -> bool:
     return gemm.row_group is not None or gemm.k_mask is not None
+
+
+def is_grouped_gemm(fusion: Fusion) -> bool:
+    """Whether all that is grouped in it is products that the persistent kernel can take."""
+    products = contractions(fusion.funcs)
+    if not products or not is_grouped(gemm := GemmProblem(fusion)):
+        return False
+    if gemm.row_group is None:
+        return True
+    grouped = [func for func in fusion.funcs if row_groups(func.bodies)]
+    return len(grouped) == len(products) and all(set(each.roles.m) == set(gemm.m) for each in gemm.products)
 
 
 def timed_grouped_configs(gemm: GemmProblem, gpu: Gpu) -> Iterator[tuple[float, GemmConfig]]:

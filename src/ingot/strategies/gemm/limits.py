@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import permutations
 
-from ingot.index import ONE, Var, stride_of
+from ingot.index import ONE, Loaded, Var, stride_of
 from ingot.ir.contractions import AxisRoles, Contraction
 from ingot.ir.funcs import Func
 from ingot.ir.rewrite import walk
@@ -38,7 +38,7 @@ def objections(members: Sequence[Placed], gpu: Gpu) -> Iterator[Objection]:
     if len(products) > 1 and _operands_nest(products, prelude):
         yield Objection("an operand of one is computed from an operand of another, which only tensor cores could read")
     yield from _epilogue_objections(epilogue, results, contraction.roles, tiled)
-    if _full_tensors(members, results, tiled) > gpu.gemm.fusion.most_full_tensors:
+    if _full_tensors(members, results, tiled) + _gathered_rows(epilogue, results) > gpu.gemm.fusion.most_full_tensors:
         yield Objection("the epilogue would move more than the tensor cores can hide")
 
 
@@ -88,6 +88,13 @@ def _full_tensors(members: Sequence[Placed], results: frozenset[Var], tiled: set
     for access in (access for member in members for access in member.reads):
         first.setdefault(access.func, access)
     return sum(access.address.leaves >= results for func, access in first.items() if func not in tiled)
+
+
+def _gathered_rows(epilogue: list[Placed], results: frozenset[Var]) -> int:
+    """How many rows that data picks go into each row of results. Each costs as much as a whole tensor."""
+    addresses = {access.address for member in epilogue for access in member.reads}
+    picked = (each for each in addresses if any(isinstance(leaf, Loaded) for leaf in each.leaves))
+    return sum(0 < len(results & each.leaves) < len(results) for each in picked)
 
 
 def _is_small_norm(prelude: list[Placed], products: Products, epilogue: list[Placed], gpu: Gpu) -> bool:
