@@ -8,6 +8,7 @@ from grouped_cases import expert_layer, gated, grouped_mm, layer_arguments
 from matmul_cases import assert_right
 
 from ingot import compiler
+from ingot.errors import OutOfRange
 from ingot.frontend.trace import trace
 from ingot.ir.contractions import contractions
 from ingot.ir.graph import GroupedMatmul, Matmul
@@ -136,12 +137,18 @@ def test_weights_that_are_picked_by_token_are_read_in_place(rows, along_k):
     assert library_calls([plan]) == 0 and len(fusions(plan)) == 1
 
 
-@pytest.mark.parametrize(("rows", "along_k"), PICKS)
+@pytest.mark.parametrize(
+    ("rows", "along_k"), [PICKS[-1], *(pytest.param(*each, marks=pytest.mark.slow) for each in PICKS[:-1])]
+)
 def test_weights_that_are_picked_by_token(place, rows, along_k):
     weights = torch.randn(4, 72, 72).to(place.device, torch.bfloat16)
     x, ids = torch.randn(3, rows, 72).to(weights), torch.tensor([2, -1, 2], device=place.device)
     args = x, ids, weights.mT if along_k else weights
-    assert_right(place.compile(by_token, {"matmul": "ingot"})(*args), by_token, args)
+    compiled = place.compile(by_token, {"matmul": "ingot"})
+    assert_right(compiled(*args), by_token, args)
+    if place.device == "cpu":  # on a card, a check that fails is fatal
+        with pytest.raises(OutOfRange):
+            compiled(x, ids + 2, args[2])
 
 
 MODELS = {

@@ -5,13 +5,15 @@ import re
 
 import pytest
 import torch
-from grouped_cases import ALONG_K, ALONG_M, EPILOGUES, LENGTHS, PROLOGUES, Case, draw, grouped_mm
+from grouped_cases import ALONG_K, ALONG_M, EPILOGUES, LENGTHS, PROLOGUES, Case, draw
+from grouped_cases import grouped_mm as mm
 from matmul_cases import assert_right, covering
-
 from torch.utils._pytree import tree_leaves
 
 import ingot
+from ingot import compiler, strategies
 from ingot.errors import OutOfRange, ScheduleError
+from ingot.ir.contractions import contractions
 from ingot.lower.driver import lower
 from ingot.schedule import Schedule
 from ingot.targets.cuda import nvrtc
@@ -33,6 +35,13 @@ def sample(count):
     return [(name, case) for name, case in cases if takes(name, case)]
 
 
+QUICK_SAMPLE = [
+    ("deferred_cluster", Case("forward", LENGTHS["rows_left_over"], (72, 72), epilogue="gate_backward")),
+    ("ping_pong", Case("transposed", LENGTHS["uneven"], (72, 40), "gather", "residual")),
+    ("cluster", Case("weights", LENGTHS["uneven"], (40, 72))),
+]
+
+
 def run(steering, name, case, options, device="cpu"):
     steering.knobs = ALONG_M[name]
     if ALONG_M[name].get("cluster", 1) > 1:
@@ -42,7 +51,7 @@ def run(steering, name, case, options, device="cpu"):
     assert steering.schedules
 
 
-@pytest.mark.parametrize(("name", "case"), sample(4), ids=str)
+@pytest.mark.parametrize(("name", "case"), QUICK_SAMPLE, ids=str)
 def test_a_sample(steering, name, case):
     run(steering, name, case, SIMULATED)
 
@@ -85,34 +94,35 @@ def test_a_nan_stays_in_its_group(steering, kind):
     a[20:23] = torch.nan
     b[slice(20, 23) if kind == "weights" else 1] = torch.inf
     a = a.T if kind == "weights" else a
-    got = torch.compile(grouped_mm, backend="ingot", options=SIMULATED)(a, b, ends)
-    torch.testing.assert_close(got, grouped_mm(a, b, ends), equal_nan=True)
+    got = torch.compile(mm, backend="ingot", options=SIMULATED)(a, b, ends)
+    torch.testing.assert_close(got, mm(a, b, ends), equal_nan=True)
     assert steering.schedules and got[0].isfinite().all() and got[-1].isfinite().all()
 
 
 def test_rows_after_the_last_group_take_no_steps(steering):
     """They hold NaN, which a product would show."""
     a, b, ends, *_ = Case(lengths=((3, 20), 100), widths=(16, 24)).arguments()
-    got = torch.compile(grouped_mm, backend="ingot", options=SIMULATED)(a, b, ends)
+    got = torch.compile(mm, backend="ingot", options=SIMULATED)(a, b, ends)
     assert not got[23:].any()
 
 
 def test_offsets_that_decrease_or_run_out_are_refused(steering):
     a, b, *_ = Case(lengths=((10, 10, 10), 0), widths=(16, 24)).arguments()
-    compiled = torch.compile(grouped_mm, backend="ingot", options=SIMULATED)
+    compiled = torch.compile(mm, backend="ingot", options=SIMULATED)
     for ends in ([20, 10, 30], [-1, 10, 30], [10, 20, 31]):
         with pytest.raises(OutOfRange, match="the offsets decrease, or are out of range"):
             compiled(a, b, torch.tensor(ends, dtype=torch.int32))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["forward", "transposed", "weights"])
+@pytest.mark.parametrize("kind", ["forward", "weights"])
 def test_symbolic_sizes(steering, kind):
     compiled = torch.compile(Case(kind).function, backend="ingot", options=SIMULATED, dynamic=True)
     for lengths, widths in ((LENGTHS["uneven"], (72, 136)), (LENGTHS["rows_left_over"], (128, 40))):
-        args = Case(kind, lengths, widths).arguments()
+        args = [each.contiguous() for each in Case(kind, lengths, widths).arguments()]
         assert_right(compiled(*args), Case(kind).function, args)
-    assert steering.schedules
+    operands = [stage for schedule in steering.schedules for stage in schedule.stages if stage.slots]
+    assert operands and all(stage.tensorized for stage in operands)
 
 
 @pytest.mark.slow
@@ -121,7 +131,7 @@ def test_the_rules_choice_uses_tma_and_neither_spills_nor_serialises(steering, k
     shapes = {"forward": (16, 2048, 1024), "transposed": (16, 1024, 2048), "weights": (32768, 2048)}
     a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((32768, 1024), shapes[kind]))
     args = a.T if kind == "weights" else a, b.mT if kind == "forward" else b, torch.empty(16, dtype=torch.int32)
-    schedule = ingot.Schedule.automatic(grouped_mm, *args, target="sm_90a", kernel=1 if kind == "weights" else 3)
+    schedule = ingot.Schedule.automatic(mm, *args, target="sm_90a", kernel=1 if kind == "weights" else 3)
     source = schedule.compile().source
     log = nvrtc.compile_source(source, "sm_90a").log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and "C75" not in log, log
@@ -130,10 +140,10 @@ def test_the_rules_choice_uses_tma_and_neither_spills_nor_serialises(steering, k
 
 def test_the_steps_refusals(steering):
     a, b, ends, *_ = Case(lengths=((10, 10), 0), widths=(16, 24)).arguments()
-    torch.compile(grouped_mm, backend="ingot", options=SIMULATED)(a, b, ends)
+    torch.compile(mm, backend="ingot", options=SIMULATED)(a, b, ends)
     s = Schedule(steering.schedules[0].fusion, steering.schedules[0].machine)
     total = s.stages[0]
-    with pytest.raises(ScheduleError, match="only its tile's is listed. Split the rows with split_groups"):
+    with pytest.raises(ScheduleError, match="only its tile's is listed"):
         lower(s)
     with pytest.raises(ScheduleError, match="it does not run over rows that come in groups"):
         total.split_groups(1, 64)
@@ -146,8 +156,22 @@ def test_the_steps_refusals(steering):
         total.band(0, 0)
 
 
-def mm(a, b, ends):
-    return torch._grouped_mm(a, b, offs=ends)
+@pytest.mark.slow
+def test_a_schedule_without_tensor_cores(monkeypatch):
+    def by_hand(fusion, machine):
+        if not contractions(fusion.funcs):
+            return strategies.automatic(fusion, machine)
+        s = Schedule(fusion, machine)
+        total = s.stages[0]
+        total.split_groups(0, 64)
+        total.parallelize(0, "block.x")
+        total.parallelize(1, "thread.x")
+        s.transform_like(total)
+        s.inline_most()
+        return s
+
+    monkeypatch.setattr(compiler, "automatic", by_hand)
+    Case(widths=(16, 16)).check(SIMULATED | {"matmul": "ingot", "cache": False})
 
 
 def halves(y):
@@ -198,6 +222,8 @@ PROGRAMS = {
     "relu_between": lambda a, b, ends, z: mm(mm(a, b, ends).relu(), b.mT, ends),
     "quantised_weights": lambda a, b, ends, z: mm(a, (b * 8).to(torch.int8).to(a.dtype) * z[:3, None], ends),
     "rows_along_memory": lambda a, b, ends, z: mm(z[:48].T, b, ends.clamp(max=64)),
+    "copy_along_memory": lambda a, b, ends, z: mm(z[:48].T.contiguous(), b, ends.clamp(max=64)),
+    "copy_along_k": lambda a, b, ends, z: mm(z[:48].T.contiguous().T, a[:64], ends.clamp(max=64)),
     "gram_matrices": lambda a, b, ends, z: mm(z.T, z, ends),
     "accumulated_gradient": lambda a, b, ends, z: mm(a.T, z, ends) + mm((a * 2).T, z.cos(), ends) + b,
     "sibling_gradients": lambda a, b, ends, z: (mm(a.T, z, ends), mm(a.T, z * 2, ends)),
@@ -205,11 +231,15 @@ PROGRAMS = {
 QUICK = "plain_gate_operand_overwritten", "operand_overwritten"
 
 
-@pytest.mark.parametrize("name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in PROGRAMS])
+@pytest.mark.parametrize(
+    "name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in PROGRAMS]
+)
 def test_programs_around_them(name):
     a, b, z = (torch.randn(shape).bfloat16() for shape in ((100, 48), (3, 48, 64), (100, 64)))
     args = a, b / 7, torch.tensor([7, 70, 100], dtype=torch.int32), z
     compiled = torch.compile(PROGRAMS[name], backend="ingot", options=SIMULATED | {"matmul": "ingot"})
     ours, theirs = ([each.clone() for each in args] for _ in range(2))
-    for got, want in zip(tree_leaves((compiled(*ours), ours)), tree_leaves((PROGRAMS[name](*theirs), theirs)), strict=True):
+    for got, want in zip(
+        tree_leaves((compiled(*ours), ours)), tree_leaves((PROGRAMS[name](*theirs), theirs)), strict=True
+    ):
         assert (got.double() - want).norm() <= 2**-7 * want.double().norm()

@@ -5,6 +5,7 @@ one `Fusion` for the strategies to schedule. `planner.py` lists the passes in or
 
     rewrites/   algebra that saves a pass over memory, such as online softmax
     matmul/     whether a matmul is our kernel or the library's, and whether it is padded
+    grouped/    the same for grouped matmuls, and their tables of tiles
     layout/     the strides of the tensors that no user sees
     fusion/     which Funcs are stored, and which share a kernel
     memory/     writes in place, the peak of memory, and fewer allocations and launches

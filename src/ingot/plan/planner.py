@@ -94,7 +94,9 @@ def make_plan(
     return replace(plan, notes=[*decisions, *notes_on_grouped(graph, grouped, context)])
 
 
-def _plan_with(graph: Graph, ours: set[Matmul], grouped: Backends, saved: Saved, context: Context, answers: Answers) -> Plan:
+def _plan_with(
+    graph: Graph, ours: set[Matmul], grouped: Backends, saved: Saved, context: Context, answers: Answers
+) -> Plan:
     """One round of the dotted passes, in which `ours` become kernels and all other matmuls stay calls."""
     layouts = MatmulLayouts(graph, ours, saved, context)
     decisions = [*notes.on_layouts(layouts.strides, "so that tensor cores get aligned rows")]

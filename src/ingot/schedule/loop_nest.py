@@ -19,7 +19,19 @@ from ingot.ir.values import Load
 from ingot.machines import Cpu, Machine
 from ingot.schedule.groups import Bands, GroupSplit
 from ingot.schedule.steps import step
-from ingot.schedule.transforms import Bound, Drop, Merge, Reverse, Shift, Sort, Split, Transform, Zigzag, ancestry, unwind
+from ingot.schedule.transforms import (
+    Bound,
+    Drop,
+    Merge,
+    Reverse,
+    Shift,
+    Sort,
+    Split,
+    Transform,
+    Zigzag,
+    ancestry,
+    unwind,
+)
 
 if TYPE_CHECKING:
     from ingot.schedule.schedule import Schedule
@@ -145,7 +157,9 @@ class LoopNest:
         action = f"walk loop {position} in bands"
         split = next((each for each in self.history if isinstance(each, GroupSplit) and each.results[0] is tiles), None)
         if split is None or other in self.reducing:
-            self.refuse(action, "that takes the tiles of split_groups, and then a loop that does not reduce", "Use merge")
+            self.refuse(
+                action, "that takes the tiles of split_groups, and then a loop that does not reduce", "Use merge"
+            )
         if not 0 < width <= MOST_UNROLLED:
             self.refuse(action, f"a band has {width!r} tiles", f"Give from 1 to {MOST_UNROLLED}")
         self.apply(Bands(split, other, width))

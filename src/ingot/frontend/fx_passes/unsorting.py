@@ -3,7 +3,7 @@
     y[order] = x                 ==        y = x[inverse]
     y[order // k] += x           ==        y += x[inverse].unflatten(0, (-1, k)).sum(1)
 
-A gather fuses with its readers, so nothing stores the scattered rows. The sum needs no atomics, and repeats bit for bit.
+A gather fuses with its readers, so nothing stores the scattered rows. The sum needs no atomics.
 This works on ATen's graph, since a backward alone could not tell that a tensor which it was given is a permutation.
 """
 
@@ -85,7 +85,7 @@ def _as_scatter(node: fx.Node) -> _Scatter | None:
     return _Scatter(node, base, rows, order, run, adds) if fits and is_dense and is_defined else None
 
 
-def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, bool] | None:
+def _parts(node: Any) -> tuple[fx.Node, fx.Node, bool] | None:
     """Of a scatter of whole rows: the vector of their places, the rows, and whether they are added."""
     match node.target, node.args:
         case aten.index_put.default | aten._unsafe_index_put.default, (_, [fx.Node() as index], rows, *_):
@@ -100,7 +100,7 @@ def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, bool] | None:
             return (index.args[0], rows, adds) if is_whole else None
         case _:
             return None
-    return (index, rows, adds) if value_of(index).dim() == 1 and value_of(rows).dim() else None  # type: ignore[return-value]
+    return (index, rows, adds) if value_of(index).dim() == 1 and value_of(rows).dim() else None
 
 
 def _places(index: Any) -> tuple[fx.Node, int] | None:
@@ -114,7 +114,9 @@ def _places(index: Any) -> tuple[fx.Node, int] | None:
         case (aten.index.Tensor, (table, [fx.Node() as order])) | (aten.index_select.default, (table, 0, order)):
             found, run = _places(order), _run_of_counts(table)
             is_whole = found and private.same_size(value_of(table).numel(), value_of(found[0]).numel())
-            return (found[0], run) if found and found[1] == 1 and run and is_whole and value_of(table).dim() == 1 else None
+            return (
+                (found[0], run) if found and found[1] == 1 and run and is_whole and value_of(table).dim() == 1 else None
+            )
     return None
 
 

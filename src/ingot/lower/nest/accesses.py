@@ -13,7 +13,22 @@ from ingot.ir.groups import RowGroup, TileField
 from ingot.ir.loops import Block, Store
 from ingot.ir.memory import Memory
 from ingot.ir.rewrite import index_from, rewrite, walk
-from ingot.ir.values import Cast, Checked, Holds, IndexValue, Load, Read, Value, apply, cast, const, load, read, select, truth
+from ingot.ir.values import (
+    Cast,
+    Checked,
+    Holds,
+    IndexValue,
+    Load,
+    Read,
+    Value,
+    apply,
+    cast,
+    const,
+    load,
+    read,
+    select,
+    truth,
+)
 from ingot.lower import build
 from ingot.lower.nest.grid import Grid
 from ingot.lower.nest.guards import GuardedPoint, guarded_point

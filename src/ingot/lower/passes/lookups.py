@@ -21,7 +21,9 @@ def hoist_lookups(block: Block, fusion: Fusion) -> Block:
     if not tables:
         return block
     return tuple(
-        replace(each, body=_lookups(each.body, tables) + each.body) if isinstance(each, For) and each.kind is LoopKind.SERIAL else each
+        replace(each, body=_lookups(each.body, tables) + each.body)
+        if isinstance(each, For) and each.kind is LoopKind.SERIAL
+        else each
         for each in block
     )
 

@@ -151,7 +151,9 @@ class DeferringConsumer(Consumer):
         trips = Trips(tiles.counter, self.pipeline.in_range, self.accesses.margins)
         at = tiles.items.index(steps)
         step, closing = self.step(steps, ZERO)
-        self.share = trips.of_this_tile(build.when(self.pipeline.multiplies, self.deferral.share_of(steps.counter, step)))
+        self.share = trips.of_this_tile(
+            build.when(self.pipeline.multiplies, self.deferral.share_of(steps.counter, step))
+        )
         opening = self.opening(tiles)
         carried = [each for each in opening if isinstance(each, Declare) and each.buffer in self.deferral.carried]
         body = (

@@ -9,7 +9,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ingot.index import ALWAYS, ONE, ZERO, Expr, Loaded, Predicate, Var, as_expr, flatten, separate, stride_of, unflatten
+from ingot.index import (
+    ALWAYS,
+    ONE,
+    ZERO,
+    Expr,
+    Loaded,
+    Predicate,
+    Var,
+    as_expr,
+    flatten,
+    separate,
+    stride_of,
+    unflatten,
+)
 from ingot.ir.instructions import SWIZZLE_BYTES, Place, TensorMap, TmaStore
 from ingot.ir.loops import Block
 from ingot.ir.memory import ALIGNED, Buffer, Memory

@@ -46,7 +46,9 @@ class _OrderBuilder:
         after = [self.last_on_host]
         if isinstance(step, Update):
             after += self._users(step.destination)
-        elif isinstance(step, Call) and step.overwrites:  # the front end took our matmuls for calls, which keep their order
+        elif (
+            isinstance(step, Call) and step.overwrites
+        ):  # the front end took our matmuls for calls, which keep their order
             after += [task for result, task in self.maker.items() if result in boundary.graph.pinned]
         self._add(step, step, operands, after)
         self.last_on_host = step

@@ -22,14 +22,13 @@ def grouped_rows(matmul: GroupedMatmul) -> Expr:
     return lhs.shape[is_along_k(matmul)]
 
 
-def define(
-    matmul: GroupedMatmul, tables: GroupTables, shape: Shape, number: int = 0
-) -> tuple[Reduce, Map]:
+def define(matmul: GroupedMatmul, tables: GroupTables, shape: Shape, number: int = 0) -> tuple[Reduce, Map]:
     """A `shape` that is narrower than the whole result's is that of the slice of its columns with this `number`."""
     axes = axes_of(shape)
     position = (*axes[:-1], axes[-1] + shape[-1] * number)
-    k, factors = (_along_k if is_along_k(matmul) else _along_m)(*matmul.args[:2], tables, position)
-    device, origin = matmul.args[0].func.device, matmul.origin
+    lhs, rhs, _ = matmul.args
+    k, factors = (_along_k if is_along_k(matmul) else _along_m)(lhs, rhs, tables, position)
+    device, origin = lhs.func.device, matmul.origin
     total = Reduce(
         name=f"{matmul.name}{SUM}{number}",
         axes=axes,
@@ -40,7 +39,7 @@ def define(
         device=device,
         origin=origin,
     )
-    body = cast(read(total, axes), matmul.args[0].dtype)
+    body = cast(read(total, axes), lhs.dtype)
     return total, Map(name=f"{matmul.name}_t{number + 1}", axes=axes, body=body, device=device, origin=origin)
 
 

@@ -130,7 +130,7 @@ class _Expander:
         if type(func) is not Map or func not in self._on_host or func.shape[:-1] != source.shape[:-1]:
             return []
         axes = axes_of(source.shape)
-        parts = []
+        parts: list[Map] = []
         for first in self._firsts(func, source.shape[-1]):
             body = substitute(func.body, dict(zip(func.axes, (axes[0], axes[1] + first), strict=True)))
             parts.append(Map(**like(func, name=f"{func.name}_slice{len(parts)}", axes=axes, strides=None), body=body))

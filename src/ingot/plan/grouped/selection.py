@@ -15,7 +15,7 @@ from ingot.plan.sizes import Sizes
 from ingot.strategies import gemm
 
 LEAST_WIDTH = 16  # a shorter sum would be written out before it met tensor cores
-MOST_ROWS = 2**30  # so that rows and their tiles can be counted in 32 bits
+MOST_ROWS = 2**28  # so that rows and their tiles can be counted in 32 bits
 
 Backends = dict[str, MatmulBackend]  # of those that are ours
 

@@ -48,7 +48,9 @@ class GroupTables:
         earlier, start = end(group - 2), end(group - 1)
         ok = apply("le", apply("max", earlier, const(0, I32)), start)
         ok = apply("and", ok, apply("le", start, index_value(self.rows, I32)))
-        return checked(start, ok, Fault(OutOfRange, "aten._grouped_mm.default: the offsets decrease, or are out of range"))
+        return checked(
+            start, ok, Fault(OutOfRange, "aten._grouped_mm.default: the offsets decrease, or are out of range")
+        )
 
     @cached_property
     def _tiles(self) -> Func:

@@ -150,7 +150,12 @@ def _chunked(graph: Graph, ours: set[Matmul], context: Context) -> set[Func]:
         for access in reads_in(reader.bodies):
             if isinstance(access.func, Input) and access.func.handle in ours:
                 chunks.setdefault(access.func, {})[access] = reader
-                if access.func not in fresh or not isinstance(reader, Map) or access.mask is not ALWAYS or access.loaded:
+                if (
+                    access.func not in fresh
+                    or not isinstance(reader, Map)
+                    or access.mask is not ALWAYS
+                    or access.loaded
+                ):
                     needed_whole.add(access.func)
     count = context.sizes.count
     return {

@@ -44,7 +44,9 @@ def fetch_operand(stage: Stage, operand: GemmOperand, gemm: GemmProblem, config:
 def store_staged(copy: Stage, held: Stage, gemm: GemmProblem, tiling: Tiling, gpu: Gpu) -> None:
     """The epilogue leaves an output in `held`, and `copy` stores that in whole lines."""
     (output,) = copy.outputs
-    uses_tma = gpu.features.tma and not gemm.row_group and gemm.is_mappable(output.buffer, output.address, gemm.n, gemm.m)
+    uses_tma = (
+        gpu.features.tma and not gemm.row_group and gemm.is_mappable(output.buffer, output.address, gemm.n, gemm.m)
+    )
     _move_by_warp(copy, held, tiling, gemm.lanes(output.buffer, output.address), uses_tma)
 
 

@@ -80,7 +80,7 @@ class GemmProblem:
             self.products = [each.swapped() for each in self.products]
         roles = self.products[0].roles
         self.batch = roles.batch
-        self.m = (self.row_group and axes_of_rows(self.row_group)) or roles.m
+        self.m = axes_of_rows(self.row_group) if self.row_group else roles.m
         self.n = roles.n
         self.k = roles.k  # of the first product
         self.dtype = self.products[0].lhs.dtype
@@ -140,6 +140,8 @@ class GemmProblem:
         along_k = main is None or stride_of(main.index, own[-1]) is not ONE or not self.dtype.is_half
         if main is None or main is not as_load(before_tf32(value) or value) or not self._has_one_corner(main):
             return GemmOperand(value, role, k, along_k, suits_tma=False)
+        if self.row_group and role is Role.M and not along_k:  # a tile starts at any row, and a box only at a vector
+            return GemmOperand(value, role, k, along_k, suits_tma=False)
         sides = (k, own) if along_k else (own, k)
         return GemmOperand(value, role, k, along_k, self.is_mappable(main.buffer, main.index, *sides, main.mask))
 
@@ -156,7 +158,12 @@ class GemmProblem:
         return masks.pop() if len(masks) == 1 else None
 
     def is_mappable(
-        self, buffer: Buffer, address: Expr, contiguous: tuple[Var, ...], other: tuple[Var, ...], mask: Predicate = ALWAYS
+        self,
+        buffer: Buffer,
+        address: Expr,
+        contiguous: tuple[Var, ...],
+        other: tuple[Var, ...],
+        mask: Predicate = ALWAYS,
     ) -> bool:
         """Whether TMA can copy tiles of a tensor, once the axes of each role are merged."""
         if (found := coordinates_of(address, mask)) is None:

@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from ingot.frontend import private
-from ingot.ir.contractions import contractions
+from ingot.ir.contractions import Contraction, contractions
 from ingot.ir.fusion import Fusion, domain
 from ingot.ir.memory import Buffer
 from ingot.ir.ops import OPS
@@ -18,6 +18,7 @@ from ingot.ir.rewrite import walk
 from ingot.ir.values import Apply, Load
 from ingot.plan.sizes import Sizes
 from ingot.runtime import host
+from ingot.strategies.gemm.groups import group_mask
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,13 @@ def _fusion_work(fusion: Fusion, sizes: Sizes) -> LeastWork:
     operations = sum(OPS[value.op].cost * sizes.count(value.leaves) for value in others if isinstance(value, Apply))
     operations += sum(sizes.count(domain(func)) for func in fusion.funcs if func not in tiled)
     dtype = next((host.torch_dtype(each.lhs.dtype) for each in contractions(tiled)), torch.float32)
-    return LeastWork(moved, sum(2 * sizes.count(domain(func)) for func in tiled), operations, dtype)
+    return LeastWork(moved, sum(_product_flops(each, sizes) for each in contractions(tiled)), operations, dtype)
+
+
+def _product_flops(product: Contraction, sizes: Sizes) -> int:
+    """Groups along K share it out among them."""
+    groups = sizes.count(product.roles.batch) if group_mask(product) is not None else 1
+    return 2 * sizes.count(domain(product.func)) // groups
 
 
 def call_work(node: fx.Node) -> LeastWork:
