@@ -65,7 +65,7 @@ def assert_as_accurate_as_eager(got, f, args):
     exact = f(*(each.double() if each.is_floating_point() else each for each in args))
     for ours, eager, want in zip(got, f(*args), exact, strict=True):
         assert (ours.dtype, ours.stride()) == (eager.dtype, eager.stride())
-        assert (ours - want).norm() <= 1.25 * (eager - want).norm()
+        assert (ours - want).norm() <= min(2**-6 * want.norm(), 1.25 * (eager - want).norm())
 
 
 def test_the_gate_and_its_backward_are_epilogues_and_no_row_is_scattered():
