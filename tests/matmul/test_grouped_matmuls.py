@@ -63,6 +63,12 @@ def test_a_larger_sample(steering, name, case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["ping_pong", "deferred_cluster"])
+def test_more_tiles_than_a_band(steering, name):
+    run(steering, name, Case(lengths=((1, 2) * 18 + (70,), 300), widths=(16, 136)), SIMULATED)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_cases(steering, seed):
     draw(seed).check({"target": "sm_80" if seed % 4 == 0 else "sm_90a"})
