@@ -20,7 +20,7 @@ from ingot.frontend.complex_numbers.encoded import PART_TYPES, Encoded, as_compl
 from ingot.frontend.decompositions.range_checks import may_overflow
 from ingot.frontend.eight_bit_matmuls import EIGHT_BIT_MATMULS, as_eight_bit_matmul
 from ingot.frontend.float8 import is_refused
-from ingot.frontend.matmuls import MATMULS, as_matmul
+from ingot.frontend.matmuls import GROUPED_MATMUL, MATMULS, as_grouped_matmul, as_matmul
 from ingot.frontend.origins import is_decomposed, name_of, origin_of
 from ingot.frontend.rules import rule_for
 from ingot.frontend.rules.writes import call_in_place, scatter_in_place, write_part
@@ -283,6 +283,8 @@ class _Translation:
         call = Call(target, args, kwargs, origin_of(node), computes, *effects)
         if name_of(target) in EIGHT_BIT_MATMULS:
             return as_eight_bit_matmul(call)
+        if name_of(target) == GROUPED_MATMUL:
+            return as_grouped_matmul(call)
         return as_matmul(call) if name_of(target) in MATMULS else call
 
     def finish_reads(self) -> None:

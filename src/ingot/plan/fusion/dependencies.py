@@ -44,6 +44,9 @@ class _OrderBuilder:
         if isinstance(step, Scatter):
             operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
         users = self._users(step.destination) if isinstance(step, Update) else []
+        if isinstance(step, Call) and step.overwrites and not isinstance(step, Update):
+            # The front end took our matmuls for calls, which keep their order. Their results are pinned.
+            users = [task for result, task in self.maker.items() if result in boundary.graph.pinned]
         self._add(step, step, operands, [self.last_on_host, *users])
         self.last_on_host = step
         if isinstance(step, Bind) or step.overwrites:

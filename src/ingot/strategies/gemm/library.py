@@ -8,6 +8,7 @@ from ingot.machines import Gpu
 from ingot.strategies.gemm.candidates import timed_configs
 from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.cost import overlapped
+from ingot.strategies.gemm.grouped import with_even_groups
 from ingot.strategies.gemm.problem import HALF_BYTES, GemmProblem
 from ingot.strategies.gemm.rule import ranked, suits_tensor_cores
 from ingot.strategies.gpu import tall
@@ -20,7 +21,8 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
     if tall.suits(problem, gpu, beside_tensor_cores=True):  # it runs at the speed of memory
         return True
     if not contractions(fusion.funcs):  # one side is a single row, so this is a reduction at the speed of memory
-        return bool(problem.columns) and problem.along_rows
+        gathers = has_prologue and any(access.value and access.value.loaded for access in problem.heavy)
+        return bool(problem.columns) and (problem.along_rows or gathers)
     gemm = GemmProblem(fusion)
     is_aligned &= gemm.extent(gemm.n).divisor * gemm.dtype.size % ALIGNED == 0
     if _has_skinny_siblings(gemm, gpu) or gemm.prelude:
@@ -33,6 +35,16 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
     else:
         ours = gpu.rates.launch_us + gpu.gemm.tiny.traffic_slowdown * gemm.traffic / gpu.rates.memory_bytes_per_us
     return ours * gpu.gemm.library.least_gain < _library_us(gemm, gpu, is_aligned)
+
+
+def beats_grouped_library(fusion: Fusion, gpu: Gpu) -> bool:
+    """The library's grouped GEMM is slower than its plain one, and has a launch of its own that reads the offsets."""
+    even = with_even_groups(GemmProblem(fusion), tile=0)
+    speed = gpu.gemm.grouped.library_speed_share
+    streaming = even.traffic / gpu.rates.memory_bytes_per_us / speed  # which bounds it where the groups are short
+    theirs = max(_library_us(even, gpu, is_aligned=True, speed=speed), streaming) + gpu.gemm.library.gap_us
+    ours, _ = ranked(fusion, gpu)[0]
+    return ours * gpu.gemm.library.least_gain < theirs
 
 
 def shows_gap(multiplications: int, gpu: Gpu) -> bool:
@@ -76,7 +88,7 @@ def _rate_share(gemm: GemmProblem, gpu: Gpu) -> float:
     return costs.library_promoted_share if gemm.is_promoted else 1
 
 
-def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
+def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool, speed: float = 1) -> float:
     """It errs on the library's side: it takes tiles that fit perfectly, and passes that start in the cache."""
     library = gpu.gemm.library
     rates = gpu.rates
@@ -88,10 +100,11 @@ def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool) -> float:
     for each in gemm.products:
         moved = results * result_size + (count(each.lhs.leaves) + count(each.rhs.leaves)) * size
         ideal = overlapped(gpu, 2 * results * count(each.roles.k) / flops_per_us, moved / rates.memory_bytes_per_us)
-        total += rates.launch_us + ideal / (1 if is_aligned else library.unaligned_speed_share)
+        total += rates.launch_us + ideal / (speed if is_aligned else library.unaligned_speed_share)
 
     # The bytes of each kernel that stores a computed operand, and of one for the epilogue.
-    passes = [operand.bytes + count(operand.value.leaves) * size for operand in gemm.operands if operand.is_computed]
+    stored = (each for each in gemm.operands if each.is_computed or any(load.loaded for load in each.loads))
+    passes = [operand.bytes + count(operand.value.leaves) * size for operand in stored]
     if not gemm.is_plain:
         finishing = gemm.traffic - sum(operand.bytes for operand in gemm.operands)
         passes.append(max(0, finishing + len(gemm.products) * results * result_size))
