@@ -58,6 +58,7 @@ from ingot.frontend.private.sizes import (
 )
 from ingot.frontend.private.tensors import (
     autocast_is_on,
+    eager_kernels,
     fake_tensors,
     flatten,
     has_no_memory,
@@ -92,6 +93,7 @@ __all__ = [
     "cannot_overlap",
     "compiling_aside",
     "draws_random_numbers",
+    "eager_kernels",
     "expression",
     "fake_tensors",
     "fills_storage",
