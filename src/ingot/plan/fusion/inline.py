@@ -193,13 +193,13 @@ class Inliner:
         return cost > costs.most_shared_cost or traffic > costs.most_reread_ratio * stored + costs.free_reread_bytes
 
     def _is_reduced(self, func: Func) -> bool:
-        """Whether it is a reduction, or is stored as a reduction's result in another type."""
+        """Whether it is a reduction, or the result of one in another type. A matmul's result is left out."""
         if (definition := self.roots.get(func)) is None:
             return False
-        body = definition.bodies[0]
-        return definition.reduces or (
-            isinstance(body, Cast) and isinstance(body.source, Read) and self._is_reduced(body.source.func)
-        )
+        match definition.bodies[0]:
+            case Cast(Read(Reduce(is_tiled=False) as source)) if not definition.reduces:
+                return self._is_reduced(source)
+        return definition.reduces
 
     def _is_cheap_in_one_kernel(self, func: Func, definition: Definition) -> bool:
         """Whether one root takes it in pieces or through a window. What that reads again then comes from a cache."""
