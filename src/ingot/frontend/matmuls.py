@@ -5,7 +5,17 @@ import torch
 from ingot.ir.funcs import View
 from ingot.ir.graph import Call, Matmul
 
-MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
+
+@torch.library.custom_op("ingot::wide_mm", mutates_args=())
+def _wide_mm(lhs: torch.Tensor, rhs: torch.Tensor) -> torch.Tensor:
+    """The product of two 16-bit matrices, before it is rounded. Only on a GPU does ATen have that."""
+    return torch.mm(lhs, rhs, out_dtype=torch.float32) if lhs.is_cuda else lhs.float() @ rhs.float()
+
+
+_wide_mm.register_fake(lambda lhs, rhs: lhs.new_empty((lhs.shape[0], rhs.shape[1]), dtype=torch.float32))
+wide_mm = torch.ops.ingot.wide_mm.default
+
+MATMULS = frozenset({str(wide_mm), *(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))})
 
 
 def allows_tf32() -> bool:
@@ -26,4 +36,5 @@ def as_matmul(call: Call) -> Call:
         alpha=call.kwargs.get("alpha", 1),
         beta=call.kwargs.get("beta", 1),
         allows_tf32=allows_tf32(),
+        is_rounded=call.target is not wide_mm,
     )

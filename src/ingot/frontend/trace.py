@@ -27,6 +27,8 @@ from ingot.frontend.fx_passes.flex import save_flex_statistics, spell_out_flex_a
 from ingot.frontend.fx_passes.streams import join_streams
 from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
 from ingot.frontend.fx_passes.user_writes import skip_protective_copies
+from ingot.frontend.losses.loop import compile_loops
+from ingot.frontend.losses.rewrite import chunk_joint_losses, chunk_losses
 from ingot.frontend.runtime_checks import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
 from ingot.frontend.translate import translate
 from ingot.gc import collection_paused
@@ -46,6 +48,7 @@ def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[
     isolate_cudnn_attention(graph)
     mark_joint_attention(graph, forward_ends, options)
     save_flex_statistics(graph, options)
+    forward_ends = chunk_joint_losses(graph, forward_ends, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 
@@ -71,6 +74,7 @@ def trace(
         with faults.compiling(module):
             private.assert_assumptions(module)
             if phase == "inference":
+                chunk_losses(module, faults.options)
                 split_off_biases(module, faults.options.target)
                 use_channels_last(module, faults.options.target)
             elif phase == "backward":
@@ -84,6 +88,7 @@ def trace(
         # Autograd itself joins a backward with the streams around it.
         joined = join_streams(module) if phase in ("inference", "forward") else lambda run: run
         compile_subgraphs(module, partial(compile_module, "subgraph"))
+        compile_loops(module, partial(compile_module, "subgraph"))
         overwritten = skip_protective_copies(module)
         overlap_collectives(module.graph)
         with private.real_tensors(), collection_paused():

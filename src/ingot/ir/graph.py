@@ -87,6 +87,7 @@ class Matmul(Call):
     alpha: Any = 1  # a number, or what stands for one
     beta: Any = 1
     allows_tf32: bool = False
+    is_rounded: bool = True  # to its operands' type. Otherwise the result of 16-bit operands is float32
     is_library: bool = True
     args: tuple[Any, ...] = field(init=False)
     kwargs: dict[str, Any] = field(init=False)

@@ -173,7 +173,7 @@ class _Script:
         for key, value in call.kwargs.items():
             is_name = key.isidentifier() and not keyword.iskeyword(key)
             arguments.append(f"{key}={self._spell(value)}" if is_name else f"**{self._spell({key: value})}")
-        if result := self.products.get(call):
+        if (result := self.products.get(call)) and isinstance(call, Matmul) and call.is_rounded:
             assert call.origin is not None
             target = partial(host.multiply_into, getattr(torch, call.origin.op.split(".")[1]))
             arguments.append(f"out={self._allocation(result)}")

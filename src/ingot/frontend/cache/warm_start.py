@@ -70,6 +70,8 @@ class _RecordPickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, FunctionType) and isinstance(program := getattr(thing, "watched", None), Program):
             return _program, (program.plan,)
+        if isinstance(thing, Program):  # the body of a loop
+            return _program, (thing.plan,)
         if (path := caching.operator_path(thing)) is not None and path[0] in _NAMESPACES:
             return _operator, tuple(path)
         if (name := private.higher_order_name(thing)) is not None:

@@ -76,6 +76,7 @@ from ingot.frontend.private.tensors import (
 )
 from ingot.frontend.private.tracing import (
     Tracer,
+    fake_result,
     stock_attention,
     trace_aten,
     traced_constant,
@@ -93,6 +94,7 @@ __all__ = [
     "compiling_aside",
     "draws_random_numbers",
     "expression",
+    "fake_result",
     "fake_tensors",
     "fills_storage",
     "flatten",

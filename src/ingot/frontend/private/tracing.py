@@ -79,6 +79,14 @@ def trace_aten(
     return module
 
 
+def fake_result(example: Any, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What tracing would find for a call, in the fake mode of `example`."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with _disable_current_modes(), example.fake_mode, enable_python_dispatcher(), torch.no_grad(), without_autocast():
+        return op(*args, **kwargs)
+
+
 def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
     """While AOTAutograd records a graph, the node that holds what a plain tensor now holds."""
     if (mode := get_proxy_mode()) is None or not isinstance(tensor, FunctionalTensor):

@@ -51,6 +51,17 @@ class AttentionCosts:
 
 
 @dataclass(frozen=True)
+class LossCosts:
+    """When a projection before a loss works through chunks of rows. That saves memory, and costs a little time."""
+
+    least_logit_bytes: int
+    least_recomputed_bytes: int  # where the backward would have to repeat the projection
+    chunk_bytes: int  # of logits
+    least_chunk_rows: int  # their matmuls must outweigh a pass over the weights' gradient
+    least_chunks: int  # fewer would save little, since the loop also holds that gradient in float32
+
+
+@dataclass(frozen=True)
 class ReportCosts:
     busy_ops_per_byte: float  # from here on, scalar arithmetic cannot hide behind memory
     least_flops_per_op: float  # with fewer matmul FLOPs for each scalar op, the epilogue takes a quarter of the time
@@ -62,4 +73,5 @@ class FrontendCosts:
 
     lowering: LoweringCosts
     in_place: InPlaceCosts
+    loss: LossCosts
     report: ReportCosts

@@ -53,7 +53,7 @@ def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Red
     result = Map(
         name=f"{matmul.name}_t1",
         axes=axes,
-        body=cast(body, matmul.dtype),
+        body=cast(body, matmul.dtype) if matmul.is_rounded else body,
         strides=row_major(matmul.result_shape),
         device=matmul.device,
         origin=matmul.origin,
