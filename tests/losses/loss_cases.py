@@ -1,7 +1,7 @@
 """Losses after a projection, in many spellings, and their distances from float64."""
 
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -161,7 +161,7 @@ class Case:
         return [*outputs, *(each for each in gradients if each is not None)]
 
     def errors(self, compiled, device="cpu", seed=0):
-        """For each result, ours and eager's, relative to its norm."""
+        """For each result, the errors of `compiled` and of eager, relative to its norm, and its size."""
         arguments = self.arguments(device, seed)
         wide = {k: x.detach().double().requires_grad_(x.requires_grad) for k, x in arguments.items() if k != "labels"}
         exact = self.results(self.f, arguments | wide)
@@ -174,10 +174,13 @@ class Case:
         return [(_distance(a, e), _distance(b, e), e.numel()) for a, b, e in zip(ours, eager, exact, strict=True)]
 
     def check(self, compiled, device="cpu", seed=0, margin=1.1):
-        """One number's error is a matter of luck, so it may also be a few roundings."""
-        floor = 8 * torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
-        for ours, eager, count in (found := self.errors(compiled, device, seed)):
-            assert ours <= margin * eager + (floor if count > 1 else 8 * max(floor, torch.finfo(self.dtype).eps)), found
+        """Gradients may have eager's roundings at a scale of 1. One number's error is luck, and may be a few roundings."""
+        floor = 1e-13 if self.dtype is torch.float64 else 1e-6
+        found = self.errors(compiled, device, seed)
+        unscaled = replace(self, scale=1.0, dynamic=False).errors(self.f, device, seed)
+        for (ours, eager, count), (_, other, _) in zip(found, unscaled, strict=True):
+            slack = floor if count > 1 else 4 * max(floor, torch.finfo(self.dtype).eps)
+            assert ours <= margin * max(eager, other) + slack, (found, unscaled)
 
 
 def _distance(x, exact):

@@ -208,7 +208,7 @@ class Body:
         rows = Form(dim % len(shape) - len(shape)).rows
 
         def operand(each: fx.Node) -> fx.Node:
-            if not private.is_plain(value_of(each)) or not same_shape(rows(shape_of(each)), rows(shape)):
+            if not private.is_plain(value_of(each)) or not forms.guard_same_shape(rows(shape_of(each)), rows(shape)):
                 raise NotByRows(f"{node.name} leaves some rows out")
             return self.value(each, form.along(shape_of(each), dim))
 

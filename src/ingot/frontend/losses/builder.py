@@ -1,6 +1,8 @@
 """Adds ops to a graph of ATen ops, each with its traced value."""
 
+import operator
 from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ class Builder:
         self.device = example.device
         self._example = example
         self._trace = model.meta.get("stack_trace")
-        self._sizes: dict[Any, tuple[fx.Node, int | None]] = {}
+        self._sizes: dict[Any, tuple[Any, fx.Node, int | None]] = {}
         for node in measured:
             self.measure(node)
 
@@ -34,7 +36,7 @@ class Builder:
         sizes: Any = enumerate(value.shape) if private.is_strided(value) else [(None, value)]
         for dim, size in sizes:
             if private.is_size(size):
-                self._sizes.setdefault(private.expression(size), (node, dim))
+                self._sizes.setdefault(private.expression(size), (size, node, dim))
 
     def __call__(self, op: Any, *args: Any, like: fx.Node | None = None, **kwargs: Any) -> fx.Node:
         """The report knows the node by the name, the op and the line of the one that it is `like`."""
@@ -45,12 +47,17 @@ class Builder:
         return node
 
     def size(self, size: Any) -> Any:
-        if isinstance(size, int) or private.expression(size).is_Integer:
-            return private.hinted(size)
-        if (found := self._sizes.get(private.expression(size))) is None:
-            raise NotByRows(f"only the logits have the size {size}")
-        node, dim = found
-        return node if dim is None else self(aten.sym_size.int, node, dim)
+        return size if isinstance(size, int) else self._spelt(private.expression(size))
+
+    def _spelt(self, e: Any) -> Any:
+        if e.is_Integer:
+            return int(e)
+        for size, node, dim in self._sizes.values():
+            if private.expression(size) == e:  # a guard may have changed how it is spelt
+                return node if dim is None else self(aten.sym_size.int, node, dim)
+        if not (e.is_Add or e.is_Mul):
+            raise NotByRows(f"only the logits have the size {e}")
+        return reduce(partial(self, operator.add if e.is_Add else operator.mul), map(self._spelt, e.args))
 
     def full(self, shape: Shape, number: Any, dtype: torch.dtype) -> fx.Node:
         return self(aten.full.default, list(map(self.size, shape)), number, dtype=dtype, device=self.device)
@@ -70,12 +77,12 @@ class Builder:
     def with_all_rows(self, x: fx.Node, cut: Cut, columns: int) -> fx.Node:
         """`x` has the rows of a cut. The others get zeros, which are in range as indices too."""
         zeros = self.full([*cut.shape, columns], 0, value_of(x).dtype)
-        part = self.reshape(x, shape_of(self(aten.slice.Tensor, zeros, cut.dim, cut.start, cut.end)))
-        return self(aten.slice_scatter.default, zeros, part, cut.dim, cut.start, cut.end)
+        part = self.reshape(x, shape_of(self(aten.slice.Tensor, zeros, cut.dim, cut.start, self.size(cut.end))))
+        return self(aten.slice_scatter.default, zeros, part, cut.dim, cut.start, self.size(cut.end))
 
     def with_cut_rows(self, x: fx.Node, cut: Cut) -> fx.Node:
         whole = self.reshape(x, [*cut.shape, shape_of(x)[-1]])
-        return self(aten.slice.Tensor, whole, cut.dim, cut.start, cut.end)
+        return self(aten.slice.Tensor, whole, cut.dim, cut.start, self.size(cut.end))
 
     def laid_like(self, x: fx.Node, model: fx.Node) -> fx.Node:
         """With the shape, the type and the strides of `model`, on which later views of that rely."""

@@ -32,8 +32,8 @@ class Cut:
     shape: Shape = field(compare=False)  # of all the rows
     dim: int
     start: int
-    end: int
-    spelling: str  # of the shape, which can be compared where symbolic sizes cannot
+    end: Any = field(compare=False)
+    spelling: str  # of the sizes before and after, since symbolic ones cannot be compared
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,12 @@ def is_one(size: Any) -> bool:
 
 def same_shape(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(private.same_size, a, b))
+
+
+def guard_same_shape(a: Shape, b: Shape) -> bool:
+    """Sizes that were equal in the trace must then be so at each call, or PyTorch compiles again."""
+    are_known = all(isinstance(size, int) or private.hint(size) is not None for size in (*a, *b))
+    return same_shape(a, b) or (are_known and private.hinted(list(a)) == private.hinted(list(b)) and list(a) == list(b))
 
 
 def reshaped_operand(node: fx.Node) -> Any:
@@ -106,8 +112,9 @@ def cut_of(node: fx.Node, form: Form) -> Cut:
     """What a `slice` or a `slice_scatter` picks of its first operand's rows."""
     named = private.named_arguments(node)
     start = named.get("start") or 0
-    end = torch.iinfo(torch.int64).max if named.get("end") is None else named["end"]
-    if form.axis != -1 or named.get("step", 1) != 1 or not (isinstance(start, int) and isinstance(end, int)):
+    end = torch.iinfo(torch.int64).max if named.get("end") is None else fx.map_arg(named["end"], value_of)
+    if form.axis != -1 or named.get("step", 1) != 1 or not isinstance(start, int):
         raise NotByRows(f"{node.name} is no plain slice of rows")
     rows = form.rows(shape_of(node.args[0]))
-    return Cut(rows, sliced_dim(node) + len(rows) + 1, start, end, str(rows))
+    kept = form.rows(shape_of(node if op_of(node) is aten.slice else node.args[1]))
+    return Cut(rows, sliced_dim(node) + len(rows) + 1, start, end, f"{rows} {kept}")

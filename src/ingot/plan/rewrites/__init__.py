@@ -12,9 +12,10 @@ from ingot.plan.context import Context
 from ingot.plan.editing import Replacements, with_replacements
 from ingot.plan.rewrites.biases import move_biases
 from ingot.plan.rewrites.copies import skip_copies
+from ingot.plan.rewrites.projections import pick_in_epilogue, reduce_all_rows
 from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
 from ingot.plan.rewrites.scatters import scatter_by_rows
-from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_of_distances
+from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_below_maximum, sum_of_distances
 from ingot.plan.rewrites.tanh import shorten_tanh
 from ingot.plan.rewrites.windows import separate_window
 
@@ -24,12 +25,13 @@ __all__ = ["rewrite_graph"]
 REDUCTION_RULES = (
     fold_one_hot_sum,
     online_softmax,
+    sum_below_maximum,
     running_variance,
     sum_of_distances,
     separate_window,
     reduce_across_memory_first,
 )
-GRAPH_RULES = move_biases, shorten_tanh, skip_copies, scatter_by_rows
+GRAPH_RULES = reduce_all_rows, pick_in_epilogue, move_biases, shorten_tanh, skip_copies, scatter_by_rows
 
 
 def rewrite_graph(graph: Graph, context: Context) -> Graph:

@@ -1,13 +1,13 @@
 """Looking through Maps at what a value is made of."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from ingot.index import ALWAYS, Expr, dot
 from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.fusion import domain
-from ingot.ir.rewrite import substitute, walk
+from ingot.ir.rewrite import rewrite, substitute, walk
 from ingot.ir.values import Apply, Cast, Read, Value
 from ingot.plan.fusion.inline import is_intricate
 
@@ -26,6 +26,17 @@ def opened(value: Value) -> Value:
         assert isinstance(value, Read)
         value = substitute(value.func.bodies[0], dict(zip(value.func.axes, value.indices, strict=True)))
     return value
+
+
+def opened_where(values: Sequence[Value], matters: Callable[[Read], bool]) -> tuple[Value, ...] | None:
+    """The same values, in which no read that `matters` is of a Map that can be opened. None if those are too many."""
+    budget = MOST_OPENED
+    while closed := [value for value in walk(values) if is_openable(value) and matters(value)]:  # type: ignore[arg-type]
+        budget -= len(closed)
+        if budget < 0:
+            return None
+        values = rewrite(values, replace={value: opened(value) for value in closed})
+    return tuple(values)
 
 
 def is_widened(value: Value) -> bool:

@@ -2,21 +2,20 @@
 
 from itertools import islice
 
-from ingot.index import ONE, Var, stride_of
+from ingot.index import ONE, Var, equal, stride_of
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.rewrite import rewrite, walk
-from ingot.ir.values import FALSE, TRUE, Apply, IndexValue, Read, Value, apply, cast, const, index_value, read, select
+from ingot.ir.values import FALSE, TRUE, Apply, Holds, IndexValue, Read, Value, apply, cast, const, index_value, read, select
 from ingot.machines import Cpu
 from ingot.plan.context import Context
 from ingot.plan.editing import Replacements
 from ingot.plan.rewrites.matching import (
     MOST_OPENED,
-    is_openable,
     like,
     main_address,
-    opened,
+    opened_where,
     operands,
     sources,
     whole_sources,
@@ -27,7 +26,7 @@ from ingot.strategies.gpu import interleaved
 def fold_one_hot_sum(func: Reduce, context: Context) -> Replacements:
     """sum(f(r == t) for r < n) is f(True) + (n - 1) * f(False) if 0 <= t < n, and n * f(False) otherwise.
 
-    The gradient of a cross-entropy is such a sum, with or without label smoothing.
+    The gradient of a cross-entropy is such a sum, with or without label smoothing, and so is that of a gather.
     """
     varying = [axis for axis in func.reduced if axis.extent is not ONE]
     if func.combiner.name != "add" or len(varying) != 1 or varying[0].extent.lo < 2:
@@ -36,12 +35,10 @@ def fold_one_hot_sum(func: Reduce, context: Context) -> Replacements:
     (element,) = func.elements
     if not _tests_equality(func) or any(axis in access.leaves for access in sources(element)):
         return {}
-    budget = MOST_OPENED
-    while closed := [value for value in walk([element]) if isinstance(value, Read) and axis in value.leaves]:
-        budget -= len(closed)
-        if budget < 0 or not all(map(is_openable, closed)):
-            return {}
-        (element,) = rewrite([element], replace={value: opened(value) for value in closed})
+    spelt = opened_where([element], lambda access: axis in access.leaves)
+    if spelt is None or any(isinstance(value, Read) and axis in value.leaves for value in walk(spelt)):
+        return {}
+    (element,) = spelt
     test, target = next(((v, t) for v in walk([element]) if (t := _compared_with(axis, v)) is not None), (FALSE, None))
     hit, miss = (rewrite([element], replace={test: known})[0] for known in (TRUE, FALSE))
     if target is None or not (hit.leaves | miss.leaves).isdisjoint(func.reduced):
@@ -58,7 +55,7 @@ def _tests_equality(func: Func) -> bool:
     queue = [func]
     for each in islice(queue, 2 * MOST_OPENED):
         for value in walk(each.bodies):
-            if isinstance(value, Apply) and value.op == "eq":
+            if (isinstance(value, Apply) and value.op == "eq") or (isinstance(value, Holds) and value.loaded):
                 return True
             if isinstance(value, Read) and isinstance(value.func, Map) and value.func not in queue:
                 queue.append(value.func)
@@ -67,6 +64,9 @@ def _tests_equality(func: Func) -> bool:
 
 def _compared_with(axis: Var, test: Value) -> Value | None:
     """The `t` of a test `axis == t`."""
+    if isinstance(test, Holds):  # as a scatter with one update in each row has it
+        places = (place for place in test.loaded if axis not in place.leaves)
+        return next((index_value(place) for place in places if test.predicate is equal(place, axis)), None)
     pair = () if isinstance(test, Read) else operands(test, "eq")
     for index, other in zip(pair, pair[::-1], strict=True):
         if isinstance(index, IndexValue) and index.expr is axis and axis not in other.leaves:

@@ -6,6 +6,8 @@ For long rows, these rules carry enough state to do both in one pass. They cost 
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
 
 from ingot.index import ONE, Expr, product, stride_of
 from ingot.ir.combiners import Combiner, states
@@ -16,7 +18,7 @@ from ingot.ir.values import Const, Read, Value, apply, cast, const, index_value,
 from ingot.machines import Cpu
 from ingot.plan.context import Context
 from ingot.plan.editing import Replacements
-from ingot.plan.rewrites.matching import is_widened, like, main_address, opened, operands, same, sources
+from ingot.plan.rewrites.matching import is_widened, like, main_address, opened, operands, same, sources, whole_sources
 from ingot.plan.rewrites.moments import Moments
 from ingot.plan.rewrites.reductions import short_run
 from ingot.strategies import can_revisit
@@ -50,6 +52,32 @@ def online_softmax(func: Reduce, context: Context) -> Replacements:
         maximum: [state, Map(**like(maximum), body=read(state, maximum.axes))],
         func: [Map(**like(func), body=apply("mul", read(state, top.indices, 1), correction))],
     }
+
+
+def is_online(func: Reduce) -> bool:
+    return func.combiner.name.startswith("online_")
+
+
+def sum_below_maximum(func: Reduce, context: Context) -> Replacements:
+    """sum(x - m - c) is sum(x) - n * (m + c), which need not wait for the online softmax that finds `m` and `c`.
+
+    Label smoothing sums log-probabilities so. With a 16-bit source, float32 has the bits that the difference cancels.
+    """
+    if func.combiner.name != "add" or func.dtypes != (DType.F32,):
+        return {}
+    (x,) = func.elements
+    shifts = []
+    while (difference := operands(x, "sub")) and difference[1].leaves.isdisjoint(func.reduced):
+        x, shift = difference
+        shifts.append(shift)
+    if not shifts or _reduction_under(shifts[-1], _rescaling(DType.F32, LOG2_E).name, x, func) is None:
+        return {}
+    if not all(access.dtype.is_half for access in whole_sources(func)):
+        return {}
+    total = replace(func, name=f"{func.name}_unshifted", strides=None, elements=(x,))
+    count = cast(index_value(product(axis.extent for axis in func.reduced)), DType.F32)
+    body = apply("fma", apply("neg", count), reduce(partial(apply, "add"), shifts), read(total, func.axes))
+    return {func: [total, Map(**like(func), body=body)]}
 
 
 def _rescaling(dtype: DType, rate: float) -> Combiner:

@@ -1,0 +1,134 @@
+"""Lets all that a loss needs of a projection's rows be reductions in the matmul's epilogue.
+
+The online softmax is one already. These rules go with it, and so apply only where rows are too long for registers.
+"""
+
+from dataclasses import replace
+
+from ingot.index import ALWAYS, Var, axes_of, product
+from ingot.ir.combiners import folding
+from ingot.ir.dtypes import DType
+from ingot.ir.funcs import Func, Input, Map, Reduce
+from ingot.ir.graph import Graph, Matmul
+from ingot.ir.rewrite import rewrite
+from ingot.ir.values import Read, Value, apply, cast, const, index_value, read, select
+from ingot.machines import Gpu
+from ingot.plan.context import Context, MatmulBackend
+from ingot.plan.editing import Replacements
+from ingot.plan.fusion.inline import reads_in
+from ingot.plan.matmul.definition import fits_tensor_cores
+from ingot.plan.rewrites.matching import like, opened_where, sources
+from ingot.plan.rewrites.single_pass import is_online
+
+
+def reduce_all_rows(graph: Graph, context: Context) -> Replacements:
+    """A reduction of each row of `z[:, :-1]` is a slice of that of each row of `z`, which tiles of `z` can do."""
+    projections = _projections(graph, context)
+    replacements: Replacements = {}
+    for func in graph.funcs() if projections else ():
+        if isinstance(func, Reduce) and any(access.func in projections for access in sources(*func.elements)):
+            replacements |= _over_all_rows(func, projections, context)
+    return replacements
+
+
+def _over_all_rows(func: Reduce, projections: set[Func], context: Context) -> Replacements:
+    elements = opened_where(func.elements, lambda access: not access.leaves.isdisjoint(func.reduced)) or ()
+    access = next((each for each in reads_in(elements) if each.func in projections), None)
+    if access is None or access.mask is not ALWAYS or access.loaded:
+        return {}
+    picked, column = access.indices
+    (row,) = axes_of(access.func.shape[:1])
+    share = context.sizes.count(func.axes) / context.sizes.of(row.extent)
+    if not context.costs(func.device).rewrites.least_reduced_rows_share <= share < 1:
+        return {}
+    stand_in = Var("row", row.extent)
+    elements = rewrite(elements, replace={access: read(access.func, (stand_in, column))})
+    if not picked.leaves.isdisjoint(func.reduced) or any(each.leaves.intersection(func.axes) for each in elements):
+        return {}
+    elements = rewrite(elements, indices={stand_in: row})
+    whole = replace(func, name=f"{func.name}_all", axes=(row,), strides=None, elements=elements)
+    parts = tuple(read(whole, (picked,), part) for part in range(len(elements)))
+    return {func: [whole, replace(func, reduced=(), elements=parts)]}
+
+
+def pick_in_epilogue(graph: Graph, context: Context) -> Replacements:
+    """z[i, t] is the largest of (z[i, j] if j == t else -inf), so `z` need not be stored for the sake of a gather.
+
+    Where it is stored anyway, or fits the cache, the gather's one element of each row costs less.
+    """
+    projections = {func for func in _projections(graph, context) if _exceeds_cache(func, context)}
+    if projections:
+        projections -= _stored(graph, projections, context)
+    replacements: Replacements = {}
+    for func in graph.funcs() if projections else ():
+        if isinstance(func, Map) and (alike := {each for each in projections if each.shape[0] is product(func.shape)}):
+            replacements |= _with_picks(func, alike)
+    return replacements
+
+
+def _exceeds_cache(func: Func, context: Context) -> bool:
+    gpu = context.machine(func.device)
+    return isinstance(gpu, Gpu) and context.sizes.count(func.axes) * func.dtypes[0].size > gpu.l2_bytes
+
+
+def _with_picks(func: Map, projections: set[Func]) -> Replacements:
+    bodies = opened_where(func.bodies, lambda access: bool(access.loaded)) or ()
+    picks: dict[Value, Reduce] = {}
+    for access in reads_in(bodies):
+        is_gather = access.loaded and access.mask is ALWAYS
+        if is_gather and access.func in projections and access.indices[0].leaves.isdisjoint(access.loaded):
+            picks[access] = _pick(access, func, len(picks))
+    if not picks:
+        return {}
+    values = {access: cast(read(pick, func.axes), access.dtype) for access, pick in picks.items()}
+    return {func: [*picks.values(), Map(**like(func), body=rewrite(bodies, replace=values)[0])]}
+
+
+def _pick(access: Read, reader: Map, number: int) -> Reduce:
+    row, target = access.indices
+    (column,) = axes_of(access.func.shape[1:], "r")
+    kind = DType.I32 if column.extent.fits_32_bits else DType.I64
+    is_hit = apply("eq", index_value(column, kind), index_value(target, kind))
+    element = select(is_hit, cast(read(access.func, (row, column)), DType.F32), const(DType.F32.lowest, DType.F32))
+    fields = like(reader, name=f"{reader.name}_picked{number or ''}", strides=None)
+    return Reduce(**fields, reduced=(column,), combiner=folding("max", DType.F32), elements=(element,))
+
+
+def _projections(graph: Graph, context: Context) -> set[Func]:
+    """The results of matmuls that an online softmax reads, if that can be their epilogue."""
+    softmaxes = (func for func in graph.funcs() if isinstance(func, Reduce) and is_online(func))
+    found = {access.func for func in softmaxes for access in sources(*func.elements)}
+    return {func for func in found if isinstance(func, Input) and _takes_epilogue(func, context)}
+
+
+def _takes_epilogue(result: Input, context: Context) -> bool:
+    gpu = context.machine(result.device)
+    matmul = result.handle
+    if not (isinstance(gpu, Gpu) and isinstance(matmul, Matmul) and fits_tensor_cores(matmul)):
+        return False
+    backend = context.backend(matmul)
+    is_tried = backend.is_ours or (backend is MatmulBackend.AUTO and gpu.has_wgmma)
+    rows, *others = result.shape
+    return is_tried and len(others) == 1 and context.sizes.of(rows) > gpu.gemm.skinny.most_n
+
+
+def _stored(graph: Graph, projections: set[Func], context: Context) -> set[Func]:
+    """Those that the host needs, themselves or through work on each element, or that a second pass reads."""
+    count = context.sizes.count
+    on_host = graph.on_host()
+    made_of = {func: {func} for func in projections}
+    late: set[Func] = set()  # reductions of those, and what waits for them
+    stored = projections & on_host
+    for func in graph.funcs():
+        read_funcs = {access.func for access in reads_in(func.bodies)}
+        origins = set[Func]().union(*(made_of.get(source, ()) for source in read_funcs))
+        waits = not late.isdisjoint(read_funcs)
+        if isinstance(func, Map) and (wide := {each for each in origins if 2 * count(func.axes) > count(each.axes)}):
+            made_of[func] = wide
+        if waits or (origins and not isinstance(func, Map)):
+            late.add(func)
+        if func in on_host:
+            stored |= made_of.get(func, set())
+        if waits and not isinstance(func, Map):
+            stored |= origins
+    return stored
