@@ -214,7 +214,9 @@ class Body:
 
         if form != form.along(shape, dim):
             raise NotByRows(f"{node.name} works across the rows")
-        args = list(fx.map_arg(node.args, operand))
+        args: Any = list(fx.map_arg(node.args, operand))
+        if node.target is aten.scatter_add.default and is_one(shape_of(args[2])[1]) and _is_gathered_by(node.args[2]):
+            return self._added_at(args[0], *args[2:], like=node)
         return self.add(node.target, *args[:at], 1, *args[at + 1 :], like=node, **node.kwargs)
 
     def _reduced(self, node: fx.Node, form: Form) -> fx.Node:
@@ -246,7 +248,16 @@ class Body:
         if not update:
             return add(aten.gather.default, wide, 1, picks, like=node)
         values = add.expand(self._broadcast(update[0], rows, narrow), (self.rows, 1))
+        if any(update[1:]) and _is_gathered_by(indices[1]):
+            return self._added_at(wide, picks, values, like=node)
         return add(aten.scatter_add.default if any(update[1:]) else aten.scatter.src, wide, 1, picks, values, like=node)
+
+    def _added_at(self, x: fx.Node, picks: fx.Node, values: fx.Node, like: fx.Node) -> fx.Node:
+        """A gather's gradient. The forward has checked the picks, and a check in an epilogue stalls the tensor cores."""
+        add = self.add
+        columns = add(aten.arange.default, shape_of(x)[1], dtype=torch.int32, device=add.device)
+        is_hit = add(aten.eq.Tensor, columns, add.cast(picks, torch.int32))
+        return add(aten.where.self, is_hit, add(aten.add.Tensor, x, values), x, like=like)
 
 
 def reduced_dims(node: fx.Node) -> list[int]:
@@ -254,6 +265,10 @@ def reduced_dims(node: fx.Node) -> list[int]:
     rank = len(shape_of(node.args[0]))
     dims = private.named_arguments(node).get("dim")
     return sorted(dim % rank - rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)))
+
+
+def _is_gathered_by(picks: Any) -> bool:
+    return any(op_of(user) in (aten.gather, aten.index) for user in picks.users)
 
 
 def _counts_from_zero(node: fx.Node) -> bool:

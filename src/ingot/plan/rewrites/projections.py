@@ -11,7 +11,7 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Map, Reduce
 from ingot.ir.graph import Graph, Matmul
 from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Read, Value, apply, cast, const, index_value, read, select
+from ingot.ir.values import Checked, Read, Value, apply, cast, checked, const, index_value, read, select
 from ingot.machines import Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.editing import Replacements
@@ -73,22 +73,31 @@ def _exceeds_cache(func: Func, context: Context) -> bool:
 
 def _with_picks(func: Map, projections: set[Func]) -> Replacements:
     bodies = opened_where(func.bodies, lambda access: bool(access.loaded)) or ()
-    picks: dict[Value, Reduce] = {}
+    picks: list[Reduce] = []
+    values: dict[Value, Value] = {}
     for access in reads_in(bodies):
-        is_gather = access.loaded and access.mask is ALWAYS
-        if is_gather and access.func in projections and access.indices[0].leaves.isdisjoint(access.loaded):
-            picks[access] = _pick(access, func, len(picks))
-    if not picks:
-        return {}
-    values = {access: cast(read(pick, func.axes), access.dtype) for access, pick in picks.items()}
-    return {func: [*picks.values(), Map(**like(func), body=rewrite(bodies, replace=values)[0])]}
+        if access.func in projections and (target := _target_of(access)) is not None:
+            picks.append(pick := _pick(access, target.value, func, len(picks)))
+            values[access] = checked(cast(read(pick, func.axes), access.dtype), target.ok, target.fault)
+    return {func: [*picks, Map(**like(func), body=rewrite(bodies, replace=values)[0])]} if picks else {}
 
 
-def _pick(access: Read, reader: Map, number: int) -> Reduce:
-    row, target = access.indices
+def _target_of(access: Read) -> Checked | None:
+    """The column that a read takes from data, in a row that it does not."""
+    if len(access.loaded) != 1 or access.mask is not ALWAYS:
+        return None
+    (place,) = access.loaded
+    row, column = access.indices
+    is_column = column is place * 1 and place not in row.leaves
+    return place.source if is_column and isinstance(place.source, Checked) and place.source.mask is ALWAYS else None
+
+
+def _pick(access: Read, target: Value, reader: Map, number: int) -> Reduce:
+    """The reader checks the index. A check is a call, and would have the kernel wait for each wgmma."""
+    row, _ = access.indices
     (column,) = axes_of(access.func.shape[1:], "r")
     kind = DType.I32 if column.extent.fits_32_bits else DType.I64
-    is_hit = apply("eq", index_value(column, kind), index_value(target, kind))
+    is_hit = apply("eq", index_value(column, kind), cast(target, kind))
     element = select(is_hit, cast(read(access.func, (row, column)), DType.F32), const(DType.F32.lowest, DType.F32))
     fields = like(reader, name=f"{reader.name}_picked{number or ''}", strides=None)
     return Reduce(**fields, reduced=(column,), combiner=folding("max", DType.F32), elements=(element,))
