@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from ingot.frontend.backend import compile_traced
+from ingot.frontend.losses.loop import LOOP_NAME
 from ingot.frontend.trace import trace
 from ingot.options import Options
 
 IGNORED = -100
-Arguments = namedtuple("Arguments", "x weight bias temperature by_sequence by_class teacher_x teacher_weight labels used")
+Arguments = namedtuple(
+    "Arguments", "x weight bias temperature by_sequence by_class teacher_x teacher_weight labels used"
+)
 
 
 def widened(z):
@@ -174,7 +177,7 @@ class Case:
         return [(_distance(a, e), _distance(b, e), e.numel()) for a, b, e in zip(ours, eager, exact, strict=True)]
 
     def check(self, compiled, device="cpu", seed=0, margin=1.1):
-        """Gradients may have eager's roundings at a scale of 1. One number's error is luck, and may be a few roundings."""
+        """Gradients may have eager's roundings for a scale of 1. One number's error may be a few roundings."""
         floor = 1e-13 if self.dtype is torch.float64 else 1e-6
         found = self.errors(compiled, device, seed)
         unscaled = replace(self, scale=1.0, dynamic=False).errors(self.f, device, seed)
@@ -188,18 +191,20 @@ def _distance(x, exact):
 
 
 class Watched:
-    """A compiled function, and which of its graphs have a loop."""
+    """A compiled function, the phases of its graphs that have a loop, and their plans."""
 
-    def __init__(self, f, **options):
+    def __init__(self, f, is_interpreted=False, **options):
+        """An interpreted one runs the rewritten graphs on ATen's kernels, which is quicker."""
         resolved = Options.resolve(given=options)
         self.loops = []
-        self.bodies = []
+        self.plans = []
 
         def build(traced):
-            program = compile_traced(traced, resolved)
             calls = (getattr(node.target, "__name__", "") for node in traced.module.graph.nodes)
-            self.loops += [traced.phase for name in calls if name == "loss_in_chunks"]
-            self.bodies += [program.plan] * (traced.phase == "subgraph")
+            self.loops += [traced.phase for name in calls if name == LOOP_NAME]
+            if is_interpreted:
+                return lambda arguments: traced.module(*arguments)
+            self.plans.append((program := compile_traced(traced, resolved)).plan)
             return program
 
         backend = partial(trace, build=build, options=resolved, report=lambda fault: fault.error)

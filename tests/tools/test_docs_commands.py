@@ -21,6 +21,7 @@ SMALLEST = {
     "benchmarks/scoreboard.py": "--against eager ingot --only add_row_sum",
     "scripts/kernel_diff.py": "--only bias_gelu",
     "tests/attention/fuzz_attention.py": "--seeds 1:2 --workers 0",
+    "tests/losses/fuzz_losses.py": "--seeds 0:1 --workers 0",
     "tests/cases/fuzz_plans.py": "--seeds 0:2 --workers 0",
     "tests/schedule/fuzz_tensor_cores.py": "--cases 5 --jobs 1",
     "tests/cases/accuracy.py": "--every 1000003 --dtype float32",

@@ -46,9 +46,9 @@ class Traced:
 def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[torch.fx.Node]) -> None:
     drop_snapshots(graph)
     isolate_cudnn_attention(graph)
+    forward_ends = chunk_joint_losses(graph, forward_ends, options)  # before any node is tied to the backward
     mark_joint_attention(graph, forward_ends, options)
     save_flex_statistics(graph, options)
-    forward_ends = chunk_joint_losses(graph, forward_ends, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 

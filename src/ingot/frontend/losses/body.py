@@ -189,10 +189,14 @@ class Body:
     def _sliced(self, node: fx.Node, form: Form) -> fx.Node:
         whole, *parts = tensors = node.args[: 1 + (op_of(node) is aten.slice_scatter)]
         if forms.sliced_dim(node) == form.axis:
-            bounds = {key: bound for key, bound in private.named_arguments(node).items() if key in ("start", "end", "step")}
+            bounds = {
+                key: bound for key, bound in private.named_arguments(node).items() if key in ("start", "end", "step")
+            }
             if not any(isinstance(bound, fx.Node) for bound in bounds.values()):
                 operands = [self.value(each, form.along(shape_of(each), form.axis)) for each in tensors]
-                return self.add(node.target, *operands, 1, *map(bounds.get, ("start", "end")), bounds.get("step", 1), like=node)
+                return self.add(
+                    node.target, *operands, 1, *map(bounds.get, ("start", "end")), bounds.get("step", 1), like=node
+                )
         elif not parts and form.cut == forms.cut_of(node, form):
             return self.value(whole, replace(form, cut=None))
         elif parts and form.cut is None:
@@ -208,7 +212,7 @@ class Body:
         rows = Form(dim % len(shape) - len(shape)).rows
 
         def operand(each: fx.Node) -> fx.Node:
-            if not private.is_plain(value_of(each)) or not forms.guard_same_shape(rows(shape_of(each)), rows(shape)):
+            if not private.is_plain(value_of(each)) or not same_shape(rows(shape_of(each)), rows(shape)):
                 raise NotByRows(f"{node.name} leaves some rows out")
             return self.value(each, form.along(shape_of(each), dim))
 
@@ -216,7 +220,7 @@ class Body:
             raise NotByRows(f"{node.name} works across the rows")
         args: Any = list(fx.map_arg(node.args, operand))
         if node.target is aten.scatter_add.default and is_one(shape_of(args[2])[1]) and _is_gathered_by(node.args[2]):
-            return self._added_at(args[0], *args[2:], like=node)
+            return self._added_at(args[0], args[2], args[3], like=node)
         return self.add(node.target, *args[:at], 1, *args[at + 1 :], like=node, **node.kwargs)
 
     def _reduced(self, node: fx.Node, form: Form) -> fx.Node:
@@ -235,7 +239,9 @@ class Body:
         args: Any = node.args
         x, indices, *update = args
         rows = shape_of(x)[:1]
-        is_plain = len(shape_of(x)) == len(indices) == 2 and all(each and same_shape(shape_of(each), rows) for each in indices)
+        is_plain = len(shape_of(x)) == len(indices) == 2 and all(
+            each and same_shape(shape_of(each), rows) for each in indices
+        )
         if not (is_plain and _counts_from_zero(indices[0]) and value_of(indices[1]).dtype.is_signed):
             raise NotByRows(f"{node.name} does not pick one element of each row")
         if form.axis != (-1 if update else None):
@@ -253,7 +259,7 @@ class Body:
         return add(aten.scatter_add.default if any(update[1:]) else aten.scatter.src, wide, 1, picks, values, like=node)
 
     def _added_at(self, x: fx.Node, picks: fx.Node, values: fx.Node, like: fx.Node) -> fx.Node:
-        """A gather's gradient. The forward has checked the picks, and a check in an epilogue stalls the tensor cores."""
+        """A gather's gradient. The forward has checked the picks, and a check in an epilogue stalls the matmul."""
         add = self.add
         columns = add(aten.arange.default, shape_of(x)[1], dtype=torch.int32, device=add.device)
         is_hit = add(aten.eq.Tensor, columns, add.cast(picks, torch.int32))
@@ -273,7 +279,7 @@ def _is_gathered_by(picks: Any) -> bool:
 
 def _counts_from_zero(node: fx.Node) -> bool:
     is_range = op_of(node) is aten.arange and not value_of(node).is_floating_point()
-    return is_range and (len(node.args) == 1 or (node.args[0] == 0 and node.args[2:] in ((), (1,))))
+    return is_range and bool(len(node.args) == 1 or (node.args[0] == 0 and node.args[2:] in ((), (1,))))
 
 
 def _is_constant(node: fx.Node) -> bool:

@@ -1,5 +1,6 @@
 """Adds ops to a graph of ATen ops, each with its traced value."""
 
+import math
 import operator
 from collections.abc import Iterable
 from functools import partial, reduce
@@ -27,7 +28,7 @@ class Builder:
         self.device = example.device
         self._example = example
         self._trace = model.meta.get("stack_trace")
-        self._sizes: dict[Any, tuple[Any, fx.Node, int | None]] = {}
+        self._sizes: dict[Any, tuple[fx.Node, int | None]] = {}
         for node in measured:
             self.measure(node)
 
@@ -36,7 +37,7 @@ class Builder:
         sizes: Any = enumerate(value.shape) if private.is_strided(value) else [(None, value)]
         for dim, size in sizes:
             if private.is_size(size):
-                self._sizes.setdefault(private.expression(size), (size, node, dim))
+                self._sizes.setdefault(private.expression(size), (node, dim))
 
     def __call__(self, op: Any, *args: Any, like: fx.Node | None = None, **kwargs: Any) -> fx.Node:
         """The report knows the node by the name, the op and the line of the one that it is `like`."""
@@ -52,9 +53,9 @@ class Builder:
     def _spelt(self, e: Any) -> Any:
         if e.is_Integer:
             return int(e)
-        for size, node, dim in self._sizes.values():
-            if private.expression(size) == e:  # a guard may have changed how it is spelt
-                return node if dim is None else self(aten.sym_size.int, node, dim)
+        if e in self._sizes:
+            node, dim = self._sizes[e]
+            return node if dim is None else self(aten.sym_size.int, node, dim)
         if not (e.is_Add or e.is_Mul):
             raise NotByRows(f"only the logits have the size {e}")
         return reduce(partial(self, operator.add if e.is_Add else operator.mul), map(self._spelt, e.args))
@@ -70,6 +71,8 @@ class Builder:
 
     def reshape(self, x: fx.Node, shape: Shape) -> fx.Node:
         """The result is row-major."""
+        if not private.same_size(value_of(x).numel(), math.prod(shape)):
+            raise NotByRows(f"{x.name} has other rows than the projection")
         if not private.is_row_major(value_of(x)):
             x = self(aten.clone.default, x, memory_format=torch.contiguous_format)
         return x if same_shape(shape_of(x), shape) else self(aten.view.default, x, list(map(self.size, shape)))

@@ -67,12 +67,6 @@ def same_shape(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(private.same_size, a, b))
 
 
-def guard_same_shape(a: Shape, b: Shape) -> bool:
-    """Sizes that were equal in the trace must then be so at each call, or PyTorch compiles again."""
-    are_known = all(isinstance(size, int) or private.hint(size) is not None for size in (*a, *b))
-    return same_shape(a, b) or (are_known and private.hinted(list(a)) == private.hinted(list(b)) and list(a) == list(b))
-
-
 def reshaped_operand(node: fx.Node) -> Any:
     """The operand whose elements a node has in the same order, if there is one."""
     op = op_of(node)

@@ -10,6 +10,8 @@ from torch import Tensor, fx
 
 from ingot.frontend.analysis.nodes import Runner, value_of
 
+LOOP_NAME = "loss_in_chunks"  # as the report shows it
+
 
 class Result(NamedTuple):
     shape: tuple[int, ...]  # without the rows, if it has them
@@ -20,11 +22,13 @@ class Result(NamedTuple):
 def chunk_loop(body: fx.GraphModule | Runner, rows: int, by_row: Sequence[bool], results: Sequence[Result]) -> Any:
     """What a graph calls. `by_row` tells which operands are cut into chunks, as the first is."""
     loop = partial(_run, body, rows, tuple(by_row), tuple(results))  # which pickles
-    vars(loop).update(__name__="loss_in_chunks", __qualname__="loss_in_chunks", __module__=__name__)
+    vars(loop).update(__name__=LOOP_NAME, __qualname__=LOOP_NAME, __module__=__name__)
     return loop
 
 
-def _run(body: Any, rows: int, by_row: tuple[bool, ...], results: tuple[Result, ...], *operands: Tensor) -> list[Tensor]:
+def _run(
+    body: Any, rows: int, by_row: tuple[bool, ...], results: tuple[Result, ...], *operands: Tensor
+) -> list[Tensor]:
     count = len(first := operands[0])
     made = [
         first.new_empty((count, *shape), dtype=dtype) if is_by_row else first.new_zeros(shape, dtype=dtype)

@@ -130,7 +130,9 @@ class _Chunker:
 
     def _cut_false_dependences(self) -> None:
         """An op that takes only a size or a type from a tensor would keep it alive."""
-        late = descendants([*self.region.projections, *tangents_of(self.graph)]) | (set(self.graph.nodes) - self.forward)
+        late = descendants([*self.region.projections, *tangents_of(self.graph)]) | (
+            set(self.graph.nodes) - self.forward
+        )
         near = ancestors(self.region.exits) | {user for node in self.region.wide for user in node.users}
         for node in sorted(each for each in near if op_of(each) in DESCRIBERS and each.args[0] in late):
             like = value_of(node)
@@ -165,12 +167,16 @@ class _Chunker:
         inside = descendants(exits, barrier=scale) | region.wide.keys()
         body = Body(region, inside, outer, stand_in, self.rows if is_even else range(self.rows, self.rows + 1))
         sources = region.exits
-        outcomes = [outcome_of(body, node, sources[node], region.wide[sources[node]], node in scaled) for node in wanted]
+        outcomes = [
+            outcome_of(body, node, sources[node], region.wide[sources[node]], node in scaled) for node in wanted
+        ]
         wholes = iter(self._call(body, [(part, each.is_by_row) for each in outcomes for part in each.parts], wanted))
         replacements = {}
         for node, outcome in zip(wanted, outcomes, strict=True):
             value = outcome.finish(*(next(wholes) for _ in outcome.parts))
-            replacements[node] = outer.laid_like(outer(aten.mul.Tensor, value, scale) if node in scaled else value, node)
+            replacements[node] = outer.laid_like(
+                outer(aten.mul.Tensor, value, scale) if node in scaled else value, node
+            )
         return replacements
 
     def _call(self, body: Body, parts: list[tuple[fx.Node, bool]], wanted: list[fx.Node]) -> list[fx.Node]:

@@ -10,7 +10,7 @@ class RewriteCosts:
     least_two_step_elements: int  # a smaller reduction is in the cache, and not worth a second launch
     most_window_elements: int  # larger windows that overlap are reduced one axis at a time, through memory
     least_two_step_lines: int  # so that the partial results are a small part of the traffic
-    least_reduced_rows_share: float  # of a projection's rows. A slice of so many is reduced with the rest
+    least_reduced_share: float  # of a projection's result. A slice that is so large is reduced with the rest
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ingot.plan.context import Context
 from ingot.plan.editing import Replacements, with_replacements
 from ingot.plan.rewrites.biases import move_biases
 from ingot.plan.rewrites.copies import skip_copies
-from ingot.plan.rewrites.projections import pick_in_epilogue, reduce_all_rows
+from ingot.plan.rewrites.projections import pick_in_epilogue, reduce_whole_projection
 from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first
 from ingot.plan.rewrites.scatters import scatter_by_rows
 from ingot.plan.rewrites.single_pass import online_softmax, running_variance, sum_below_maximum, sum_of_distances
@@ -31,7 +31,7 @@ REDUCTION_RULES = (
     separate_window,
     reduce_across_memory_first,
 )
-GRAPH_RULES = reduce_all_rows, pick_in_epilogue, move_biases, shorten_tanh, skip_copies, scatter_by_rows
+GRAPH_RULES = reduce_whole_projection, pick_in_epilogue, move_biases, shorten_tanh, skip_copies, scatter_by_rows
 
 
 def rewrite_graph(graph: Graph, context: Context) -> Graph:

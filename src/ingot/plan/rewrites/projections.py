@@ -4,14 +4,16 @@ The online softmax is one already. These rules go with it, and so apply only whe
 """
 
 from dataclasses import replace
+from functools import partial
 
-from ingot.index import ALWAYS, Var, axes_of, product
+from ingot.index import ALWAYS, axes_of, less, product
 from ingot.ir.combiners import folding
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Input, Map, Reduce
+from ingot.ir.fusion import domain
 from ingot.ir.graph import Graph, Matmul
-from ingot.ir.rewrite import rewrite
-from ingot.ir.values import Checked, Read, Value, apply, cast, checked, const, index_value, read, select
+from ingot.ir.rewrite import masked, rewrite
+from ingot.ir.values import Checked, Read, Value, apply, cast, checked, const, index_value, read, select, truth
 from ingot.machines import Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.editing import Replacements
@@ -21,32 +23,42 @@ from ingot.plan.rewrites.matching import like, opened_where, sources
 from ingot.plan.rewrites.single_pass import is_online
 
 
-def reduce_all_rows(graph: Graph, context: Context) -> Replacements:
-    """A reduction of each row of `z[:, :-1]` is a slice of that of each row of `z`, which tiles of `z` can do."""
+def reduce_whole_projection(graph: Graph, context: Context) -> Replacements:
+    """A reduction along the rows of `z[:-1, :n]` is a slice of one along those of `z`, with its identity from `n` on.
+
+    Tiles of `z` can do that. So labels may be shifted, and the vocabulary padded.
+    """
     projections = _projections(graph, context)
     replacements: Replacements = {}
     for func in graph.funcs() if projections else ():
         if isinstance(func, Reduce) and any(access.func in projections for access in sources(*func.elements)):
-            replacements |= _over_all_rows(func, projections, context)
+            replacements |= _over_whole(func, projections, context)
     return replacements
 
 
-def _over_all_rows(func: Reduce, projections: set[Func], context: Context) -> Replacements:
+def _over_whole(func: Reduce, projections: set[Func], context: Context) -> Replacements:
     elements = opened_where(func.elements, lambda access: not access.leaves.isdisjoint(func.reduced)) or ()
     access = next((each for each in reads_in(elements) if each.func in projections), None)
-    if access is None or access.mask is not ALWAYS or access.loaded:
+    if access is None or access.mask is not ALWAYS or access.loaded or len(func.reduced) != 1:
         return {}
+    (step,) = func.reduced
     picked, column = access.indices
-    (row,) = axes_of(access.func.shape[:1])
-    share = context.sizes.count(func.axes) / context.sizes.of(row.extent)
-    if not context.costs(func.device).rewrites.least_reduced_rows_share <= share < 1:
+    share = context.sizes.count(domain(func)) / context.sizes.count(access.func.axes)
+    if column is not step * 1 or step in picked.leaves:
         return {}
-    stand_in = Var("row", row.extent)
-    elements = rewrite(elements, replace={access: read(access.func, (stand_in, column))})
-    if not picked.leaves.isdisjoint(func.reduced) or any(each.leaves.intersection(func.axes) for each in elements):
+    if not context.costs(func.device).rewrites.least_reduced_share <= share < 1:
         return {}
-    elements = rewrite(elements, indices={stand_in: row})
-    whole = replace(func, name=f"{func.name}_all", axes=(row,), strides=None, elements=elements)
+    row, place = axes_of(access.func.shape, "whole")
+    elements = rewrite(elements, replace={access: read(access.func, (row, place))})
+    if step.extent is place.extent:
+        elements = rewrite(elements, indices={step: place})
+    else:  # what is read along the row, such as a bias, may end with the slice
+        is_kept = less(place, step.extent)
+        moved = (masked(each, is_kept) for each in rewrite(elements, indices={step: place}))
+        elements = tuple(map(partial(select, truth(is_kept)), moved, func.combiner.identity))
+    if any(not each.leaves.isdisjoint(func.axes) for each in elements):
+        return {}
+    whole = replace(func, name=f"{func.name}_whole", axes=(row,), reduced=(place,), strides=None, elements=elements)
     parts = tuple(read(whole, (picked,), part) for part in range(len(elements)))
     return {func: [whole, replace(func, reduced=(), elements=parts)]}
 

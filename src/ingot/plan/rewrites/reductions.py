@@ -7,7 +7,21 @@ from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Func, Map, Reduce
 from ingot.ir.fusion import domain
 from ingot.ir.rewrite import rewrite, walk
-from ingot.ir.values import FALSE, TRUE, Apply, Holds, IndexValue, Read, Value, apply, cast, const, index_value, read, select
+from ingot.ir.values import (
+    FALSE,
+    TRUE,
+    Apply,
+    Holds,
+    IndexValue,
+    Read,
+    Value,
+    apply,
+    cast,
+    const,
+    index_value,
+    read,
+    select,
+)
 from ingot.machines import Cpu
 from ingot.plan.context import Context
 from ingot.plan.editing import Replacements

@@ -13,7 +13,20 @@ from ingot.index import ZERO
 from ingot.ir import instructions as special
 from ingot.ir.dtypes import DType, to_bits
 from ingot.ir.instructions import WARP_GROUP, Instruction, TensorMap
-from ingot.ir.loops import Barrier, Block, Declare, For, If, Let, LoopKind, Move, Specialise, Statement, Store, statements
+from ingot.ir.loops import (
+    Barrier,
+    Block,
+    Declare,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Move,
+    Specialise,
+    Statement,
+    Store,
+    statements,
+)
 from ingot.ir.memory import Memory
 from ingot.ir.printer import block_lines
 from ingot.ir.values import Value

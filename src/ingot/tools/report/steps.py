@@ -9,6 +9,7 @@ from torch import fx
 
 from ingot.frontend import private
 from ingot.frontend.fx_passes.channels_last import LAYOUT_NOTE
+from ingot.frontend.losses.loop import LOOP_NAME
 from ingot.frontend.rules import rule_for
 from ingot.ir.funcs import Origin
 from ingot.ir.graph import Call, Handle, Matmul, operands_in
@@ -134,6 +135,8 @@ def _why_called(call: Call) -> str:
     name = call.origin.op if call.origin else ""
     if "convolution" in name or "attention" in name:
         return "Ingot does not generate convolution or attention kernels"
+    if name == LOOP_NAME:
+        return "the logits are large, so a subgraph computes them a chunk of rows at a time"
     if call.overwrites:
         return "it updates a tensor in place"
     if private.draws_random_numbers(call.target):
