@@ -103,6 +103,28 @@ def test_loss_scaling_keeps_small_float16_gradients():
     assert not all(gradient.isfinite().all() for gradient in step(compiled, *args, scale=2.0**50)[1])
 
 
+def test_an_einsum_is_a_projection_too():
+    def f(x, weight, labels):
+        return torch.einsum("td,vd->tv", x, weight).log_softmax(-1).take_along_dim(labels[:, None], -1).mean()
+
+    assert loops_of(f, *operands()) == ONCE
+
+
+@slow
+def test_shifted_labels_with_a_symbolic_batch_and_length_compile_once():
+    def f(x, weight, labels):
+        return F.cross_entropy((x @ weight.T)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    compiled = Watched(f, loss_rows=16)
+    for tokens in ((3, 14), (5, 33), (2, 3)):
+        x, weight, labels = operands(math.prod(tokens))
+        x, labels = x.detach().view(*tokens, 16).clone().requires_grad_(), labels.view(tokens).clone()
+        for tensor in (x, labels):
+            torch._dynamo.mark_dynamic(tensor, [0, 1])
+        torch.testing.assert_close(step(compiled, x, weight, labels), step(f, x, weight, labels))
+    assert compiled.loops == ONCE
+
+
 class Clipped(torch.autograd.Function):
     @staticmethod
     def forward(_, x):

@@ -143,7 +143,7 @@ class Body:
         columns = form.columns(own)
         if all(map(is_one, form.rows(own))):
             return self.add.reshape(self.whole(operand), (1, columns))
-        if same_shape(form.rows(own), form.rows(shape)):
+        if list(map(is_one, form.rows(own))) == list(map(is_one, form.rows(shape))):  # no row is repeated
             return self.value(operand, form.along(own, form.axis))
         if columns > 1:
             raise NotByRows(f"{operand.name} would be repeated until it is as large as the logits")

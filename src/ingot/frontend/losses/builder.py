@@ -71,7 +71,7 @@ class Builder:
 
     def reshape(self, x: fx.Node, shape: Shape) -> fx.Node:
         """The result is row-major."""
-        if not private.same_size(value_of(x).numel(), math.prod(shape)):
+        if private.hinted_count(value_of(x)) != math.prod(private.hinted(list(shape))):
             raise NotByRows(f"{x.name} has other rows than the projection")
         if not private.is_row_major(value_of(x)):
             x = self(aten.clone.default, x, memory_format=torch.contiguous_format)

@@ -33,7 +33,7 @@ class Cut:
     dim: int
     start: int
     end: Any = field(compare=False)
-    spelling: str  # of the sizes before and after, since symbolic ones cannot be compared
+    spelling: str  # of those two, since symbolic sizes cannot be compared
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def is_one(size: Any) -> bool:
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(private.same_size, a, b))
+    return len(a) == len(b) and all(map(private.guarded_equal, a, b))
 
 
 def reshaped_operand(node: fx.Node) -> Any:
@@ -72,7 +72,7 @@ def reshaped_operand(node: fx.Node) -> Any:
     op = op_of(node)
     if op in _RESHAPES and node.target is not aten.view.dtype:
         return node.args[0]
-    if op in (aten.select, aten.slice, aten.select_scatter, aten.slice_scatter):
+    if op in (aten.expand, aten.select, aten.slice, aten.select_scatter, aten.slice_scatter):
         operand = node.args[op in (aten.select_scatter, aten.slice_scatter)]
         return operand if private.same_size(value_of(operand).numel(), value_of(node).numel()) else None
     return None
@@ -81,9 +81,9 @@ def reshaped_operand(node: fx.Node) -> Any:
 def after_reshape(form: Form, old: Shape, new: Shape) -> Form:
     if form.axis is None:
         return form
-    before = math.prod(old[: form.axis])
+    inner = math.prod(old[form.axis :][1:])
     for dim, size in enumerate(new):
-        if private.same_size(size, old[form.axis]) and private.same_size(math.prod(new[:dim]), before):
+        if private.same_size(size, old[form.axis]) and private.same_size(math.prod(new[dim + 1 :]), inner):
             return form.along(new, dim)
     raise NotByRows("a reshape mixes rows")
 
@@ -111,4 +111,5 @@ def cut_of(node: fx.Node, form: Form) -> Cut:
         raise NotByRows(f"{node.name} is no plain slice of rows")
     rows = form.rows(shape_of(node.args[0]))
     kept = form.rows(shape_of(node if op_of(node) is aten.slice else node.args[1]))
-    return Cut(rows, sliced_dim(node) + len(rows) + 1, start, end, f"{rows} {kept}")
+    dim = sliced_dim(node) + len(rows) + 1
+    return Cut(rows, dim, start, end, f"{rows} {kept[dim] if isinstance(rows[dim], int) else end}")

@@ -43,7 +43,7 @@ def find_regions(graph: fx.Graph, forward: Set[fx.Node], is_large: Callable[[fx.
     regions: list[Region] = []
     for node in graph.nodes:
         if node.target in PROJECTIONS and node in forward and is_large(node):
-            with suppress(NotByRows):
+            with suppress(NotByRows):  # as most matmuls' results are not
                 region = _region_of(node, forward)
                 for other in [each for each in regions if not each.wide.keys().isdisjoint(region.wide)]:
                     regions.remove(other)

@@ -11,7 +11,7 @@ only large logits get them.
 import logging
 import math
 import operator
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from ingot.frontend.autograd.recompute import forward_nodes
 from ingot.frontend.costs import costs_on
 from ingot.frontend.losses.body import Body
 from ingot.frontend.losses.builder import Builder
-from ingot.frontend.losses.forms import NotByRows, shape_of
+from ingot.frontend.losses.forms import NotByRows, is_one, shape_of
 from ingot.frontend.losses.loop import Result, chunk_loop
 from ingot.frontend.losses.region import DESCRIBERS, Region, ancestors, descendants, find_regions
 from ingot.frontend.losses.results import outcome_of
@@ -50,8 +50,11 @@ def chunk_joint_losses(graph: fx.Graph, forward_ends: Sequence[fx.Node], options
 
 
 def _chunk_regions(graph: fx.Graph, forward: set[fx.Node], options: Options) -> dict[fx.Node, fx.Node]:
-    replaced: dict[fx.Node, fx.Node] = {}
-    for region in find_regions(graph, forward, lambda projection: _chunk_rows(projection, options) is not None):
+    def is_large(product: fx.Node) -> bool:
+        return _chunk_rows(product, options) is not None
+
+    replaced = _without_unit_batches(graph, forward, is_large)
+    for region in find_regions(graph, forward, is_large):
         before = set(graph.nodes)
         try:
             with graph.inserting_before(graph.output_node()):
@@ -65,6 +68,29 @@ def _chunk_regions(graph: fx.Graph, forward: set[fx.Node], options: Options) -> 
         replaced |= found
         _move_before_users(graph, before)
         graph.eliminate_dead_code()
+    return replaced
+
+
+def _without_unit_batches(
+    graph: fx.Graph, forward: set[fx.Node], is_large: Callable[[fx.Node], bool]
+) -> dict[fx.Node, fx.Node]:
+    """`einsum` spells a projection and its gradients as batches of one matrix."""
+    batches = [
+        node for node in graph.find_nodes(op="call_function", target=aten.bmm.default) if is_one(shape_of(node)[0])
+    ]
+    sizes = {_bytes(node) for node in batches if node in forward and is_large(node)}
+    replaced = {}
+    for node in batches:
+        if not sizes.isdisjoint(map(_bytes, (node, *node.all_input_nodes))):
+            add = Builder(graph, node, value_of(node))
+            with graph.inserting_before(node):
+                product = add(aten.mm.default, *(add(aten.squeeze.dim, each, 0) for each in node.args), like=node)
+                replaced[node] = add(aten.unsqueeze.default, product, 0)
+            for new in (*product.all_input_nodes, product, replaced[node]):
+                new.meta = node.meta | {"val": value_of(new)}
+                forward |= {new} if node in forward else set()
+            node.replace_all_uses_with(replaced[node])
+            graph.erase_node(node)
     return replaced
 
 
@@ -83,7 +109,7 @@ def _chunk_rows(projection: fx.Node, options: Options) -> int | None:
     logits = value_of(projection)
     if not (private.is_plain(logits) and logits.is_floating_point() and private.has_hints(logits)):
         return None
-    count, classes = logits.shape
+    *_, count, classes = logits.shape
     if not (has_several(count) and isinstance(classes, int) and classes > 1):
         return None
     if options.loss_rows:

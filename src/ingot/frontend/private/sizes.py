@@ -35,6 +35,17 @@ def same_size(a: Any, b: Any) -> bool:
     return statically_known_true(a == b)
 
 
+def guarded_equal(a: Any, b: Any) -> bool:
+    """Also if a guard says so. PyTorch merges two symbols that are equal, but not two products."""
+    if same_size(a, b):
+        return True
+    if not is_size(gap := a - b) or hint(gap) != 0:
+        return False
+    known = (guard.expr for guard in gap.node.shape_env.guards if guard.expr.is_Equality)
+    gaps = (gap.node.shape_env.replace(each.lhs - each.rhs) for each in known)
+    return any(each != 0 and (expression(gap) / each).cancel().is_Rational for each in gaps)
+
+
 def has_hints(tensor: torch.Tensor) -> bool:
     return all(isinstance(size, int) or hint(size) is not None for size in tensor.shape)
 
