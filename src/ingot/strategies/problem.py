@@ -32,7 +32,7 @@ def likely_count(axes: Iterable[Var]) -> int:
 
 
 def likely_size(extent: Expr) -> int:
-    least = max(1, int(extent.lo))
+    least = int(max(1, extent.lo))  # a difference of sizes may have no lower bound
     return most(extent) if most(extent) <= NARROW_RANGE * least else math.isqrt(least * most(extent))
 
 
@@ -104,8 +104,9 @@ class GlobalAccess:
 class Problem:
     """A fusion as rows and columns. The columns are the axes that it reduces or scans, and the rows all others."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, lane_limit: int = ALIGNED) -> None:
         self.fusion = fusion
+        self.lane_limit = lane_limit
         self.scans = [func for func in fusion.funcs if isinstance(func, Scan)]  # never beside a reduction
         self.scatters = fusion.scatters
         reductions = [func for func in fusion.funcs if isinstance(func, Reduce)]
@@ -120,7 +121,7 @@ class Problem:
     @cached_property
     def accesses(self) -> list[GlobalAccess]:
         loads = [v for v in self.fusion.values if isinstance(v, Load) and v.buffer.memory is Memory.GLOBAL]
-        taps = _taps(loads)
+        taps = {load: distances for window in windows_of(loads) for load, distances in window.items()}
         found = [GlobalAccess(v.buffer, v.index, v.dtype.size * count(v.leaves), v, None, taps[v]) for v in loads]
         for out in self.fusion.outputs:
             found.append(
@@ -150,7 +151,9 @@ class Problem:
         moving = [access for access in self.heavy if axes and not access.address.leaves.isdisjoint(axes)]
         if not moving:
             return 1
-        limit = min(ALIGNED // max(access.element_bytes for access in moving), power_of_two_above(count(axes)))
+        limit = min(
+            ALIGNED // max(access.element_bytes for access in moving), power_of_two_above(count(axes)), self.lane_limit
+        )
 
         def cost(access: GlobalAccess, lanes: int) -> float:
             width = access.width(axes, lanes)
@@ -158,6 +161,12 @@ class Problem:
             return access.bytes / width * (lanes if is_gappy else 1)  # such stores fill only parts of sectors
 
         return min(powers_of_two(limit), key=lambda lanes: sum(cost(access, lanes) for access in moving))
+
+    def loads_lane_by_lane(self, lanes: int) -> bool:
+        """Whether vectors along memory would fetch some tensor an element at a time, with gaps between the threads."""
+        axes = self.axes if not self.columns else self.columns if self.along_rows else self.rows
+        moving = (each for each in self.accesses if each.value is not None and axes[-1] in each.address.leaves)
+        return bool(axes) and any(each.width(axes, lanes) == each.element_bytes for each in moving)
 
     def can_align(self, axis: Var) -> bool:
         """Whether starting each run along `axis` early would put every access on whole vectors."""
@@ -214,19 +223,15 @@ class Problem:
         return [value for value in reversed(self.fusion.values) if value in carried]
 
 
-def constant_part(address: Expr) -> int:
-    return sum(coefficient for monomial, coefficient in address.terms if not monomial)
-
-
-def _taps(loads: Sequence[Load]) -> dict[Load, tuple[int, ...]]:
-    """For each load, the distances to those that differ from it only by a constant."""
-    windows: dict[object, dict[Load, int]] = {}
+def windows_of(loads: Iterable[Load], across_masks: bool = False) -> list[dict[Load, tuple[int, ...]]]:
+    """The sets of loads whose addresses differ only by a constant. Each load has its distances to all of its set."""
+    found: dict[object, dict[Load, int]] = {}
     for each in loads:
-        shift = constant_part(each.index)
-        windows.setdefault((each.buffer, each.index - shift, each.mask), {})[each] = shift
-    return {
-        each: tuple(n - own for n in window.values()) for window in windows.values() for each, own in window.items()
-    }
+        shift = each.index.constant_term
+        found.setdefault((each.buffer, each.index - shift, None if across_masks else each.mask), {})[each] = shift
+    return [
+        {each: tuple(n - own for n in window.values()) for each, own in window.items()} for window in found.values()
+    ]
 
 
 def cost_of(values: Iterable[Value]) -> int:
