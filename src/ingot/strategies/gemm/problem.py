@@ -91,10 +91,7 @@ class GemmProblem:
 
     def _lies_along_m(self) -> bool:
         largest = max(self.outputs, key=lambda out: out.buffer.dtype.size, default=None)
-        m = self.products[0].roles.m
-        if largest is None:  # all is reduced, and along N that leaves the fewest partial results
-            return any(isinstance(func, Reduce) and set(func.reduced) == set(m) for func in self.fusion.funcs)
-        return any(stride_of(largest.address, axis) is ONE for axis in m)
+        return largest is not None and any(stride_of(largest.address, axis) is ONE for axis in self.products[0].roles.m)
 
     @cached_property
     def prelude(self) -> list[Func]:
