@@ -9,11 +9,13 @@ import argparse
 import random
 import sys
 import traceback
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from loss_cases import HEADS, LOSSES, Case, Watched
+from loss_cases import HEADS, LOSSES, Case, Watched, long_rows
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "cases"))
 import sweep
@@ -48,9 +50,13 @@ def run(seed, target="auto", device="cpu"):
     """Returns the phases that have a loop."""
     case, rows = draw(seed)
     torch.compiler.reset()
-    matmul = "auto" if target == "auto" and device == "cpu" else ("auto", "ingot")[seed % 2]
-    compiled = Watched(case.f, target=target, loss_rows=rows, matmul=matmul)
-    case.check(compiled, device, seed, MARGIN)
+    uses_epilogues = seed % 2 and (target, device) != ("auto", "cpu")
+    if uses_epilogues:  # with more rows than a skinny matmul has
+        case, rows = replace(case, length=case.length + 32), 0 if rows < 8 else 66
+    options = {"matmul": "ingot", "cache": False} if uses_epilogues else {}
+    compiled = Watched(case.f, target=target, loss_rows=rows, **options)
+    with long_rows() if uses_epilogues else nullcontext():
+        case.check(compiled, device, seed, MARGIN)
     return compiled.loops
 
 

@@ -1,12 +1,15 @@
 """Losses after a projection, in many spellings, and their distances from float64."""
 
 from collections import namedtuple
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 
+from ingot import compiler
 from ingot.frontend.backend import compile_traced
 from ingot.frontend.losses.loop import LOOP_NAME
 from ingot.frontend.trace import trace
@@ -188,6 +191,20 @@ class Case:
 
 def _distance(x, exact):
     return ((x.double() - exact.double()).norm() / exact.double().norm().clamp(min=1e-300)).item()
+
+
+@contextmanager
+def long_rows():
+    """On a GPU, no row fits a block and no logits fit the cache. So small cases get the rewrites of large ones."""
+
+    def machine_for(device, options, stock=compiler.machine_for):
+        return replace(stock(device, options), l2_bytes=0)
+
+    with (
+        patch.object(compiler, "machine_for", machine_for),
+        patch("ingot.plan.rewrites.single_pass.fits_a_block", lambda *_: False),
+    ):
+        yield
 
 
 class Watched:

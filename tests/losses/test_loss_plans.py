@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from loss_cases import Case, Watched
+from loss_cases import Case, Watched, long_rows
 
 from ingot import compiler, strategies
 from ingot.frontend.losses.loop import LOOP_NAME
@@ -127,14 +127,9 @@ def test_the_gradient_of_a_gather_needs_no_sum_along_the_row():
 
 
 @pytest.fixture
-def short_rows_are_long(monkeypatch):
-    """No row fits a block, and no logits fit the cache."""
-
-    def machine_for(device, options, stock=compiler.machine_for):
-        return replace(stock(device, options), l2_bytes=0)
-
-    monkeypatch.setattr(compiler, "machine_for", machine_for)
-    monkeypatch.setattr("ingot.plan.rewrites.single_pass.fits_a_block", lambda *_: False)
+def short_rows_are_long():
+    with long_rows():
+        yield
 
 
 GPUS = [pytest.param("cpu", id="simulator"), pytest.param("cuda", id="card", marks=pytest.mark.gpu)]
