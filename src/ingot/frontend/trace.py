@@ -28,6 +28,8 @@ from ingot.frontend.fx_passes.streams import join_streams
 from ingot.frontend.fx_passes.subgraphs import compile_subgraphs
 from ingot.frontend.fx_passes.unsorting import gather_by_inverses
 from ingot.frontend.fx_passes.user_writes import skip_protective_copies
+from ingot.frontend.losses.loop import compile_loops
+from ingot.frontend.losses.rewrite import chunk_joint_losses, chunk_losses
 from ingot.frontend.runtime_checks import guard_backward, guard_twins, guard_zeros, leave_writes_to_aten
 from ingot.frontend.translate import translate
 from ingot.gc import collection_paused
@@ -46,6 +48,7 @@ def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[
     drop_snapshots(graph)
     gather_by_inverses(graph)
     isolate_cudnn_attention(graph)
+    forward_ends = chunk_joint_losses(graph, forward_ends, options)  # before any node is tied to the backward
     mark_joint_attention(graph, forward_ends, options)
     save_flex_statistics(graph, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
@@ -75,6 +78,7 @@ def trace(
             if phase == "inference":
                 if gather_by_inverses(module.graph):
                     module.recompile()
+                chunk_losses(module, faults.options)
                 split_off_biases(module, faults.options.target)
                 use_channels_last(module, faults.options.target)
             elif phase == "backward":
@@ -88,6 +92,7 @@ def trace(
         # Autograd itself joins a backward with the streams around it.
         joined = join_streams(module) if phase in ("inference", "forward") else lambda run: run
         compile_subgraphs(module, partial(compile_module, "subgraph"))
+        compile_loops(module, partial(compile_module, "subgraph"))
         overwritten = skip_protective_copies(module)
         overlap_collectives(module.graph)
         with private.real_tensors(), collection_paused():

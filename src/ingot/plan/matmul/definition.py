@@ -51,7 +51,7 @@ def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Red
     if matmul.addend is not None and matmul.beta != 0:  # a beta of zero ignores NaN too
         addend = cast(broadcast_element(matmul.addend, axes), wide)
         body = apply("add", body, apply("mul", addend, const(matmul.beta, wide)))
-    return total, result_of(matmul, cast(body, matmul.dtype))
+    return total, result_of(matmul, cast(body, matmul.dtype) if matmul.is_rounded else body)
 
 
 def result_of(matmul: Matmul, body: Value) -> Map:
