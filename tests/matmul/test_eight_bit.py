@@ -29,6 +29,7 @@ ON_TENSOR_CORES = [
     pytest.param("cpu", "sm_90a", id="simulator"),
     pytest.param("cuda", "auto", id="card", marks=pytest.mark.gpu),
 ]
+needs_cpu_row_scales = pytest.mark.skipif(torch.__version__ < "2.13", reason="eager has no row scales on the CPU")
 
 
 def ours(f, target="sm_90a", matmul="ingot", **keywords):
@@ -132,7 +133,14 @@ def test_a_long_sum_is_promoted_unless_it_may_be_fast(steering, device, target):
 @pytest.mark.parametrize("kind", ["int8", "row", "run_square"])
 def test_one_kernel_takes_any_number_of_rows(steering, device, target, kind):
     cases = [Case(kind, epilogue="residual", sizes=(rows, 144, 256)) for rows in (70, 131)]
-    compiled = ours(cases[0].function, target)
+    function = cases[0].function
+
+    def f(lefts, *rest):
+        codes, scales = lefts[0]
+        torch._check(len(scales) == len(codes))  # torch 2.11 does not learn this from the call
+        return function(lefts, *rest)
+
+    compiled = ours(f, target)
     for at, case in enumerate(cases):
         (left, _), _, _, _, full = args = case.arguments(device)
         for tensor in (*left, full):
@@ -149,7 +157,9 @@ def test_a_handful_of_results_is_an_ordinary_reduction(device, target, case):
     case.check(ours(case.function, target)(*args), args)
 
 
-@pytest.mark.parametrize(("device", "target"), ON_TENSOR_CORES)
+@pytest.mark.parametrize(
+    ("device", "target"), [pytest.param("cpu", "sm_90a", marks=needs_cpu_row_scales), ON_TENSOR_CORES[1]]
+)
 def test_a_quantised_layer_agrees_with_eager(device, target):
     x = torch.randn(70, 144, dtype=torch.bfloat16, device=device)
     args = x, *quantised(torch.randn(96, 144, device=device) / 12), *quantised(torch.randn(144, 48, device=device) / 7)
@@ -157,6 +167,7 @@ def test_a_quantised_layer_agrees_with_eager(device, target):
     assert (found - expected).norm() <= 2**-6 * expected.norm()  # a last bit may change the second layer's codes
 
 
+@needs_cpu_row_scales
 def test_the_spellings_of_other_libraries_are_recognised():
     def widening(a, b):
         return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b.T)
@@ -194,6 +205,7 @@ def test_tensor_cores_refuse_a_sum_that_is_not_promoted(monkeypatch):
         s.compile()
 
 
+@needs_cpu_row_scales
 def test_siblings_share_one_wide_wgmma_between_promotions(steering):
     steering.knobs = form(256, 32, 2)
     case = Case("row", group="gated")
@@ -204,6 +216,7 @@ def test_siblings_share_one_wide_wgmma_between_promotions(steering):
 # The library
 
 
+@needs_cpu_row_scales
 @pytest.mark.parametrize(
     ("target", "matmul", "reason"),
     [

@@ -83,7 +83,8 @@ class Body:
     def placeholder(self, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> fx.Node:
         graph = self.add.graph
         first = next((node for node in graph.nodes if node.op != "placeholder"), None)
-        with graph.inserting_before(first) if first else graph.inserting_after(next(reversed(graph.nodes), None)):
+        last = next(iter(reversed(graph.nodes)), None)
+        with graph.inserting_before(first) if first else graph.inserting_after(last):
             node = graph.placeholder(f"operand_{len(graph.find_nodes(op='placeholder'))}")
         node.meta["val"] = self._tracer.tensor(shape, strides, dtype, device)
         return node

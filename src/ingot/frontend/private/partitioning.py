@@ -21,7 +21,7 @@ from ingot.frontend.private.patching import replaced
 # What we fuse, and Inductor takes apart first or does not fuse.
 _VIEWS = "view_as_complex view_as_real _conj _neg_view"
 _CHEAP = """
-    complex polar hardswish tril flip roll constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
+    complex polar hardswish leaky_relu tril flip roll constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d
 """
 _FUSIBLE = """
