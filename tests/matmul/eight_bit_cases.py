@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BLOCK = 128
 TYPES = {"e4m3": (E4M3, E4M3), "e5m2_e4m3": (E5M2, E4M3), "e4m3_e5m2": (E4M3, E5M2)}
-TENSOR, ROW = ScalingType.TensorWise, ScalingType.RowWise
-RUN, SQUARE = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
+# As numbers, since torch 2.11 breaks the graph where it compares members of this enum.
+TENSOR, ROW = ScalingType.TensorWise.value, ScalingType.RowWise.value
+RUN, SQUARE = ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value
 # The recipes of the two factors, and whether the sum is fast.
 KINDS = {
     "int8": (None, None, False),
@@ -92,7 +93,7 @@ class Case:
             return torch._scaled_mm(a, b.T, a_scales, b_scales.T, bias, None, self.result, is_fast)
         a_scales, b_scales = for_second_version(a_scales, left, False), for_second_version(b_scales, right, True)
         rest = bias, self.result, [], is_fast
-        return torch._scaled_mm_v2(a, b.T, [a_scales], [left.value], [], [b_scales], [right.value], [], *rest)
+        return torch.ops.aten._scaled_mm_v2(a, b.T, [a_scales], [left], [], [b_scales], [right], [], *rest)
 
     def exact_product(self, a, a_scales, b, b_scales, bias):
         left, right, _ = KINDS[self.kind]
@@ -116,7 +117,9 @@ class Case:
         shrink = 2**-6 if left is None else 1
 
         def operand(rows, depth, dtype, recipe):
-            return factor(rows, depth, dtype, device), scales_for(recipe or ROW, rows, depth, device) * shrink
+            return factor(rows, depth, dtype, device), scales_for(
+                ROW if recipe is None else recipe, rows, depth, device
+            ) * shrink
 
         lefts = [operand(m, depth, types[0], left) for depth in (k, k + BLOCK)]
         rights = [operand(n, depth, types[1], right) for depth in (k, k, k + BLOCK)]
