@@ -168,7 +168,8 @@ class Matmul:
             "consumer does not wait", MbarrierWait(place(FULL, self.count % SLOTS), self.count // SLOTS % 2)
         )
         if not self.group_products:
-            sync = self.unless("warp not gathered", Barrier(32))
+            fence = self.unless("loads not fenced", ProxyFence()) if self.boxes else ()
+            sync = *fence, *self.unless("warp not gathered", Barrier(32, orders_copies=False))
             return (loop(self.step, *wait, *self.products(t), *sync, release(self.count)),)
         pending = WgmmaCommit(), WgmmaWait(2 if self.fault == "early release" else 1)
         last = WgmmaWait(0, self.unless("accumulators not named", ACC))
@@ -281,6 +282,7 @@ FAULTS = {
     "accumulators not named": ({}, r"reads acc\[0\], which a product may still be using"),
     "no begin": ({}, r"adds to acc\[0\], with no WgmmaFence"),
     "no proxy fence": ({"boxes": False}, r"reads ring\[\d+\], with no ProxyFence since a write"),
+    "loads not fenced": ({"group_products": False}, r"writes ring\[\d+\], with no ProxyFence since a read"),
     "staging rewritten": ({}, r"writes staging\[\d+\], .* whose TmaStore may still be reading"),
     "staging not gathered": ({}, r"reads staging\[\d+\], in a race with a write"),
     "no last barrier": ({}, "exits while its shared memory may be in use by .* whose TmaStore may still be reading"),

@@ -76,17 +76,22 @@ class Consumer(Emitter):
 
     def _released_at_once(self, level: Level, turn: Expr, work: Block) -> Block:
         body = list(work)
-        gather = Barrier(WARP, orders_copies=False)
         for ring in self.pipeline.rings_at(level):
             step = ring.step(level, ring.trip, turn, level.counter * 1)
             slots = self.pipeline.buffers(ring)
             uses = [at for at, each in enumerate(body) if slots & loaded_buffers((each,))] or [0]
-            by_lanes = bool(slots & loaded_buffers(tuple(filter(_is_ordinary, statements(work)))))  # all must be done
-            body[uses[-1] + 1 : uses[-1] + 1] = [*[gather] * by_lanes, self._release(ring, step, ALWAYS)]
+            body[uses[-1] + 1 : uses[-1] + 1] = [*self._await_loads(ring, work), self._release(ring, step, ALWAYS)]
             first = uses[0] if ring.is_needed_late else 0
             body[first:first] = self._acquire(ring, step, work)
             body += ring.advance()
         return tuple(body)
+
+    def _await_loads(self, ring: Ring, work: Block) -> Block:
+        """One lane releases a slot for its warp. An arrival can overtake a load, and TMA would then overwrite it."""
+        if not self.pipeline.buffers(ring) & loaded_buffers(tuple(filter(_is_ordinary, statements(work)))):
+            return ()
+        gather = Barrier(WARP, orders_copies=False)
+        return (gpu.ProxyFence(), gather) if self.pipeline.boxes.keys() & ring.held else (gather,)
 
     def _released_late(self, ring: Ring, level: Level, turn: Expr, work: Block) -> tuple[Block, Block]:
         counter = level.counter

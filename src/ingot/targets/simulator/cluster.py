@@ -70,10 +70,10 @@ class Cluster(Wave):
     def unordered(self, earlier: Integers, access: MemoryAccess) -> Flags:
         return self._unknown(earlier, access, SEEN, NEVER_SEEN)
 
-    def unfenced(self, written: Integers, access: MemoryAccess) -> Flags:
-        if access.agent < Agent.WGMMA or not (ordinary := written & EPOCH - 1 < Agent.WGMMA * MOST_THREADS).any():
-            return super().unfenced(written, access)
-        return self._unknown(written * ordinary, access, FENCED, self.last_fence[access.lanes])
+    def unfenced(self, earlier: Integers, access: MemoryAccess) -> Flags:
+        if access.agent < Agent.WGMMA or not (ordinary := earlier & EPOCH - 1 < Agent.WGMMA * MOST_THREADS).any():
+            return super().unfenced(earlier, access)
+        return self._unknown(earlier * ordinary, access, FENCED, self.last_fence[access.lanes])
 
     def parties(self, access: MemoryAccess) -> Iterable[tuple[int, slice]]:
         warps = access.lanes // WARP

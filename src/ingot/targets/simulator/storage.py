@@ -145,6 +145,13 @@ class Shared(Contended):
         """Gives an earlier write the stamps that the access has now."""
         self.writer[self._positions(access)] = access.stamps
 
+    def _require_after_all(self, access: MemoryAccess, kept: Stamps, at: Integers, verb: str, kind: str) -> None:
+        super()._require_after_all(access, kept, at, verb, kind)
+        if access.agent is Agent.TMA_LOAD:
+            for earlier in self._stamps_at(kept, at):
+                unfenced = access.wave.unfenced(earlier, access)
+                self._refuse(access, unfenced, verb, f"with no ProxyFence since a {kind}", earlier)
+
     def _require_written(self, access: MemoryAccess, writers: Integers, verb: str) -> None:
         super()._require_written(access, writers, verb)
         if verb != "writes":

@@ -71,8 +71,8 @@ class Wave:
         result: Flags = (earlier != 0) & ((differing >= BLOCK) | ((differing != 0) & (differing < EPOCH)))
         return result
 
-    def unfenced(self, written: Integers, access: MemoryAccess) -> Flags:
-        """Whether the access goes through the asynchronous proxy, to which no fence has shown the write."""
+    def unfenced(self, earlier: Integers, access: MemoryAccess) -> Flags:
+        """Whether the access goes through the asynchronous proxy, to which no fence has shown the earlier one."""
         return np.zeros((), bool)
 
     def parties(self, access: MemoryAccess) -> Iterable[tuple[int, slice]]:
