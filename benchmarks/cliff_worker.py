@@ -190,7 +190,8 @@ class Worker:
         row["kernels"] = {contender: self.kernels(trace, 3) for contender, trace in traces.items()}
         if "ingot" in ours:
             measured = sum((Counter({name: us}) for name, us in row["kernels"]["ingot"]), Counter())
-            row["estimates"] = beside_measured(predicted["ingot"], measured)
+            launches = Counter(name for name, _ in row["kernels"]["ingot"])
+            row["estimates"] = beside_measured(predicted["ingot"], measured, launches)
 
     def tidy(self) -> None:
         torch.compiler.reset()

@@ -70,17 +70,23 @@ def predicting(device: str) -> Iterator[Counter[Prediction]]:
         found.update(predictions(plans, gpu))
 
 
-def beside_measured(predicted: Counter[Prediction], measured_us: Mapping[str, float]) -> list[dict]:
-    """A row for each kernel's name, with its times summed over a step."""
+def beside_measured(
+    predicted: Counter[Prediction], measured_us: Mapping[str, float], launches: Mapping[str, int]
+) -> list[dict]:
+    """A row for each kernel's name, with its times summed over a step, which may call one graph several times."""
     rows: dict[str, dict] = {}
-    for each, launches in predicted.most_common():
+    planned = sum((Counter({each.kernel: count}) for each, count in predicted.items()), Counter())
+    for each, count in predicted.most_common():
         names = [each.kernel, *(f"{each.kernel}_{part}" for part in range(1, each.parts))]
-        measured = {"measured_us": sum(measured_us.get(name, 0) for name in names)}
-        row = rows.setdefault(each.kernel, vars(each) | measured | {"launches": 0, "us": 0, "floor_us": 0})
-        row["launches"] += launches
-        row["us"] += launches * each.us
-        row["floor_us"] += launches * each.floor_us
-    return list(rows.values())
+        measured = {
+            "measured_us": sum(measured_us.get(name, 0) for name in names),
+            "launches": launches.get(each.kernel, 0),
+        }
+        row = rows.setdefault(each.kernel, vars(each) | measured | {"us": 0, "floor_us": 0})
+        own = row["launches"] * count / planned[each.kernel]
+        row["us"] += own * each.us
+        row["floor_us"] += own * each.floor_us
+    return [row for row in rows.values() if row["launches"]]
 
 
 def large_kernels(path: str) -> Iterator[dict]:

@@ -86,8 +86,9 @@ def kernel_times(step, predicted):
         ended = event.time_range.end
     for name, own in ms.items():
         kinds[next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))] += own
-    top = [(round(own, 3), counts[name] // STEPS, name[:130]) for name, own in ms.most_common(12)]
-    estimates = beside_measured(predicted, {name: 1e3 * own for name, own in ms.items()})
+    launches = {name: count // STEPS for name, count in counts.items()}
+    top = [(round(own, 3), launches[name], name[:130]) for name, own in ms.most_common(12)]
+    estimates = beside_measured(predicted, {name: 1e3 * own for name, own in ms.items()}, launches)
     return {"busy": ms.total(), "launches": len(events) // STEPS, "kinds": kinds, "top": top, "estimates": estimates}
 
 

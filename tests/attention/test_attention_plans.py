@@ -99,15 +99,18 @@ def test_whose_attention_runs(case, options, is_ours, without_nvrtc):
     assert bool(chains(explained(replace(case, queries=64, trains=False), **options))) == is_ours
 
 
-@pytest.mark.parametrize(
-    "f",
-    [lambda q, bias: F.dropout((q @ q.mT).softmax(-1)) @ q, lambda q, bias: (q @ q.mT + bias).softmax(-1) @ q],
-    ids=["dropout", "small_bias"],
-)
-def test_written_out_attention_keeps_its_scores_where_that_is_faster(f, without_nvrtc):
-    arguments = *halves(1, 4, 49, 32, grad=True), *halves(1, 49, 49, grad=True)
+def test_written_out_attention_with_dropout_keeps_its_scores_since_that_is_faster(without_nvrtc):
+    def f(q):
+        return F.dropout((q @ q.mT).softmax(-1)) @ q
+
+    arguments = halves(1, 4, 49, 32, grad=True)
     assert not chains(ingot.explain(f, *arguments, target="sm_90a"))
     assert chains(explain_ours(f, *arguments))
+
+
+def test_tiny_windows_with_a_learned_bias_are_chained(without_nvrtc):
+    arguments = *halves(1, 4, 49, 32, grad=True), *halves(1, 49, 49, grad=True)
+    assert chains(ingot.explain(lambda q, bias: (q @ q.mT + bias).softmax(-1) @ q, *arguments, target="sm_90a"))
 
 
 @pytest.mark.parametrize(("spelling", "count"), [("sdpa", 0), ("matmul", 0), ("flex", 1)])

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ingot.frontend import private
 from ingot.frontend.analysis.nodes import KEEP_VALUES, is_elementwise, op_of, value_of
-from ingot.frontend.attention.choice import can_chain, gpu_of, has_several, prefers_ours
+from ingot.frontend.attention.choice import can_chain, has_several, prefers_ours
 from ingot.frontend.attention.paths import ALIASES, REARRANGEMENTS, Factors, constant_of, factors_along, unaliased
 from ingot.frontend.decompositions.dropout import KEPT_MASK
 from ingot.options import Options
@@ -45,13 +45,8 @@ def find_attention(graph: fx.Graph, forward: Set[fx.Node], options: Options) -> 
 
 def _is_faster_stored(attention: Attention, options: Options) -> bool:
     """SDPA has been chosen already, and it alone takes the safe softmax."""
-    weights = value_of(attention.softmax)
-    gpu = gpu_of(weights.device, options)
-    if options.attention != "auto" or gpu is None or attention.softmax.target is aten._safe_softmax.default:
-        return False
-    is_small = private.hinted(weights.shape[-1]) < gpu.attention.least_biased_keys
-    has_small_bias = is_small and attention.backward is not None and not has_moderate_scores(attention)
-    return has_small_bias or _has_dropout(attention)
+    is_open = options.attention == "auto" and attention.softmax.target is not aten._safe_softmax.default
+    return is_open and _has_dropout(attention)
 
 
 def _has_dropout(attention: Attention) -> bool:

@@ -46,7 +46,6 @@ class AttentionCosts:
 
     most_plain_width: int  # SDPA with no mask, or a causal one, is the library's beyond this
     most_plain_keys: PlainKeys  # and beyond these
-    least_biased_keys: int  # with fewer, written-out attention that trains with a bias is faster with stored scores
     most_folded_scores: int  # a larger mask is not evaluated while compiling, if our kernel can take it as it is
 
 
