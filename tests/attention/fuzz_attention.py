@@ -8,7 +8,6 @@ python fuzz_attention.py --seeds 0:200 --device cuda                       real 
 import argparse
 import random
 import sys
-import traceback
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -93,9 +92,7 @@ def check(args, name):
                 with patch("ingot.targets.cuda.target.CudaTarget.build", lambda *_: b""):
                     case.compiled_results(partial(torch.compile, backend=without_running(options)), "cpu")
     except Exception as error:
-        cause = getattr(error, "inner_exception", error)
-        place = traceback.extract_tb(cause.__traceback__)[-1]
-        return sweep.verdict("fail", f"{case}, {Path(place.filename).name}:{place.lineno}: {sweep.brief(cause)}")
+        return sweep.failure(case, error)
     return sweep.verdict("pass")
 
 

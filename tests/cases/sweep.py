@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import queue
 import time
+import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -32,6 +33,13 @@ def verdict(status, reason="", **facts):
 def brief(error):
     text = " ".join(str(error).split()).split("Set TORCHDYNAMO_VERBOSE")[0]
     return f"{type(error).__name__}: {text[:300]}"
+
+
+def failure(case, error):
+    """The verdict on a case that raised, with the line that did."""
+    cause = getattr(error, "inner_exception", error)  # which Dynamo wraps
+    place = traceback.extract_tb(cause.__traceback__)[-1]
+    return verdict("fail", f"{case}, {Path(place.filename).name}:{place.lineno}: {brief(cause)}")
 
 
 def read_record(path):

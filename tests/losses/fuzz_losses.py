@@ -8,7 +8,6 @@ python fuzz_losses.py --seeds 0:200 --device cuda                       on a car
 import argparse
 import random
 import sys
-import traceback
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -64,10 +63,7 @@ def check(args, name):
     try:
         run(int(name), args.target, args.device)
     except Exception as error:
-        cause = getattr(error, "inner_exception", error)
-        place = traceback.extract_tb(cause.__traceback__)[-1]
-        where = f"{Path(place.filename).name}:{place.lineno}"
-        return sweep.verdict("fail", f"{draw(int(name))}, {where}: {sweep.brief(cause)}")
+        return sweep.failure(draw(int(name)), error)
     return sweep.verdict("pass")
 
 

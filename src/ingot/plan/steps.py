@@ -65,9 +65,8 @@ def _stored(boundary: Boundary, tasks: list[Task]) -> set[Part]:
         own = {member.func for member in group.members}
         reads = (access for member in group.members for access in reads_in(member.definition.bodies))
         stored.update((access.func, access.part) for access in reads if access.func not in own)
-    for updates in boundary.scattered.values():
-        stored.update((access.func, access.part) for access in reads_in(boundary.roots[updates].bodies))
-    stored.update((access.func, access.part) for call in boundary.by_rows for access in boundary.read_by_rows(call))
+    for scatter in (*boundary.scattered, *boundary.by_rows):
+        stored.update((access.func, access.part) for access in boundary.read_by_kernel(scatter))
     return stored
 
 

@@ -81,6 +81,10 @@ class GlobalAccess:
         halves = (axis for axis in axes if stride_of(self.address, axis) is as_expr(2))
         return next(halves, None) if (axis := self.leading(axes)) is None else axis
 
+    def longest_vector(self, axes: Sequence[Var]) -> int:
+        """In elements, that one instruction can move along `axes`."""
+        return self.width(axes, ALIGNED // self.element_bytes) // self.element_bytes
+
     def width(self, axes: Sequence[Var], lanes: int) -> int:
         """How many bytes one instruction can move, if consecutive lanes walk `axes` in row-major order."""
         extents = [axis.extent for axis in axes]

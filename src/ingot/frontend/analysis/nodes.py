@@ -1,6 +1,6 @@
 """What every pass asks of a graph of ATen ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -31,3 +31,23 @@ def op_of(node: fx.Node) -> object:
 
 def is_elementwise(node: fx.Node) -> bool:
     return op_of(node) in _UNTAGGED_ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def descendants(nodes: Iterable[fx.Node], barrier: fx.Node | None = None) -> set[fx.Node]:
+    """With the nodes themselves. No path leads through `barrier`."""
+    return _reached(nodes, lambda node: node.users.keys() - {barrier})
+
+
+def ancestors(nodes: Iterable[fx.Node], ends: Set[fx.Node] = frozenset()) -> set[fx.Node]:
+    """With the nodes themselves. No path goes on from one of the `ends`."""
+    return _reached(nodes, lambda node: () if node in ends else node.all_input_nodes)
+
+
+def _reached(nodes: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    found = set(nodes)
+    stack = list(found)
+    while stack:
+        new = set(neighbours(stack.pop())) - found
+        found |= new
+        stack += new
+    return found

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.frontend import private
 from ingot.frontend.analysis.aliases import base_of
-from ingot.frontend.analysis.nodes import KEEP_VALUES, is_elementwise, op_of, value_of
+from ingot.frontend.analysis.nodes import KEEP_VALUES, ancestors, is_elementwise, op_of, value_of
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ LEAST_REPEATS = 2  # a gather that is so many times its operands costs less to r
 
 def forward_nodes(graph: fx.Graph, ends: Sequence[fx.Node]) -> set[fx.Node]:
     """Those of a joint graph that the forward needs, for the outputs and effects that are its `ends`."""
-    return {*graph.find_nodes(op="placeholder"), *_ancestors(ends)}
+    return {*graph.find_nodes(op="placeholder"), *ancestors(ends)}
 
 
 def recompute_beside_sources(graph: fx.Graph, forward: Set[fx.Node]) -> None:
@@ -87,16 +87,6 @@ def _is_stored(node: fx.Node) -> bool:
 
 def _is_fused(node: fx.Node) -> bool:
     return is_elementwise(node) or private.is_view(node.target) or op_of(node) in _REDUCTIONS
-
-
-def _ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    found = set(nodes)
-    stack = list(nodes)
-    while stack:
-        new = set(stack.pop().all_input_nodes) - found
-        found |= new
-        stack += new
-    return found
 
 
 def _elementwise_runs(nodes: list[fx.Node]) -> list[list[fx.Node]]:

@@ -1,7 +1,7 @@
 """Finds each projection whose result is only ever reduced: along its rows by a loss, and across them by a gradient."""
 
 import operator
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -95,23 +95,3 @@ def _form_after(node: fx.Node, source: fx.Node, form: Form) -> Form:
 def is_pure_elementwise(node: fx.Node) -> bool:
     has_effects = private.draws_random_numbers(node.target) or private.mutates(node.target)
     return is_elementwise(node) and not has_effects and private.is_plain(value_of(node))
-
-
-def descendants(nodes: Iterable[fx.Node], barrier: fx.Node | None = None) -> set[fx.Node]:
-    """With the nodes themselves. No path leads through `barrier`."""
-    return _reached(nodes, lambda node: node.users.keys() - {barrier})
-
-
-def ancestors(nodes: Iterable[fx.Node], ends: Set[fx.Node] = frozenset()) -> set[fx.Node]:
-    """With the nodes themselves. No path goes on from one of the `ends`."""
-    return _reached(nodes, lambda node: () if node in ends else node.all_input_nodes)
-
-
-def _reached(nodes: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    found = set(nodes)
-    stack = list(found)
-    while stack:
-        new = set(neighbours(stack.pop())) - found
-        found |= new
-        stack += new
-    return found

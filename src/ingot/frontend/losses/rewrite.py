@@ -19,7 +19,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot.frontend import private
-from ingot.frontend.analysis.nodes import op_of, value_of
+from ingot.frontend.analysis.nodes import ancestors, descendants, op_of, value_of
 from ingot.frontend.attention.choice import gpu_of, has_several
 from ingot.frontend.autograd.recompute import forward_nodes
 from ingot.frontend.costs import costs_on
@@ -27,7 +27,7 @@ from ingot.frontend.losses.body import Body
 from ingot.frontend.losses.builder import Builder
 from ingot.frontend.losses.forms import NotByRows, is_one, shape_of
 from ingot.frontend.losses.loop import Result, chunk_loop
-from ingot.frontend.losses.region import DESCRIBERS, Region, ancestors, descendants, find_regions
+from ingot.frontend.losses.region import DESCRIBERS, Region, find_regions
 from ingot.frontend.losses.results import outcome_of
 from ingot.frontend.losses.scale import scales_of, tangents_of
 from ingot.machines.costs.frontend import LossCosts

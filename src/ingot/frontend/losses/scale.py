@@ -9,9 +9,8 @@ from collections.abc import Iterator, Set
 import torch
 from torch import Tensor, fx
 
-from ingot.frontend.analysis.nodes import KEEP_VALUES, op_of, value_of
+from ingot.frontend.analysis.nodes import KEEP_VALUES, ancestors, descendants, op_of, value_of
 from ingot.frontend.attention.paths import REARRANGEMENTS, constant_of
-from ingot.frontend.losses.region import ancestors, descendants
 
 aten = torch.ops.aten
 

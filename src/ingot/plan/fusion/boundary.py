@@ -59,14 +59,18 @@ class Boundary:
         at = list(self.roots).index(before)
         self.roots = dict([*roots[:at], (func, definition), *roots[at:]])
 
-    def read_by_rows(self, call: Call) -> list[Read]:
-        return [access for bundle in self.by_rows[call] for access in reads_in(self.roots[bundle].bodies)]
+    def read_by_kernel(self, call: Call) -> list[Read]:
+        """For a scatter, whose kernel computes its operands."""
+        bundles = [self.scattered[call]] if call in self.scattered else self.by_rows.get(call, [])
+        return [access for bundle in bundles for access in reads_in(self.roots[bundle].bodies)]
 
-    def host_operands(self, call: Call) -> list[Func | Handle]:
-        if call in self.by_rows:
-            return [access.func for access in self.read_by_rows(call)]
-        operands = operands_in(call.args[0] if call in self.scattered else (call.args, call.kwargs), View | Handle)
-        return [self.exposed[operand].func if isinstance(operand, View) else operand for operand in operands]
+    def operands(self, call: Call) -> list[Func | Handle]:
+        """What must exist before it runs."""
+        given = () if call in self.by_rows else call.args[0] if call in self.scattered else (call.args, call.kwargs)
+        on_host = (
+            self.exposed[each].func if isinstance(each, View) else each for each in operands_in(given, View | Handle)
+        )
+        return [*on_host, *(access.func for access in self.read_by_kernel(call))]
 
     def _expose(self, tree: Any) -> None:
         for view in operands_in(tree, View):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ingot.ir.funcs import Blank, Func, Input, Map
-from ingot.ir.graph import Bind, Call, Scatter, Update, Write
+from ingot.ir.graph import Bind, Call, Update, Write
 from ingot.ir.values import read
 from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.group import Group, single
@@ -40,9 +40,7 @@ class _OrderBuilder:
 
     def add_host_step(self, step: Call | Bind) -> None:
         boundary = self.boundary
-        operands = boundary.host_operands(step) if isinstance(step, Call) else []
-        if isinstance(step, Scatter):
-            operands += [access.func for access in reads_in(boundary.roots[boundary.scattered[step]].bodies)]
+        operands = boundary.operands(step) if isinstance(step, Call) else []
         users = self._users(step.destination) if isinstance(step, Update) else []
         if isinstance(step, Call) and step.overwrites and not isinstance(step, Update):
             # The front end took our matmuls for calls, which keep their order. Their results are pinned.

@@ -104,9 +104,7 @@ def operands_of(task: Task, boundary: Boundary) -> set[Func]:
         used = [func for func in task.accesses if func not in own]
         used += [write.destination for write in map(boundary.writes.of_root.get, own) if write]
     elif isinstance(task, Call):
-        used = boundary.host_operands(task)
-        if task in boundary.scattered:
-            used += [access.func for access in reads_in(boundary.roots[boundary.scattered[task]].bodies)]
+        used = boundary.operands(task)
     return {boundary.writes.memory.get(func, func) for func in used if isinstance(func, Func)}
 
 

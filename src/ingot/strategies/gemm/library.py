@@ -108,9 +108,8 @@ def _library_us(gemm: GemmProblem, gpu: Gpu, is_aligned: bool, speed: float = 1)
     if not gemm.is_plain:
         finishing = gemm.traffic - sum(operand.bytes for operand in gemm.operands)
         passes.append(max(0, finishing + len(gemm.products) * results * result_size))
-    if (
-        not gemm.outputs and results * result_size > gpu.l2_bytes
-    ):  # only the library would write the product, and hold it
+    # Only the library would write such a product, and hold it.
+    if not gemm.outputs and results * result_size > gpu.l2_bytes:
         passes.append(results * result_size)
     uncached = [moved - min(moved / library.cached_one_in, library.cached_bytes) for moved in passes]
     return total + sum(library.following_launch_us + moved / rates.memory_bytes_per_us for moved in uncached)

@@ -190,8 +190,7 @@ class GemmProblem:
     def lanes(self, buffer: Buffer, address: Expr) -> int:
         """In elements, the longest vector along N that is aligned in every row."""
         if (buffer, address) not in self._lanes:
-            width = GlobalAccess(buffer, address, 0, None, None).width(self.n, ALIGNED // buffer.dtype.size)
-            self._lanes[buffer, address] = width // buffer.dtype.size
+            self._lanes[buffer, address] = GlobalAccess(buffer, address, 0, None, None).longest_vector(self.n)
         return self._lanes[buffer, address]
 
     @cached_property

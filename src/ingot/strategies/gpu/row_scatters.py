@@ -188,7 +188,7 @@ def _lanes(accesses: list[GlobalAccess], axes: Sequence[Var]) -> int:
     along = [access for access in accesses if _lies_along(access, axes[-1:])]
     if not along:
         return 1
-    widest = max(access.width(axes, ALIGNED // access.element_bytes) // access.element_bytes for access in along)
+    widest = max(access.longest_vector(axes) for access in along)
     return min(widest, SECTOR // max(access.element_bytes for access in along))
 
 

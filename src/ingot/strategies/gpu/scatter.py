@@ -1,6 +1,5 @@
 """Scatters on a GPU. Those that may land anywhere are pointwise kernels, whose stores are atomic where they combine."""
 
-from ingot.ir.memory import ALIGNED
 from ingot.machines import Gpu
 from ingot.strategies.gpu.common import wave_threads, whole_warps
 from ingot.strategies.gpu.pointwise import flat
@@ -16,8 +15,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     lanes = problem.lanes(problem.axes) if takes_vectors else 1
     if takes_vectors and output.scatter != "set" and problem.axes:
         # An atomic costs more than a load, so a wide index does not narrow it.
-        store = problem.accesses[-1]
-        lanes = max(lanes, store.width(problem.axes, ALIGNED // store.element_bytes) // store.element_bytes)
+        lanes = max(lanes, problem.accesses[-1].longest_vector(problem.axes))
     vectors = divide_up(count(problem.axes), lanes)
     unroll = clamp(vectors // wave_threads(gpu), 1, costs.thread_elements // lanes)
     return [Recipe(flat, lanes=lanes, threads=whole_warps(vectors, costs.threads), unroll=unroll)]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ingot.index import Expr, Var, as_expr
 from ingot.ir.funcs import Reduce
-from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
 from ingot.machines import SECTOR, WARP
 from ingot.strategies.orders import fastest_axis, strides_of
@@ -101,8 +100,7 @@ class Tile:
         }
         moved = (replace(each, address=each.address.substitute(places)) for each in accesses)
         walked = [inner[axis] for axis in axes]
-        widths = (each.width(walked, ALIGNED // each.element_bytes) // each.element_bytes for each in moved)
-        return min(widths, default=1)
+        return min((each.longest_vector(walked) for each in moved), default=1)
 
     def block(self, threads: int, most_lanes: int) -> BlockShape:
         """The shape that leaves the fewest threads idle."""

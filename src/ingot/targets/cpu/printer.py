@@ -173,8 +173,7 @@ class _Printer:
         return scope.done[key]  # type: ignore[no-any-return]
 
     def constant(self, value: Const) -> Reg:
-        if (
-            value.dtype.is_half or value.dtype.is_float8 or value.value != value.value
-        ):  # as bits, which keeps a NaN's payload
+        # As bits, which keeps a NaN's payload.
+        if value.dtype.is_half or value.dtype.is_float8 or value.value != value.value:
             return self.builder.constant(value.bits, DType(f"uint{value.dtype.bits}")).view(value.dtype)
         return self.builder.constant(value.value, value.dtype)
