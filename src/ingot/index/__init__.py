@@ -9,7 +9,7 @@ from ingot.index.bounds import extreme, maximum, minimum, provably_at_most, prov
 from ingot.index.division import ceildiv, total
 from ingot.index.evaluate import evaluate, holds, tried
 from ingot.index.expr import Atom, Counted, Expr, Leaf, Loaded, Symbol, Var, polynomial_text
-from ingot.index.interning import Interned, node
+from ingot.index.interning import Interned, node, remembered
 from ingot.index.polynomials import ONE, ZERO, as_expr, exact_quotient, polynomial, product, separate, stride_of
 from ingot.index.predicate import ALWAYS, NEVER, Predicate, at_most, equal, less, nonnegative, within
 from ingot.index.reciprocal import Reciprocal, Scaled, scale_divisions, scaled_quotient
@@ -20,6 +20,6 @@ __all__ = [
     "Max", "Min", "Mod", "Predicate", "Reciprocal", "Scaled", "Shape", "Symbol", "Var", "Xor", "as_expr", "as_shape",
     "at_most", "axes_of", "ceildiv", "dot", "equal", "evaluate", "exact_quotient", "extreme", "flatten", "holds",
     "less", "maximum", "minimum", "node", "nonnegative", "polynomial", "polynomial_text", "product", "provably_at_most",
-    "provably_nonnegative", "provably_within", "row_major", "scale_divisions", "scaled_quotient", "separate", "span",
-    "stride_of", "total", "tried", "unflatten", "within", "xor",
+    "provably_nonnegative", "provably_within", "remembered", "row_major", "scale_divisions", "scaled_quotient",
+    "separate", "span", "stride_of", "total", "tried", "unflatten", "within", "xor",
 ]  # fmt: skip

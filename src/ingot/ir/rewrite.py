@@ -1,6 +1,6 @@
 """Walking and rewriting DAGs of values. Nothing here recurses, so depth is no limit."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ingot.index import ALWAYS, Expr, Loaded, Predicate, as_expr, provably_within
@@ -11,18 +11,18 @@ def walk(roots: Iterable[Value], enter: Callable[[Value], bool] | None = None) -
     """Every value under `roots`, once, children first. Values that fail `enter` are listed but not opened."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(roots))]
     while stack:
-        value, opened = stack.pop()
-        if opened:
-            order.append(value)
-        elif value not in seen:
-            seen.add(value)
-            if (enter is None or enter(value)) and value.children:
-                stack.append((value, True))
-                stack += [(child, False) for child in value.children[::-1]]
-            else:
+        for value in stack[-1][1]:
+            if value not in seen:
+                seen.add(value)
+                if (enter is None or enter(value)) and value.children:
+                    stack.append((value, iter(value.children)))
+                    break
                 order.append(value)
+        else:
+            order.append(stack.pop()[0])
+    order.pop()  # what stood above the roots
     return order
 
 
@@ -49,8 +49,13 @@ def rewrite(
     done = dict(replace or {})
     indices = indices or {}
     is_untouched = indices.keys().isdisjoint
-    for old in walk(roots, (lambda value: value not in done) if done else None):
+    only_indices = change is None and not done
+    enter = (lambda v: not is_untouched(v.leaves)) if only_indices else (lambda v: v not in done) if done else None
+    for old in walk(roots, enter):
         if old in done:
+            continue
+        if only_indices:
+            done[old] = old if is_untouched(old.leaves) else rebuilt(old, done, indices)
             continue
         new = old
         if not is_untouched(old.leaves) or tuple(map(done.__getitem__, old.children)) != old.children:

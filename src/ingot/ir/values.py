@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 Reindex = Callable[[Any], Any]  # maps an Expr to an Expr, and a Predicate to a Predicate
 _serials = count()
+_NO_LEAVES: frozenset[Leaf] = frozenset()
 
 
 class Value(Interned):
@@ -43,18 +44,19 @@ class Value(Interned):
 
     def __post_init__(self) -> None:
         # Filled at birth from the operands' own, so that a deep DAG needs no recursion.
-        leaves: frozenset[Leaf] = frozenset()
-        for part in self.indexing:
-            leaves |= part.leaves
+        leaves = _NO_LEAVES
         children = self.operands
-        loaded = [leaf for leaf in leaves if isinstance(leaf, Loaded)]
-        if loaded:
-            loaded.sort(key=str)
-            leaves = leaves.difference(loaded).union(*(leaf.extent.leaves for leaf in loaded))
-            children += tuple(leaf.source for leaf in loaded)  # type: ignore[misc]
+        loaded: tuple[Loaded, ...] = ()
+        if indexing := self.indexing:
+            leaves = leaves.union(*[part.leaves for part in indexing])
+            if Loaded in map(type, leaves):
+                loaded = tuple(sorted((leaf for leaf in leaves if isinstance(leaf, Loaded)), key=str))
+                leaves = leaves.difference(loaded).union(*(leaf.extent.leaves for leaf in loaded))
+                children += tuple(leaf.source for leaf in loaded)  # type: ignore[misc]
         for child in children:
-            leaves |= child.leaves
-        self.__dict__.update(loaded=tuple(loaded), leaves=leaves, children=children)
+            own = child.leaves
+            leaves = own if leaves <= own else leaves if own <= leaves else leaves | own
+        self.__dict__.update(loaded=loaded, leaves=leaves, children=children)
 
     if TYPE_CHECKING:
 

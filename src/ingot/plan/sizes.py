@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from ingot.index import Expr, Shape, Symbol, Var, evaluate
+from ingot.index import Expr, Shape, Symbol, Var, as_expr, evaluate
+from ingot.ir.fusion import Fusion
+from ingot.ir.specialise import specialise
 
 UNKNOWN_SIZE = 1024  # stands in for a size that depends on data: a guess about programs, not about a machine
 
@@ -23,3 +25,7 @@ class Sizes:
 
     def elements(self, shape: Shape) -> int:
         return math.prod(map(self.of, shape))
+
+    def traced(self, fusion: Fusion) -> Fusion:
+        """With these numbers for its symbols."""
+        return specialise(fusion, {symbol: as_expr(self.of(symbol)) for symbol in fusion.symbols}, ())

@@ -36,6 +36,7 @@ class Step:
 def step(method: Method) -> Method:
     """Marks a method of `Schedule` or `Stage` as a step. It is recorded if it succeeds, unless another step took it."""
     signature = inspect.signature(method)
+    passed: set[tuple[object, ...]] = set()  # the types of arguments that need no second check
 
     @wraps(method)
     def recorded(subject: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +44,11 @@ def step(method: Method) -> Method:
         stage = None if subject is schedule else schedule.spell(subject).name
         named = tuple((key, schedule.spell(arg)) for key, arg in kwargs.items())
         taken = Step(stage, method.__name__, tuple(map(schedule.spell, args)), named)
-        _check_arguments(taken, signature)
+        kinds = *map(type, taken.args), *((key, type(arg)) for key, arg in named)
+        if kinds not in passed:
+            _check_arguments(taken, signature)
+            if not any(type(arg) is list for arg in (*taken.args, *dict(named).values())):
+                passed.add(kinds)
         before = len(schedule.steps)
         result = method(subject, *args, **kwargs)
         schedule.steps[before:] = [taken]

@@ -10,7 +10,7 @@ from ingot.ir.fusion import Fusion
 from ingot.machines import Cpu, Gpu, Machine
 from ingot.schedule import Schedule
 from ingot.strategies import chain, cpu, depthwise, gemm, gpu, limits
-from ingot.strategies.gpu.choice import recipe_us
+from ingot.strategies.gpu.choice import moving_us, recipe_us
 from ingot.strategies.gpu.spills import B, fastest_as_built, slowdown
 from ingot.strategies.limits import can_revisit
 from ingot.strategies.orders import disagree
@@ -23,6 +23,7 @@ __all__ = [
     "automatic",
     "can_revisit",
     "doubt",
+    "floor_us",
     "is_gemm",
     "least_us",
     "objections",
@@ -31,14 +32,14 @@ __all__ = [
 ]
 
 
-def recipes(fusion: Fusion, machine: Machine) -> list[Recipe]:
+def recipes(fusion: Fusion, machine: Machine, enough_us: float = 0) -> list[Recipe]:
     """The schedules of a fusion that are worth timing. The first is the rule's choice."""
     if not isinstance(machine, Cpu) and (tiled := chain.recipes(fusion, machine) or gemm.recipes(fusion, machine)):
         return tiled
     if not isinstance(machine, Cpu) and (patches := depthwise.recipes(fusion, machine)):
         return patches
     problem = Problem(fusion)
-    return cpu.recipes(problem, machine) if isinstance(machine, Cpu) else gpu.recipes(problem, machine)
+    return cpu.recipes(problem, machine) if isinstance(machine, Cpu) else gpu.recipes(problem, machine, enough_us)
 
 
 def automatic(fusion: Fusion, machine: Machine) -> Schedule:
@@ -52,17 +53,23 @@ def unless_it_spills(first: B, fusion: Fusion, machine: Machine, build: Callable
     if chain.recipes(fusion, machine) or gemm.recipes(fusion, machine):
         return first
     estimates = depthwise.estimates(fusion, machine) or {
-        recipe: recipe_us(recipe, fusion, machine)
+        recipe: recipe_us(fusion, recipe, machine)
         for recipe in recipes(fusion, machine)[: machine.kernels.choice.most_estimates]
     }
     return fastest_as_built(first, estimates, machine, lambda recipe: build(recipe.schedule(fusion, machine)))
 
 
-def least_us(fusion: Fusion, machine: Gpu) -> float:
-    """How long the rule's choice takes, by estimate."""
+def least_us(fusion: Fusion, machine: Gpu, enough_us: float = 0) -> float:
+    """How long the rule's choice takes, by estimate. The search may end at any time within `enough_us`."""
     if depthwise.is_stencil(fusion):
         return depthwise.least_us(fusion, machine)
-    return recipe_us(recipes(fusion, machine)[0], fusion, machine)
+    return recipe_us(fusion, recipes(fusion, machine, enough_us)[0], machine)
+
+
+def floor_us(fusion: Fusion, machine: Gpu) -> float:
+    """No estimate of it is less."""
+    costs = machine.kernels.estimate
+    return costs.start_us + (1 - costs.warm_share) * moving_us(Problem(fusion), machine)
 
 
 def doubt(proposal: Proposal, machine: Gpu) -> str | None:

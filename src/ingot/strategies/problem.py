@@ -5,7 +5,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ingot.index import ONE, Expr, Loaded, Var, as_expr, ceildiv, flatten, product, separate, stride_of, unflatten
+from ingot.index import (
+    ONE,
+    Expr,
+    Loaded,
+    Var,
+    as_expr,
+    ceildiv,
+    flatten,
+    product,
+    remembered,
+    separate,
+    stride_of,
+    unflatten,
+)
 from ingot.ir.funcs import Func, Reduce, Scan
 from ingot.ir.fusion import Fusion, domain
 from ingot.ir.memory import ALIGNED, Buffer, Memory
@@ -18,12 +31,13 @@ HEAVY = 1 / 8  # of the largest access's bytes. A smaller access has no say in t
 NARROW_RANGE = 4  # the greatest size of a range over its least, up to which one schedule suits all of it
 
 
+@remembered
 def most(extent: Expr) -> int:
     return UNBOUNDED if math.isinf(extent.hi) else max(1, int(extent.hi))
 
 
 def count(axes: Iterable[object]) -> int:
-    return math.prod(most(axis.extent) for axis in axes if isinstance(axis, Var))
+    return math.prod([most(axis.extent) for axis in axes if isinstance(axis, Var)])
 
 
 def likely_count(axes: Iterable[Var]) -> int:
@@ -31,6 +45,7 @@ def likely_count(axes: Iterable[Var]) -> int:
     return math.prod(likely_size(axis.extent) for axis in axes)
 
 
+@remembered
 def likely_size(extent: Expr) -> int:
     least = int(max(1, extent.lo))  # a difference of sizes may have no lower bound
     return most(extent) if most(extent) <= NARROW_RANGE * least else math.isqrt(least * most(extent))

@@ -29,6 +29,10 @@ def eliminate_common_subexpressions(block: Block) -> Block:
 
 def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Block:
     known = dict(outer)  # the name of a node whose children are already named, or what an earlier `Let` stands for
+    loads: dict[Buffer, list[Value]] = {}  # among those nodes
+    for each in outer:
+        if isinstance(each, Load):
+            loads.setdefault(each.buffer, []).append(each)
     body: list[Statement] = []
 
     def name(roots: list[Value]) -> dict[Value, Value]:
@@ -36,18 +40,24 @@ def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Bl
         for value in walk(roots):
             node = rebuilt(value, names, {}) if value.children else value
             if not isinstance(node, Const | Temp) and node not in known:
-                known[node] = temp = Temp(f"t{next(serials)}", node.dtype)
+                learn(node, temp := Temp(f"t{next(serials)}", node.dtype))
                 body.append(Let(temp, node))
             names[value] = known.get(node, node)
         return names
 
     def forget(buffers: set[Buffer]) -> None:
-        for node in [node for node in known if isinstance(node, Load) and node.buffer in buffers]:
-            del known[node]
+        for buffer in buffers:
+            for node in loads.pop(buffer, ()):
+                known.pop(node, None)
+
+    def learn(node: Value, named: Value) -> None:
+        known[node] = named
+        if isinstance(node, Load):
+            loads.setdefault(node.buffer, []).append(node)
 
     for statement in block:
         if contains((statement,), MbarrierWait):  # the producer has refilled a slot, in code outside this block
-            forget({node.buffer for node in known if isinstance(node, Load) and node.buffer.memory is Memory.SHARED})
+            forget({buffer for buffer in loads if buffer.memory is Memory.SHARED})
         if isinstance(statement, For | If):
             if isinstance(statement, For):
                 name(_invariants(statement))
@@ -63,7 +73,7 @@ def _name(block: Block, outer: dict[Value, Value], serials: Iterator[int]) -> Bl
             body.append(named)
             forget(stored_buffers((statement,)))
             if isinstance(named, Store) and named.buffer.memory is Memory.REGISTERS and named.mask is ALWAYS:
-                known[load(named.buffer, named.index)] = named.value
+                learn(load(named.buffer, named.index), named.value)
     return tuple(body)
 
 

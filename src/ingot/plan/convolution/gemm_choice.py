@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from ingot.index import ONE, ZERO, product
+from ingot.index import ONE, product
 from ingot.ir.contractions import contractions
 from ingot.ir.convolution import Convolution
 from ingot.ir.funcs import View
 from ingot.ir.plan import Launch
-from ingot.ir.specialise import specialise
 from ingot.machines import Gpu
 from ingot.plan.context import Context
 from ingot.plan.convolution.definition import FEATURES, FILTER, IMAGE
@@ -34,7 +33,7 @@ def beats_library(
     ours = sum(gpu.gemm.library.following_launch_us + moved / gpu.rates.memory_bytes_per_us for moved in passes)
     theirs = library_us(convolution, gpu, context.sizes)
     for fusion in fusions:
-        traced = specialise(fusion, {symbol: ZERO + context.sizes.of(symbol) for symbol in fusion.symbols}, ())
+        traced = context.sizes.traced(fusion)
         ours += gemm.fused_us(traced, gpu)
         theirs += gemm.finishing_us(traced, gpu)
     return ours * gpu.gemm.convolution.least_gain < theirs

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from ingot import strategies
-from ingot.index import ONE, Var, as_expr, product
+from ingot.index import ONE, Var, product
 from ingot.ir.combiners import folding, tap_sum
 from ingot.ir.convolution import Convolution, ConvolutionArg
 from ingot.ir.funcs import Func, Map, Reduce, View
 from ingot.ir.rewrite import rewrite
-from ingot.ir.specialise import specialise
 from ingot.ir.values import apply, cast, read
 from ingot.machines import Cpu, Gpu, Machine
 from ingot.plan.context import Context
@@ -50,8 +49,7 @@ def alone_us(convolution: Convolution, gpu: Gpu, context: Context) -> float:
     sums, rounds = (single(func, Definition(func.bodies, {}, func is total), None) for func in (total, result))
     group = Group([member for each in align(sums, rounds, [total]) for member in each.members])
     fusion = extract(group, {(result, 0)}, context).fusion
-    traced = {symbol: as_expr(context.sizes.of(symbol)) for symbol in fusion.symbols}
-    return strategies.least_us(specialise(fusion, traced, ()), gpu) + len(copies) * gpu.rates.launch_us
+    return strategies.least_us(context.sizes.traced(fusion), gpu) + len(copies) * gpu.rates.launch_us
 
 
 def _expand(convolution: Convolution, edit: GraphEdit, context: Context) -> Func:

@@ -10,7 +10,6 @@ from typing import Any
 
 from ingot.index import Interned, node
 from ingot.ir.funcs import Func, Reduce, Scan
-from ingot.ir.fusion import Fusion
 from ingot.ir.rewrite import walk
 from ingot.ir.values import Value
 from ingot.plan.fusion.extract import Extracted
@@ -59,8 +58,8 @@ class Memo:
         ours = dict(zip(theirs, funcs, strict=True))
         return Extracted(answer.fusion, tuple((ours[func], part) for func, part in answer.tensors))
 
-    def priced(self, fusion: Fusion, estimate: Callable[[], float]) -> float:
-        if (key := ("price", fusion.text)) not in self.answers:
+    def priced(self, key: Hashable, estimate: Callable[[], float]) -> float:
+        if key not in self.answers:
             self.answers[key] = estimate(), []
         return float(self.answers[key][0])
 

@@ -1,11 +1,10 @@
 """How long the kernel of a group would take on a GPU, at the traced sizes."""
 
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from ingot import strategies
-from ingot.index import as_expr
 from ingot.ir.funcs import Func
-from ingot.ir.specialise import specialise
 from ingot.machines import Gpu
 from ingot.plan.context import Context
 from ingot.plan.fusion.boundary import Boundary
@@ -21,12 +20,20 @@ class Prices:
         self.context = context
         self.memo = memo
 
-    def us(self, group: Group, stored: set[Part], gpu: Gpu) -> float:
+    def us(self, group: Group, stored: set[Part], gpu: Gpu, enough_us: float = 0) -> float:
+        """The search for a schedule may end at any time within `enough_us`."""
+        return self._asked(strategies.least_us, group, stored, gpu, enough_us)
+
+    def floor_us(self, group: Group, stored: set[Part], gpu: Gpu) -> float:
+        return self._asked(strategies.floor_us, group, stored, gpu)
+
+    def _asked(self, question: Callable[..., float], group: Group, stored: set[Part], *rest: Hashable) -> float:
         fusion = self.memo.extracted(group, stored, partial(extract, group, stored, self.context)).fusion
         if not fusion.outputs:  # every read of it has folded away
             return 0
-        traced = {symbol: as_expr(self.context.sizes.of(symbol)) for symbol in fusion.symbols}
-        return self.memo.priced(fusion, lambda: strategies.least_us(specialise(fusion, traced, ()), gpu))
+        return self.memo.priced(
+            (question, fusion.text, *rest), lambda: question(self.context.sizes.traced(fusion), *rest)
+        )
 
     def alone(self, group: Group, gpu: Gpu) -> float:
         """If all its results are stored."""
@@ -51,6 +58,9 @@ class JoinPricer:
         if not isinstance(gpu, Gpu):
             return None
         if (doubt := strategies.doubt(Proposal(joined.members, frame_of(joined, context.sizes)), gpu)) is None:
+            return None
+        floor = sum(self.prices.floor_us(group, self._stored(group), gpu) for group in (first, second))
+        if self.prices.us(joined, self._stored(joined), gpu, floor) <= floor:
             return None
         together, *parts = (self.prices.us(group, self._stored(group), gpu) for group in (joined, first, second))
         if together <= sum(parts):

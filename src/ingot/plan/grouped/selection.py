@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from ingot.index import ONE, ZERO
+from ingot.index import ONE
 from ingot.ir.dtypes import DType
 from ingot.ir.graph import Graph, GroupedMatmul
 from ingot.ir.plan import Launch, Note, Plan, Topic
-from ingot.ir.specialise import specialise
 from ingot.machines import Gpu
 from ingot.plan.context import Context, MatmulBackend
 from ingot.plan.grouped.definition import SUM, grouped_rows, is_along_k
@@ -76,8 +75,7 @@ def _beats_library(launch: Launch, context: Context, verdicts: dict[str, bool]) 
     if (key := launch.fusion.text) not in verdicts:
         gpu = context.machine(launch.device)
         assert isinstance(gpu, Gpu)
-        traced = {symbol: ZERO + context.sizes.of(symbol) for symbol in launch.fusion.symbols}
-        verdicts[key] = gemm.beats_grouped_library(specialise(launch.fusion, traced, ()), gpu)
+        verdicts[key] = gemm.beats_grouped_library(context.sizes.traced(launch.fusion), gpu)
     return verdicts[key]
 
 

@@ -4,14 +4,13 @@
 the `rhs`. The *gap* is the time for which the card idles before a library call.
 """
 
-from ingot.index import ALWAYS, ZERO, product
+from ingot.index import ALWAYS, product
 from ingot.ir.contractions import Role
 from ingot.ir.eight_bit import EightBitMatmul
 from ingot.ir.funcs import Input, Map, View
 from ingot.ir.graph import FACTORS, Graph, Matmul, MatmulArg
 from ingot.ir.memory import ALIGNED
 from ingot.ir.plan import Launch, Plan
-from ingot.ir.specialise import specialise
 from ingot.ir.values import Read
 from ingot.machines import REGISTER_BYTES, Cpu, Gpu
 from ingot.plan.context import Context, MatmulBackend
@@ -78,13 +77,12 @@ def unprofitable(plan: Plan, ours: set[Matmul], context: Context, verdicts: dict
 
 
 def _beats_library(launch: Launch, matmuls: set[Matmul], gpu: Gpu, context: Context) -> bool:
-    traced = {symbol: ZERO + context.sizes.of(symbol) for symbol in launch.fusion.symbols}
     return gemm.beats_library(
-        specialise(launch.fusion, traced, ()),
+        context.sizes.traced(launch.fusion),
         gpu,
         has_prologue=any(_has_prologue(matmul, gpu, context) for matmul in matmuls),
         is_aligned=all(_suits_library(matmul, context) for matmul in matmuls),
-        is_static=not traced,
+        is_static=not launch.fusion.symbols,
     )
 
 

@@ -9,6 +9,7 @@ scheduler     the steps
 
 from ingot.ir.fusion import Fusion
 from ingot.machines import Gpu
+from ingot.strategies.by_text import by_text
 from ingot.strategies.depthwise.candidates import configs
 from ingot.strategies.depthwise.limits import has_taps, objections
 from ingot.strategies.depthwise.problem import is_stencil
@@ -24,9 +25,14 @@ def recipes(fusion: Fusion, gpu: Gpu) -> list[Recipe]:
 
 def estimates(fusion: Fusion, gpu: Gpu) -> dict[Recipe, float]:
     """In microseconds, least first."""
-    found = configs(fusion, gpu)[: 1 + 2 * FEW_RIVALS] if is_stencil(fusion) else []
+    return _estimates(fusion, gpu) if is_stencil(fusion) else {}
+
+
+@by_text(1024)
+def _estimates(fusion: Fusion, gpu: Gpu) -> dict[Recipe, float]:
+    found = configs(fusion, gpu)[: 1 + 2 * FEW_RIVALS]
     return {Recipe(convolution_patches, **config.knobs): config.us for config in found}
 
 
 def least_us(fusion: Fusion, gpu: Gpu) -> float:
-    return configs(fusion, gpu)[0].us
+    return next(iter(_estimates(fusion, gpu).values()))

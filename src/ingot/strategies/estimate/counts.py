@@ -11,7 +11,7 @@ from ingot.ir.values import Checked, Load, Read, Value, branches_on_gpu
 from ingot.machines import SECTOR, WARP
 from ingot.schedule import BLOCK_AXES, Stage
 from ingot.strategies.estimate.occupancy import Path, path_of
-from ingot.strategies.estimate.sample import Sampler, Traffic, threads_of
+from ingot.strategies.estimate.sample import Sampler, Traffic, threads_of, unique
 from ingot.strategies.problem import cost_of, likely_count, likely_size, windows_of
 
 
@@ -115,5 +115,5 @@ def _exchange_steps(stage: Stage, threads: dict[str, int]) -> float:
 def _fetched_bytes(accesses: list[Traffic]) -> float:
     """From the L2 cache. A block's L1 cache serves it what it has asked for before, in the same pass."""
     alone = sum(len(each.sampled) for each in accesses)
-    together = len(np.unique(np.concatenate([each.sampled for each in accesses])))
+    together = len(unique(np.concatenate([each.sampled for each in accesses])))
     return SECTOR * sum(len(each.sampled) * each.scale for each in accesses) * together / alone

@@ -93,8 +93,8 @@ class Sampler:
         scale = self.executions(axes) * min(1, real / active.mean()) / (shape[0] * self.threads * shape[2])
         scale *= self._share(mask) * self._novelty(address, axes, shape[0])
         totals = (float(each.sum()) * scale for each in (used, is_made, lines, sectors))
-        vectors = np.unique(starts)
-        sampled = np.unique(vectors // SECTOR)
+        vectors = unique(starts)
+        sampled = unique(vectors // SECTOR)
         return Traffic(sampled, scale, len(vectors) * width / (len(sampled) * SECTOR), *totals)
 
     def _first_iterations(self, loops: list[Var]) -> tuple[dict[Leaf, Any], tuple[int, int, int]]:
@@ -121,7 +121,7 @@ class Sampler:
             return 1
         at = dict(zip(own, np.indices([_points([loop]) for loop in own]).reshape(len(own), -1), strict=True))
         found = np.ravel(_evaluate(address, {axis: _evaluate(self.values[axis], at) for axis in axes}))
-        return len(np.unique(found)) / _points(own)
+        return len(unique(found)) / _points(own)
 
     def _share(self, mask: Predicate) -> float:
         """Of the stage's points, where it holds."""
@@ -176,7 +176,7 @@ def _vectors(addresses: Array, is_whole: Any, taps: Array, size: int) -> tuple[i
     is_alike = (whole - whole[:, :1] == whole[0] - whole[0, 0]).all()
     width = max(size, ALIGNED if is_alike else size)
     while width > size:
-        is_dense = len(np.unique(first // width)) * width <= 2 * len(np.unique(first)) * size
+        is_dense = len(set((first // width).tolist())) * width <= 2 * len(set(first.tolist())) * size
         if is_dense and not ((whole[:, 0] - whole[0, 0]) % width).any():
             break
         width //= 2
@@ -188,5 +188,11 @@ def _vectors(addresses: Array, is_whole: Any, taps: Array, size: int) -> tuple[i
 
 def _distinct(ordered: Array) -> Array:
     """In each row."""
-    counts: Array = (np.diff(ordered) != 0).sum(-1) + 1
+    counts: Array = (ordered[..., 1:] != ordered[..., :-1]).sum(-1) + 1
     return counts
+
+
+def unique(numbers: Array) -> Array:
+    """NumPy's own hashes them, which takes longer for so few."""
+    ordered = np.sort(numbers, axis=None)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])

@@ -5,7 +5,6 @@ from ingot.ir.dtypes import DType
 from ingot.ir.fusion import Fusion
 from ingot.ir.memory import ALIGNED
 from ingot.machines import Gpu
-from ingot.strategies.gemm.candidates import timed_configs
 from ingot.strategies.gemm.config import GemmConfig
 from ingot.strategies.gemm.cost import overlapped
 from ingot.strategies.gemm.grouped import with_even_groups
@@ -84,7 +83,7 @@ def _saves_gaps(gemm: GemmProblem, gpu: Gpu) -> bool:
         return False
     if not all(shows_gap(count(gemm.results) * k, gpu) for k in depths):
         return False
-    time, config = min(timed_configs(gemm, gpu), key=lambda pair: pair[0])
+    time, config = next((us, each) for us, each in ranked(gemm.fusion, gpu) if isinstance(each, GemmConfig))
     is_largest = config.tile_m * config.tile_n * len(depths) == library.matched_tile_elements and config.split_k == 1
     if is_largest and _fill(config, gemm, gpu) >= library.matched_fill_share:
         return True

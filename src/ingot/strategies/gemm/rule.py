@@ -7,6 +7,7 @@ from ingot.ir.contractions import contractions
 from ingot.ir.funcs import Reduce
 from ingot.ir.fusion import Fusion, domain
 from ingot.machines import Gpu
+from ingot.strategies.by_text import by_text
 from ingot.strategies.gemm import grouped, tiny
 from ingot.strategies.gemm.candidates import timed_configs
 from ingot.strategies.gemm.config import GemmConfig
@@ -46,6 +47,7 @@ def suits_tensor_cores(gemm: GemmProblem, gpu: Gpu) -> bool:
     return not tiny.is_tiny(count(gemm.results), gpu) or sum(isinstance(func, Reduce) for func in funcs) > 1
 
 
+@by_text(256)
 def ranked(fusion: Fusion, gpu: Gpu) -> list[tuple[float, Config]]:
     """The configs of both tensor-core kernels with their estimated times, the fastest first."""
     problems = [GemmProblem(fusion)]

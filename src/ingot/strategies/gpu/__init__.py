@@ -25,7 +25,8 @@ from ingot.strategies.recipe import FEW_RIVALS, Recipe
 __all__ = ["can_cross", "can_revisit", "fits_a_block", "fits_a_tile", "recipes"]
 
 
-def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
+def recipes(problem: Problem, gpu: Gpu, enough_us: float = 0) -> list[Recipe]:
+    """The first is the fastest, or one that takes at most `enough_us`."""
     if problem.scans:
         return scan.recipes(problem, gpu)
     if problem.scatters:
@@ -34,11 +35,12 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     launches = sum(access.bytes for access in problem.heavy) / gpu.rates.launch_bytes
     is_long = launches >= costs.least_launches
     if fitted := row_scatters.recipes(problem, gpu):
-        return fastest_first(fitted, problem, gpu) if is_long else fitted
+        return fastest_first(fitted, problem, gpu, enough_us) if is_long else fitted
     if fitted := tall.recipes(problem, gpu):
         return fitted
     if any(func.reduced != problem.rows for func in problem.crossing):
-        return fastest_first(nested_rows.recipes(problem, gpu) + short_reductions.recipes(problem, gpu), problem, gpu)
+        nested = nested_rows.recipes(problem, gpu) + short_reductions.recipes(problem, gpu)
+        return fastest_first(nested, problem, gpu, enough_us)
     first, *others = _plain_recipes(problem, gpu)
     if patches := stencils.recipes(problem, gpu):
         return [*patches, first]
@@ -46,7 +48,7 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     narrower = _narrower_recipes(first, problem, gpu) if is_long else []
     found = list(dict.fromkeys([first, *narrower, *tiles, *others[: FEW_RIVALS if tiles else None]]))
     is_in_doubt = launches >= costs.least_tiled_launches if tiles else is_long and bool(problem.columns or narrower)
-    return fastest_first(found, problem, gpu) if is_in_doubt else found
+    return fastest_first(found, problem, gpu, enough_us) if is_in_doubt else found
 
 
 def _narrower_recipes(first: Recipe, problem: Problem, gpu: Gpu) -> list[Recipe]:
