@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ingot.ir.funcs import Func, Input
 from ingot.ir.fusion import Fusion
@@ -43,7 +43,12 @@ def compile_plan(
 ) -> Program:
     if graph.backward_info is not None:  # the backward is compiled for the strides that this plan saves with
         graph.backward_info.padded = plan.padded
-    plan = economise(plan, partial(machine_for, options=options), graph.donated)
+
+    @cache
+    def is_steered(fusion: Fusion, device: str) -> bool:
+        return saved.find(options.schedules, fusion, machine_for(device, options)) is not None
+
+    plan = economise(plan, partial(machine_for, options=options), graph.donated, is_steered)
     return load_plan(plan, options, compile)
 
 

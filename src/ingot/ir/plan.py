@@ -84,6 +84,13 @@ class Batch(Launch):
     lengths: tuple[int, ...]  # for each row, the value of the fusion's symbol, if it has one
 
 
+@dataclass(eq=False, kw_only=True)
+class Merged(Launch):
+    """Small independent launches of different fusions, as one."""
+
+    parts: tuple[Launch, ...]
+
+
 Step = Tensor | RequireStrides | Strided | Call | Bind | Launch
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from ingot.ir.fusion import Fusion
 from ingot.ir.graph import GroupedMatmul, Matmul
 from ingot.machines import Machine
 from ingot.machines.costs.planning import PlanningCosts
@@ -32,6 +33,7 @@ class Context:
     sizes: Sizes
     options: Options = field(default_factory=Options)
     backends: Mapping[str, MatmulBackend] = field(default_factory=dict)  # autotuning's choices, by a matmul's name
+    is_steered: Callable[[Fusion, str], bool] = lambda *_: False  # a saved schedule fits it on that device
 
     def costs(self, device: str) -> PlanningCosts:
         return self.machine(device).planning

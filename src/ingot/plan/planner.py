@@ -21,7 +21,7 @@
   . within_memory           memory/       if that takes too much memory, the last five run again with more stored
   . list_steps              steps.py      each group becomes a Fusion and its launch
   . unprofitable            matmul/       which of our matmuls lose to the library
-    economise               memory/       batched launches, shared allocations, overwritten saved tensors
+    economise               memory/       batched and merged launches, shared allocations, overwritten saved tensors
 
 Whether one of our matmuls beats the library's depends on what fuses with it. So the dotted passes run with all the
 candidates, and again without those that did not pay, until all that are left do. `make_plan` ends there, and its plan
@@ -32,6 +32,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
+from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Graph, Matmul
 from ingot.ir.plan import Plan
 from ingot.machines import Machine
@@ -61,9 +62,11 @@ from ingot.plan.matmul.pad_rule import forced_padding, padding_gains, worthwhile
 from ingot.plan.matmul.padding import Padder
 from ingot.plan.matmul.selection import candidates, unprofitable
 from ingot.plan.memory.donation import overwrite_saved
+from ingot.plan.memory.gathering import gather_launches
 from ingot.plan.memory.in_place import forward_writes, update_in_place
 from ingot.plan.memory.multi_tensor import batch_launches
 from ingot.plan.memory.peak import CrowdingOf, Fused, within_memory
+from ingot.plan.memory.small_launches import merge_small_launches
 from ingot.plan.memory.suballocate import suballocate
 from ingot.plan.rewrites import rewrite_graph
 from ingot.plan.sizes import Sizes
@@ -148,9 +151,14 @@ def _fused(graph: Graph, crowding_of: CrowdingOf | None, context: Context, answe
     return Fused(boundary, order.sorted(), memo, decisions)
 
 
-def economise(plan: Plan, machine_of: Callable[[str], Machine], donated: Collection[int] = ()) -> Plan:
+def economise(
+    plan: Plan,
+    machine_of: Callable[[str], Machine],
+    donated: Collection[int] = (),
+    is_steered: Callable[[Fusion, str], bool] = lambda *_: False,
+) -> Plan:
     """The passes over a finished plan. `donated` are the positions of the arguments that it may overwrite."""
-    context = Context(machine_of, Sizes(plan.hints))
-    plan = batch_launches(plan, context)
-    plan = suballocate(plan, context)
+    context = Context(machine_of, Sizes(plan.hints), is_steered=is_steered)
+    plan = batch_launches(gather_launches(plan, context), context)
+    plan = merge_small_launches(suballocate(plan, context), context)
     return overwrite_saved(plan, donated, context) if donated else plan

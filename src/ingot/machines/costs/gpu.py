@@ -247,6 +247,7 @@ class SecondLaunchCosts:
 
     threads: int
     thread_partials: int  # that a thread loads, all at once
+    trip_partials: int  # likewise, in each trip of a thread that has many
     most_threads_per_result: int
 
 

@@ -43,6 +43,7 @@ class FusionCosts:
 
     least_shared_share: float  # of the smaller sibling's domain, that two siblings must both read
     most_horizontal_tensors: int  # of unrelated small groups in one kernel: a thread holds an element of each
+    most_merged_elements: int  # of a launch that may share a kernel with its neighbours of other shapes
     most_scans: int  # each holds a run of elements in registers
     most_matmul_chunks: int  # equal parts of a result, each of which may become a product of its own
 

@@ -1,10 +1,11 @@
 """Joins groups greedily: first those that would otherwise pass the most bytes through memory."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ingot import strategies
-from ingot.ir.funcs import Func
-from ingot.ir.graph import Call
+from ingot.ir.funcs import Func, Input
+from ingot.ir.graph import Argument, Call
 from ingot.ir.groups import GroupTable
 from ingot.ir.plan import Note, Topic
 from ingot.machines import Gpu
@@ -60,14 +61,20 @@ class Fuser:
         ]
 
     def _fuse_horizontally(self) -> None:
-        """Lets unrelated elementwise groups of one shape share a launch, as the casts of a model's weights can."""
+        """Lets unrelated elementwise groups of one shape share a launch, where they are too few for a batch."""
         latest: dict[object, Group] = {}
         groups = [node for node in self.order.sorted() if isinstance(node, Group)]
         updates = {group for group in groups if group.updates_in_place}
-        for group in filter(self._is_small, groups):
+        small = list(filter(self._is_small, groups))
+        alike = Counter(map(self._spelling_if_free, small))
+        for group in small:
             costs = self.context.costs(group.device)
-            if group in updates and len(updates) >= costs.memory.least_batch_rows:
-                continue  # a long list of updates, such as an optimiser's, makes fewer kernels as the rows of a batch
+            spelling = self._spelling_if_free(group)
+            if (
+                max(len(updates) * (group in updates), alike[spelling] * bool(spelling))
+                >= costs.memory.least_batch_rows
+            ):
+                continue  # a long list, such as an optimiser's or a model's weights, makes fewer kernels as a batch
             func = group.members[0].func
             kind = group.device, func.shape, func.layout
             earlier = latest.get(kind)
@@ -78,6 +85,12 @@ class Fuser:
             if fits and self._join(earlier, group):
                 latest[kind] = self._group_of[func]
             self._refused.pop((earlier, group), None)  # they are no neighbours
+
+    def _spelling_if_free(self, group: Group) -> tuple[str, ...]:
+        """Its ops, if it reads only the program's arguments, or nothing reads it. Such launches can be gathered."""
+        sources = group.accesses.keys() - {member.func for member in group.members}
+        is_early = all(isinstance(func, Input) and isinstance(func.handle, Argument) for func in sources)
+        return tuple(origin.op for origin in group.origins) if is_early or self.order.is_last(group) else ()
 
     def _is_small(self, group: Group) -> bool:
         """Whether a GPU takes about as long to start it as to run it, and all its tensors lie alike."""

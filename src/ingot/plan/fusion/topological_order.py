@@ -28,6 +28,10 @@ class Order(Generic[Node]):
         for other in after:
             self._before[other].add(node)
 
+    def is_last(self, node: Node) -> bool:
+        """Whether no other needs it."""
+        return not self._after[node]
+
     def sorted(self, nodes: Iterable[Node] | None = None) -> list[Node]:
         return self._as_written() if nodes is None else sorted(nodes, key=self.position.__getitem__)
 

@@ -23,8 +23,36 @@ MOST_ROWS = 256  # of one launch, whose arguments hold a pointer for each tensor
 
 
 def batch_launches(plan: Plan, context: Context) -> Plan:
-    steps = [step for stretch in _stretches(plan, context) for step in _batched(stretch, context)]
-    return replace(plan, steps=steps)
+    kinds = Kinds(context)
+    return replace(plan, steps=[step for each in _stretches(plan, context) for step in _batched(each, kinds, context)])
+
+
+class Kinds:
+    """Launches of one kind can be the rows of a batch. A launch that can be no row is a kind of its own."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._known: dict[tuple[str, str], object] = {}
+
+    def of(self, launch: Launch) -> object:
+        machine = self._context.machine(launch.device)
+        if not isinstance(machine, Gpu) or launch.fusion.symbols:
+            return launch
+        if (key := (launch.fusion.text, launch.device)) not in self._known:
+            self._known[key] = _kind(launch.fusion, machine.planning.memory), launch.device
+        return self._known[key]
+
+
+def memory_of(handle: Handle) -> frozenset[Handle]:
+    """The handles whose memory it may lie in."""
+    found: set[Handle] = set()
+    waiting = [handle]
+    while waiting:
+        if (handle := owner(waiting.pop())) not in found:
+            found.add(handle)
+            if isinstance(handle, Call) and (handle.may_alias or not handle.is_library):
+                waiting += operands_in((handle.args, handle.kwargs), Handle)
+    return frozenset(found)
 
 
 def _stretches(plan: Plan, context: Context) -> Iterator[list[Step]]:
@@ -46,22 +74,16 @@ def _stretches(plan: Plan, context: Context) -> Iterator[list[Step]]:
     yield stretch
 
 
-def _batched(stretch: list[Step], context: Context) -> list[Step]:
+def _batched(stretch: list[Step], kinds: Kinds, context: Context) -> list[Step]:
     def are_enough(rows: list[Launch]) -> bool:
         return bool(rows) and len(rows) >= context.costs(rows[0].device).memory.least_batch_rows
 
     launches = [step for step in stretch if isinstance(step, Launch)]
     if not are_enough(launches):
         return stretch
-    kinds: dict[str, object] = {}
-    alike: dict[tuple[int, object, str], list[Launch]] = {}
+    alike: dict[tuple[int, object], list[Launch]] = {}
     for launch, level in _levels(launches):
-        fusion = launch.fusion
-        machine = context.machine(launch.device)
-        can_share = isinstance(machine, Gpu) and not fusion.symbols
-        if can_share and fusion.text not in kinds:
-            kinds[fusion.text] = _kind(fusion, machine.planning.memory)
-        alike.setdefault((level, kinds[fusion.text] if can_share else launch, launch.device), []).append(launch)
+        alike.setdefault((level, kinds.of(launch)), []).append(launch)
     if not any(map(are_enough, alike.values())):
         return stretch
     unplaced: dict[Handle, Step] = {step: step for step in stretch if isinstance(step, Tensor | Strided)}
@@ -79,15 +101,7 @@ def _levels(launches: list[Launch]) -> Iterator[tuple[Launch, int]]:
     """A launch comes after those that write what it touches, and after those that read what it writes."""
     written: dict[Handle, int] = {}
     touched: dict[Handle, int] = {}
-
-    @cache
-    def memory(handle: Handle) -> frozenset[Handle]:
-        """The handles whose memory it may lie in."""
-        handle = owner(handle)
-        if isinstance(handle, Call) and (handle.may_alias or not handle.is_library):
-            return frozenset([handle]).union(*map(memory, operands_in((handle.args, handle.kwargs), Handle)))
-        return frozenset([handle])
-
+    memory = cache(memory_of)
     for launch in launches:
         outputs = {output.buffer for output in launch.fusion.outputs}
         pairs = zip(launch.fusion.parameters, launch.operands, strict=True)

@@ -112,7 +112,7 @@ def _split_k(s: Schedule, gemm: GemmProblem, config: GemmConfig, gpu: Gpu) -> No
     _multiply(siblings, gemm.products, gemm, config, tiling, gpu)
     nest(siblings[-1], last, tiling.trip)
     combine_partials(s, second_launch, (*gemm.batch, *gemm.m, *gemm.n), [splits])
-    _store_split_by_split(partials, totals)
+    _order_partials(partials, totals)
     s.inline_most(second_launch)
 
 
@@ -152,11 +152,11 @@ def _prefetch_to_l2(gemm: GemmProblem, epilogue: list[Stage], lead: Stage, tilin
             reader.prefetch(load.buffer.name, lead, lead.loops.index(tiling.trip) + 1)
 
 
-def _store_split_by_split(partials: list[Stage], totals: list[Stage]) -> None:
-    """Each split of a reduction is dense, and lies in the order that the second launch walks the results."""
+def _order_partials(partials: list[Stage], totals: list[Stage], by_result: bool = False) -> None:
+    """Each split is dense, in the order that the second launch walks the results. Or else each result's splits are."""
     for partial, total in zip(partials, totals, strict=True):
         loops = list(total.loops)
-        arrange(total, sorted(loops, key=lambda loop: loop not in total.reducing))
+        arrange(total, sorted(loops, key=lambda loop: (loop in total.reducing) == by_result))
         partial.order_storage(total)
         arrange(total, loops)
 
@@ -180,8 +180,8 @@ def _split_reductions(
         partials[-1].store_in("global")
     stages = totals + [stage for stage in s.stages if not s.ancestors(stage).isdisjoint(totals)]
     splits = [loop for loop in totals[0].loops if loop in totals[0].reducing]
-    combine_partials(s, stages, _in_order_of_results(totals[0]), splits)
-    _store_split_by_split(partials, totals)
+    combine_partials(s, stages, _in_order_of_results(totals[0]), splits, by_result=carried)
+    _order_partials(partials, totals, by_result=carried)
     s.inline_most(stages)
     return stages
 

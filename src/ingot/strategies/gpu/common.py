@@ -83,29 +83,35 @@ def through_shared(stage: Stage, threads: Var) -> Stage:
     return own
 
 
-def combine_partials(s: Schedule, stages: list[Stage], results: Sequence[Var], splits: Sequence[Var]) -> None:
-    """Schedules a second launch. It is bound by latency, so each thread makes few loads, and all at once."""
-    kernels = gpu_of(s).kernels
+def combine_partials(
+    s: Schedule, stages: list[Stage], results: Sequence[Var], splits: Sequence[Var], by_result: bool = False
+) -> None:
+    """Schedules a second launch. It is bound by latency, so each thread makes few loads, and all at once.
+
+    If the partials lie `by_result`, a warp reads along one result's, and even a few results make many blocks.
+    """
+    gpu = gpu_of(s)
+    kernels = gpu.kernels
     costs = kernels.second_launch
-    most_y = costs.most_threads_per_result if results else costs.threads
-    if not results and count(splits) > most_y * kernels.most_serial_partials:
-        most_y = gpu_of(s).max_threads
-    threads_y = min(power_of_two_above(count(splits) / costs.thread_partials), most_y)
-    threads_x = min(max(kernels.least_threads_x, costs.threads // threads_y), power_of_two_above(count(results)))
+    least_across = 1 if by_result or not results else kernels.least_threads_x
+    most_along = costs.most_threads_per_result if least_across > 1 else costs.threads
+    if count(splits) > most_along * kernels.most_serial_partials:
+        most_along = gpu.max_threads // least_across
+    along = min(power_of_two_above(count(splits) / costs.thread_partials), most_along)
+    across = min(max(least_across, costs.threads // along), power_of_two_above(count(results)))
+    across_axis, along_axis = ("thread.y", "thread.x") if by_result else ("thread.x", "thread.y")
     total = stages[0]
     outer = {}
     if results:
-        block, x = split(total, merged(total, results), threads_x)
-        outer = {block: "block.x", x: "thread.x"}
-    step, y = split(total, merged(total, splits), threads_y)
+        block, x = split(total, merged(total, results), across)
+        outer = {block: "block.x", x: across_axis}
+    step, y = split(total, merged(total, splits), along)
     if count([step]) <= kernels.most_serial_partials:
         steps = {fixed(total, step): "unroll"}
-    elif results:
-        steps = {step: "serial"}
-    else:  # no other block hides its waits
-        trip, step = split(total, step, kernels.most_serial_partials)
+    else:
+        trip, step = split(total, step, costs.trip_partials)
         steps = {trip: "serial", step: "unroll"}
-    bind(total, outer | steps | {y: "thread.y"})
+    bind(total, outer | steps | {y: along_axis})
     s.transform_like(total, stages)
     for stage in stages if results else ():
         if stage.outputs and not s.producers(stage):  # such as a dropout mask, which would run in the first launch

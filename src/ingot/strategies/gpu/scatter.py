@@ -10,10 +10,12 @@ from ingot.strategies.recipe import Recipe
 def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     """Without vector atomics, neighbouring threads must hit neighbouring elements."""
     costs = gpu.kernels.scatter
-    (output,) = problem.fusion.outputs
-    takes_vectors = output.scatter == "set" or gpu.adds_vectors(str(output.scatter), output.buffer.dtype)
+    outputs = problem.fusion.outputs
+    takes_vectors = all(
+        each.scatter == "set" or gpu.adds_vectors(str(each.scatter), each.buffer.dtype) for each in outputs
+    )
     lanes = problem.lanes(problem.axes) if takes_vectors else 1
-    if takes_vectors and output.scatter != "set" and problem.axes:
+    if takes_vectors and outputs[0].scatter != "set" and problem.axes and not outputs[1:]:
         # An atomic costs more than a load, so a wide index does not narrow it.
         lanes = max(lanes, problem.accesses[-1].longest_vector(problem.axes))
     vectors = divide_up(count(problem.axes), lanes)

@@ -135,7 +135,9 @@ class _Check:
             for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
             if copy.args[0] in placeholders and placeholders.index(copy.args[0]) not in traced.graph.overwritten
         }
-        writes = [(handle, launch) for launch in program.variants for handle in launch.accesses[1]]
+        writes = [
+            (handle, launch) for each in program.variants for launch in _parts(each) for handle in launch.accesses[1]
+        ]
         self.last_writer = {handle: launch for handle, launch in writes if not launch.fusion.scatters}
         self.written = {owner(handle) for handle, _ in writes}
         self.unjudged: dict[Handle, list[Launch]] = {}  # the kernels behind each tensor that is no node's value
@@ -150,7 +152,8 @@ class _Check:
 
     def after(self, step: Launch | Call, values: Mapping[Handle, Any]) -> None:
         if isinstance(step, Launch):
-            self._after_launch(step, values)
+            for part in _parts(step):
+                self._after_launch(part, step, values)
         elif step.origin and (node := self.by_name.get(step.origin.node)) is not None and node.target is step.target:
             ours = private.flatten(step.args)[0]
             theirs = private.flatten(node.args)[0]
@@ -168,12 +171,12 @@ class _Check:
         partly = (each for each in self.unjudged if isinstance(each, Argument) and each.position in self.updates)
         self._judge_views([(each, self.mutated[each.position], self.updates[each.position]) for each in partly])
 
-    def _after_launch(self, launch: Launch, values: Mapping[Handle, Any]) -> None:
-        read, written = launch.accesses
+    def _after_launch(self, part: Launch, launch: Launch, values: Mapping[Handle, Any]) -> None:
+        read, written = part.accesses
         kernels = list(dict.fromkeys([*self._behind(*read, *written), launch]))
         results: dict[fx.Node, Tensor] = {}
         for handle in written:
-            node = self._node_of(handle, launch)
+            node = self._node_of(handle, part)
             if node is not None and (value := self._unpadded(values[handle], node)) is not None:
                 results[node] = value
                 self.unjudged.pop(owner(handle), None)
@@ -229,9 +232,13 @@ class _Check:
         if not nodes or not is_repeatable(nodes):
             return
         sums = any(isinstance(func, Reduce | Scan | Scattered) for kernel in kernels for func in kernel.fusion.funcs)
-        sums |= any(kernel.fusion.scatters for kernel in kernels)
+        sums |= any(part.fusion.scatters for kernel in kernels for part in _parts(kernel))
         self.results += 1
         if (found := difference(value, node, self.known, sums)) is not None:
             raise Stray(
                 self.traced.phase, self.traced.module, self.options, self.arguments, self.call, kernels, nodes, found
             )
+
+
+def _parts(launch: Launch) -> tuple[Launch, ...]:
+    return launch.parts if isinstance(launch, plan.Merged) else (launch,)
