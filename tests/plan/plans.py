@@ -31,7 +31,9 @@ def plans_of(f, *args, targets=("cpu", "sm_90a"), dynamic=False):
             plans.append(economise(plan_graph(traced.graph, options), partial(machine_for, options=options)))
         return lambda _: [node and unfilled(node) for node in outputs_of(traced.module.graph)]
 
-    result = torch.compile(f, backend=partial(trace, build=build), fullgraph=True, dynamic=dynamic)(*args)
+    result = torch.compile(
+        f, backend=partial(trace, build=build, options=Options.resolve()), fullgraph=True, dynamic=dynamic
+    )(*args)
     if isinstance(result, torch.Tensor) and result.requires_grad:
         torch.autograd.grad(result, [x for x in args if x.requires_grad], torch.empty_like(result))
     return plans

@@ -15,6 +15,7 @@ from ingot.frontend.autograd.pooling import save_less_for_pooling
 from ingot.frontend.autograd.recompute import forward_nodes, recompute_beside_sources
 from ingot.frontend.autograd.saved_tensors import Pairing
 from ingot.frontend.autograd.short_filters import repeat_short_filters
+from ingot.frontend.autograd.widened_factors import save_narrow_factors
 from ingot.frontend.decompositions import decompositions
 from ingot.frontend.decompositions.dropout import native_dropout
 from ingot.frontend.decompositions.interpolation import whole_interpolation
@@ -55,6 +56,7 @@ def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[
     save_flex_statistics(graph, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     repeat_short_filters(graph, forward_nodes(graph, forward_ends), options)
+    save_narrow_factors(graph, forward_nodes(graph, forward_ends), options)
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 
 

@@ -50,23 +50,28 @@ def unrounded(value: Value) -> Value:
 
 
 @node
-class Float8Sum(Combiner):
-    """Marks the user's consent to tensor cores for 8-bit floats, whose accumulators keep about 14 bits."""
+class SumInRuns(Combiner):
+    """Tensor cores keep fewer bits of a sum than float32 arithmetic does, so they may add only so many terms."""
 
-    promoted_every: int | None  # the most terms that they may add before float32 takes over. None is no limit
+    promoted_every: int | None  # the most that they may add before float32 takes over. None is no limit
 
     @property
     def text(self) -> str:
         return "fast add" if self.promoted_every is None else f"add in runs of {self.promoted_every}"
 
 
-def float8_sum(promoted_every: int | None) -> Float8Sum:
+@node
+class Float8Sum(SumInRuns):
+    """Marks the user's consent to tensor cores for 8-bit floats, whose accumulators keep about 14 bits."""
+
+
+def sum_in_runs(promoted_every: int | None, kind: type[SumInRuns] = SumInRuns) -> SumInRuns:
     plain = folding("add", DType.F32)
-    return Float8Sum(plain.name, plain.identity, plain.result, None, promoted_every)
+    return kind(plain.name, plain.identity, plain.result, None, promoted_every)
 
 
 def promotion_period(combiner: Combiner) -> int | None:
-    return combiner.promoted_every if isinstance(combiner, Float8Sum) else None
+    return combiner.promoted_every if isinstance(combiner, SumInRuns) else None
 
 
 def _widened_operands(term: Value) -> tuple[Value, Value] | None:

@@ -90,6 +90,7 @@ class Matmul(Call):
     beta: Any = 1
     allows_tf32: bool = False
     is_rounded: bool = True  # to its operands' type. Otherwise the result of 16-bit operands is float32
+    in_runs: bool = False  # it stands for a float32 product, and must be summed as exactly
     is_library: bool = True
     args: tuple[Any, ...] = field(init=False)
     kwargs: dict[str, Any] = field(init=False)
@@ -269,6 +270,10 @@ class Graph:
 
     def funcs(self) -> list[Func]:
         return [node for node in self.nodes if isinstance(node, Func)]
+
+    def has_foreign_writes(self) -> bool:
+        """Whether some call changes a Func under its later readers. An `Update` makes a new version instead."""
+        return any(isinstance(node, Call) and node.overwrites and not isinstance(node, Update) for node in self.nodes)
 
     def matmuls(self) -> dict[Matmul, Input]:
         """Each matmul that has work to do, and its result."""

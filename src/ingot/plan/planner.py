@@ -4,6 +4,7 @@
     rewrite_graph           rewrites/     algebra on Funcs
     forward_writes          memory/       a read of what was just written takes the value itself
     convolutions_as_matmuls convolution/  those whose windows do not overlap
+    split_matmuls           matmul/       float32 ones that a few 16-bit products make up
     paddable_outputs        layout/       which saved tensors a backward can take with padded strides
     forced_padding          matmul/       the padding that the options ask for
     candidates              matmul/       the matmuls that may be faster as kernels of ours
@@ -61,6 +62,7 @@ from ingot.plan.matmul.expand import expand_matmuls
 from ingot.plan.matmul.pad_rule import forced_padding, padding_gains, worthwhile_padding
 from ingot.plan.matmul.padding import Padder
 from ingot.plan.matmul.selection import candidates, unprofitable
+from ingot.plan.matmul.splitting import split_matmuls
 from ingot.plan.memory.donation import overwrite_saved
 from ingot.plan.memory.gathering import gather_launches
 from ingot.plan.memory.in_place import forward_writes, update_in_place
@@ -83,6 +85,7 @@ def make_plan(
     context = Context(machine_of, Sizes(graph.hints), options or Options(), backends or {})
     graph = forward_writes(rewrite_graph(chain_products(graph, context), context))
     graph, context = convolutions_as_matmuls(graph, context)
+    graph, context = split_matmuls(graph, context)
     saved = paddable_outputs(graph, context)
     graph = with_strides(graph, strides_of_padded_arguments(graph, context))
     forced = forced_padding(graph, context)

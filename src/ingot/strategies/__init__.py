@@ -63,6 +63,8 @@ def least_us(fusion: Fusion, machine: Gpu, enough_us: float = 0) -> float:
     """How long the rule's choice takes, by estimate. The search may end at any time within `enough_us`."""
     if depthwise.is_stencil(fusion):
         return depthwise.least_us(fusion, machine)
+    if gemm.is_on_tensor_cores(fusion, machine):
+        return gemm.fused_us(fusion, machine)
     return recipe_us(fusion, recipes(fusion, machine, enough_us)[0], machine)
 
 
@@ -76,7 +78,7 @@ def doubt(proposal: Proposal, machine: Gpu) -> str | None:
     """Why a kernel that saves traffic might still be slower than its parts."""
     members = proposal.members
     if is_gemm(members, machine):
-        return None  # it is weighed against the library once it is whole
+        return gemm.doubt(members, machine)  # otherwise it is weighed against the library once it is whole
     if depthwise.has_taps(members):
         return "a convolution is short of registers and instructions"
     frame = proposal.frame

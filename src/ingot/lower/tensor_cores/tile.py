@@ -125,7 +125,7 @@ class Tile:
                 self.refuse(f"`{operand.name}` must be pipelined" + ", or cached in registers" * takes_registers)
 
     def _require_promotion(self) -> None:
-        """Tensor cores apply no block scale, and keep too few bits for a long sum of 8-bit floats."""
+        """Tensor cores apply no block scale, and keep too few bits for some long sums."""
         stage = self.stage
         assert stage.combiner is not None
         if (most := promotion_period(stage.combiner)) is None:

@@ -140,6 +140,7 @@ class GemmFusionCosts:
     """What pays to share a GEMM's kernel."""
 
     most_siblings: int  # products, whose accumulators must fit the registers
+    most_depth_ratio: float  # of two products' K, beyond which their union is priced
     most_narrow_siblings: int  # if all operands are contiguous along K, so that tiles can be narrow
     most_full_tensors: int  # that an epilogue reads or writes at every point
     least_totalled_results: int  # that an epilogue reduces to one number. Fewer are read again in about a launch's time
@@ -224,6 +225,17 @@ class ConvolutionCosts:
 
 
 @dataclass(frozen=True)
+class SplittingCosts:
+    """For `plan/matmul/splitting.py`. Rates are of one SM."""
+
+    most_short_k: int  # up to which both factors are split
+    least_gain: float
+    flops_per_us: float  # of 16-bit products that are promoted
+    library_flops_per_us: float  # in float32, without tensor cores
+    library_waste: int  # it takes as long as if M, K and N were each so much longer
+
+
+@dataclass(frozen=True)
 class GemmCosts:
     """A GPU's, for `strategies/gemm` and `plan/matmul`."""
 
@@ -235,6 +247,7 @@ class GemmCosts:
     tiles: TileCosts
     skinny: SkinnyCosts
     tiny: TinyCosts
+    splitting: SplittingCosts
     grouped: GroupedCosts
     convolution: ConvolutionCosts
     fusion: GemmFusionCosts

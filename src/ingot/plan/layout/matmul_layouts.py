@@ -23,6 +23,7 @@ from ingot.plan.layout.strides import (
     with_innermost,
 )
 from ingot.plan.matmul.definition import fits_tensor_cores
+from ingot.plan.matmul.operands import Terms
 from ingot.plan.rewrites.matching import sources
 
 Use = tuple[Matmul, MatmulArg]
@@ -53,7 +54,7 @@ class MatmulLayouts:
         self._read_by_kernels = set().union(*self._reads.values())
         to_pad = {graph.outputs[at].func for at, each in saved.items() if each.is_wanted} | self._unaligned_epilogues()
         for func in funcs:
-            if func in self._free and (func in self._uses or func in to_pad):
+            if func in self._free and (func in self._uses or func in to_pad) and not isinstance(func, Terms):
                 suitable = (each for each in self._choices(func, func in to_pad) if self._suits(func, each))
                 if (layout := next(suitable, func.layout)) != func.layout:
                     self.strides[func] = layout

@@ -2,11 +2,13 @@
 
 from ingot.index import ONE, ZERO, Expr, Shape, axes_of, row_major
 from ingot.ir.combiners import folding
-from ingot.ir.contractions import Role, to_tf32
+from ingot.ir.contractions import Role, sum_in_runs, to_tf32
 from ingot.ir.dtypes import DType
 from ingot.ir.funcs import Map, Reduce, View
 from ingot.ir.graph import Matmul
 from ingot.ir.values import Value, apply, cast, const, read
+
+LONGEST_RUN = 128  # terms. The truncations of so few stay below the rounding errors of a float32 sum
 
 
 def fits_tensor_cores(matmul: Matmul) -> bool:
@@ -40,18 +42,25 @@ def define(matmul: Matmul, on_tensor_cores: bool, takes_norm: bool) -> tuple[Red
         name=matmul.name,
         axes=axes,
         reduced=(k,),
-        combiner=folding("add", wide),
+        combiner=sum_in_runs(LONGEST_RUN) if matmul.in_runs else folding("add", wide),
         elements=(apply("mul", factor(matmul.lhs, m, k), factor(matmul.rhs, k, n)),),
         is_tiled=True,
         takes_norm=takes_norm,
         device=matmul.device,
         origin=matmul.origin,
     )
-    body = apply("mul", read(total, _broadcast(axes, total.shape)), const(matmul.alpha, wide))
-    if matmul.addend is not None and matmul.beta != 0:  # a beta of zero ignores NaN too
-        addend = cast(broadcast_element(matmul.addend, axes), wide)
-        body = apply("add", body, apply("mul", addend, const(matmul.beta, wide)))
+    body = scaled(matmul, read(total, _broadcast(axes, total.shape)), axes)
     return total, result_of(matmul, cast(body, matmul.dtype) if matmul.is_rounded else body)
+
+
+def scaled(matmul: Matmul, product: Value, position: tuple[Expr, ...]) -> Value:
+    """`alpha * product + beta * addend`, in the product's type."""
+    wide = product.dtype
+    body = apply("mul", product, const(matmul.alpha, wide))
+    if matmul.addend is None or matmul.beta == 0:  # a beta of zero ignores NaN too
+        return body
+    addend = cast(broadcast_element(matmul.addend, position), wide)
+    return apply("add", body, apply("mul", addend, const(matmul.beta, wide)))
 
 
 def result_of(matmul: Matmul, body: Value) -> Map:

@@ -6,7 +6,7 @@ block scales            result = sum over k of (a[m, k] * b[k, n] * (sa[m, k // 
 
 from ingot.index import axes_of
 from ingot.ir.combiners import folding
-from ingot.ir.contractions import Role, float8_sum
+from ingot.ir.contractions import Float8Sum, Role, sum_in_runs
 from ingot.ir.dtypes import DType
 from ingot.ir.eight_bit import BLOCK, EightBitMatmul
 from ingot.ir.funcs import Input, Map, Reduce
@@ -65,7 +65,7 @@ def define_eight_bit(matmul: EightBitMatmul) -> tuple[Reduce, Map]:
         name=matmul.name,
         axes=axes,
         reduced=(k,),
-        combiner=float8_sum(promoted_every) if wide.is_float else folding("add", wide),
+        combiner=sum_in_runs(promoted_every, Float8Sum) if wide.is_float else folding("add", wide),
         elements=(term,),
         is_tiled=True,
         device=matmul.device,

@@ -17,6 +17,10 @@ class Pad(Map):
     """An operand with zeros after its elements."""
 
 
+class Terms(Map):
+    """Part of a float32 operand, in 16 bits. It lies along K, so that its tiles can be narrow."""
+
+
 def aligned_copy(view: View, matmul: Matmul, name: str, strides: Shape) -> AlignedCopy:
     return AlignedCopy(
         name=f"{name}_aligned",

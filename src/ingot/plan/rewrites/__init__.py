@@ -11,7 +11,7 @@ from ingot.ir.graph import Graph
 from ingot.plan.context import Context
 from ingot.plan.editing import Replacements, with_replacements
 from ingot.plan.rewrites.biases import move_biases
-from ingot.plan.rewrites.copies import skip_copies
+from ingot.plan.rewrites.copies import skip_copies, skip_round_trips
 from ingot.plan.rewrites.nested_sums import sum_of_sums
 from ingot.plan.rewrites.projections import pick_in_epilogue, reduce_whole_projection
 from ingot.plan.rewrites.reductions import fold_one_hot_sum, reduce_across_memory_first, reduce_rows_first
@@ -39,6 +39,7 @@ GRAPH_RULES = (
     move_biases,
     shorten_tanh,
     skip_copies,
+    skip_round_trips,
     scatter_by_rows,
     sum_of_sums,
 )

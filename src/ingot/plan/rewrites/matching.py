@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ingot.index import ALWAYS, Expr, dot
-from ingot.ir.funcs import Func, Map, Reduce
+from ingot.index import ALWAYS, Expr, Shape, dot
+from ingot.ir.funcs import Func, Map, Reduce, View
 from ingot.ir.fusion import domain
 from ingot.ir.rewrite import rewrite, substitute, walk
 from ingot.ir.values import Apply, Cast, Read, Value
@@ -37,6 +37,15 @@ def opened_where(values: Sequence[Value], matters: Callable[[Read], bool]) -> tu
             return None
         values = rewrite(values, replace={value: opened(value) for value in closed})
     return tuple(values)
+
+
+def as_view(element: Value, shape: Shape) -> View | None:
+    """The view of this shape that has the element, if that is a plain read."""
+    if not (
+        isinstance(element, Read) and element.mask is ALWAYS and not element.loaded and not element.func.dtypes[1:]
+    ):
+        return None
+    return View(element.func, shape, element.indices)
 
 
 def is_widened(value: Value) -> bool:

@@ -11,7 +11,7 @@ A fusion becomes a `GemmProblem`. Each config that fits it gets an estimate of i
       config        its knobs; `candidates` lists those that fit, and `cost` estimates their times
       cuts          its loops over tiles, warps and K
       chains        which products share an accumulator or a K loop
-      promotion     sums of 8-bit floats, which move to float32 accumulators in each step
+      promotion     sums that move to float32 accumulators in each step
       copies        operands, inputs and results on their way through shared memory, and the results' statistics
       tiling        the accumulators' layout, and an epilogue that works in it
       subtiles      an epilogue that overlaps the next tile's K loop
@@ -30,19 +30,22 @@ from ingot.strategies.gemm.library import (
     finishing_us,
     fused_us,
     is_fed_by_tma,
+    is_on_tensor_cores,
     shows_gap,
 )
-from ingot.strategies.gemm.limits import objections
+from ingot.strategies.gemm.limits import doubt, objections
 from ingot.strategies.gemm.rule import recipes
 from ingot.strategies.gemm.tiny import is_tiny
 
 __all__ = [
     "beats_grouped_library",
     "beats_library",
+    "doubt",
     "finishing_us",
     "fused_us",
     "is_fed_by_tma",
     "is_grouped_gemm",
+    "is_on_tensor_cores",
     "is_tiny",
     "objections",
     "recipes",

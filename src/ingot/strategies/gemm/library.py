@@ -51,6 +51,10 @@ def is_fed_by_tma(fusion: Fusion, gpu: Gpu) -> bool:
     return suits_tensor_cores(gemm, gpu) and all(operand.suits_tma for operand in gemm.operands)
 
 
+def is_on_tensor_cores(fusion: Fusion, gpu: Gpu) -> bool:
+    return bool(contractions(fusion.funcs)) and suits_tensor_cores(GemmProblem(fusion), gpu)
+
+
 def fused_us(fusion: Fusion, gpu: Gpu) -> float:
     return ranked(fusion, gpu)[0][0]
 

@@ -44,6 +44,15 @@ def objections(members: Sequence[Placed], gpu: Gpu) -> Iterator[Objection]:
         yield Objection("the epilogue would move more than the tensor cores can hide")
 
 
+def doubt(members: Sequence[Placed], gpu: Gpu) -> str | None:
+    """Why products that could share a kernel might be faster apart."""
+    depths = [member.contraction.roles.k for member in members if member.contraction]
+    is_mixed = len(set(depths)) > 1 and max(map(count, depths)) > gpu.gemm.fusion.most_depth_ratio * min(
+        map(count, depths)
+    )
+    return "each accumulator of a short product makes the long one's tiles smaller" if is_mixed else None
+
+
 def _sibling_objections(products: Products, tiled: set[Func], gpu: Gpu) -> Iterator[Objection]:
     lead, first = products[0]
     costs = gpu.gemm.fusion

@@ -1,4 +1,4 @@
-"""Sums of 8-bit floats. Tensor cores keep too few bits of them, so each step along K is *promoted* to float32.
+"""Sums of which tensor cores keep too few bits, as of 8-bit floats. Each step along K is *promoted* to float32.
 
 for step:
     load the block scales, if there are any

@@ -1,0 +1,53 @@
+"""Saves a matmul's factor as it was before it was widened to float32.
+
+The partitioner saves the wide one, since a library call would need that stored. But tensor cores can take the narrow
+one as it is (`plan/matmul/splitting.py`).
+"""
+
+from collections.abc import Set
+
+import torch
+from torch import fx
+
+from ingot.frontend import private
+from ingot.frontend.analysis.aliases import base_of
+from ingot.frontend.analysis.nodes import KEEP_VALUES, op_of, value_of
+from ingot.frontend.matmuls import allows_tf32
+from ingot.machines import Gpu
+from ingot.options import Options
+from ingot.runtime.devices import target_for
+
+aten = torch.ops.aten
+
+
+def save_narrow_factors(graph: fx.Graph, forward: Set[fx.Node], options: Options) -> None:
+    """Edits a joint graph."""
+    if options.matmul == "library" or allows_tf32():
+        return
+    written = {node.args[0] for node in graph.nodes if private.mutates(node.target)}
+    for matmul in [node for node in graph.nodes if op_of(node) in (aten.mm, aten.bmm) and node not in forward]:
+        for factor in matmul.all_input_nodes:
+            steps = _from_narrow(factor)
+            if not steps or steps[0] not in forward or base_of(steps[0].all_input_nodes[0]) in written:
+                continue
+            machine = target_for(str(value_of(factor).device), options.target).machine
+            if isinstance(machine, Gpu) and machine.has_wgmma:
+                copies: dict[fx.Node, fx.Node] = {}
+                with graph.inserting_before(matmul):
+                    for step in steps:
+                        copies[step] = graph.node_copy(step, lambda each, made=copies: made.get(each, each))  # type: ignore[misc]
+                        private.keep_in_backward(copies[step])
+                matmul.replace_input_with(factor, copies[factor])
+
+
+def _from_narrow(factor: fx.Node) -> list[fx.Node]:
+    """The cast from bfloat16 and the views that make a float32 factor, if those are all."""
+    steps: list[fx.Node] = []
+    node = factor
+    while getattr(value_of(node), "dtype", None) is torch.float32 and "recompute" not in node.meta:
+        if not (op_of(node) in KEEP_VALUES or private.is_view(node.target) or op_of(node) is aten._unsafe_view):
+            return []
+        steps.insert(0, node)
+        node = node.all_input_nodes[0]
+    is_narrow = getattr(value_of(node), "dtype", None) is torch.bfloat16
+    return steps if is_narrow and value_of(node).device == value_of(factor).device else []
