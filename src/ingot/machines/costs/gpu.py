@@ -242,6 +242,16 @@ class TallCosts:
 
 
 @dataclass(frozen=True)
+class SlabCosts:
+    """Gathers and scatters of rows, a few columns at a time."""
+
+    least_visits: float  # of each row of the tables
+    least_bytes: int  # of one row in a slab
+    good_l2_share: float  # that a slab of the tables should take at most
+    most_l2_share: float  # beyond which even the narrowest is no help
+
+
+@dataclass(frozen=True)
 class SecondLaunchCosts:
     """The kernel that combines the partial results of a split reduction."""
 
@@ -393,6 +403,7 @@ class GpuKernelCosts:
     inner_outer: InnerOuterCosts
     columns: ColumnCosts
     tall: TallCosts
+    slabs: SlabCosts
     second_launch: SecondLaunchCosts
     scan: ScanCosts
     stencil: StencilCosts

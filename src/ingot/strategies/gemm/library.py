@@ -33,7 +33,7 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
         ours, _ = ranked(fusion, gpu)[0]
     else:
         ours = gpu.rates.launch_us + gpu.gemm.tiny.traffic_slowdown * gemm.traffic / gpu.rates.memory_bytes_per_us
-    return ours * gpu.gemm.library.least_gain < _library_us(gemm, gpu, is_aligned)
+    return ours * gpu.gemm.library.least_gain < _library_us(gemm, gpu, is_aligned) + gpu.gemm.library.gap_us
 
 
 def beats_grouped_library(fusion: Fusion, gpu: Gpu) -> bool:

@@ -19,6 +19,7 @@ from ingot.strategies.gpu.choice import fastest_first
 from ingot.strategies.gpu.common import busy_sms, launch_elements
 from ingot.strategies.gpu.inner_outer import can_cross
 from ingot.strategies.gpu.short_reductions import fits_a_tile
+from ingot.strategies.gpu.slabs import slab_points
 from ingot.strategies.problem import Problem
 from ingot.strategies.recipe import FEW_RIVALS, Recipe
 
@@ -27,6 +28,13 @@ __all__ = ["can_cross", "can_revisit", "fits_a_block", "fits_a_tile", "recipes"]
 
 def recipes(problem: Problem, gpu: Gpu, enough_us: float = 0) -> list[Recipe]:
     """The first is the fastest, or one that takes at most `enough_us`."""
+    found = _recipes(problem, gpu, enough_us)
+    if found[0].strategy in (pointwise.flat, rows.rows_in_registers) and (slab := slab_points(problem, gpu)):
+        return [found[0].but(slab=slab), *found]  # the estimate does not know what L2 keeps
+    return found
+
+
+def _recipes(problem: Problem, gpu: Gpu, enough_us: float) -> list[Recipe]:
     if problem.scans:
         return scan.recipes(problem, gpu)
     if problem.scatters:

@@ -7,6 +7,7 @@ from ingot.ir.funcs import Reduce
 from ingot.machines import WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import bind, factored_but, fixed, merged, nest, split
+from ingot.strategies.gpu.slabs import rows_in_slabs
 from ingot.strategies.problem import Problem, clamp, count, divide_up, power_of_two_above
 
 
@@ -59,11 +60,11 @@ def aligned_lanes(problem: Problem, gpu: Gpu, axes: Sequence[Var]) -> int:
     return problem.most_lanes if is_long and problem.can_align(axes[0]) else problem.lanes(axes)
 
 
-def spread_rows(stage: Stage, problem: Problem, per_block: int) -> dict[Var, str]:
+def spread_rows(stage: Stage, problem: Problem, per_block: int, slab: int = 0) -> dict[Var, str]:
     """The loops over rows, if there are any, with their bindings."""
     if not problem.rows:
         return {}
-    block, row = split(stage, merged(stage, problem.rows), per_block)
+    block, row = split(stage, rows_in_slabs(stage, problem, slab), per_block)
     return {block: "block.x", row: "thread.y"}
 
 

@@ -7,6 +7,7 @@ from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, merged, split
 from ingot.strategies.gpu.common import aligned_lanes, gpu_of, is_narrow, wave_threads, whole_warps
+from ingot.strategies.gpu.slabs import rows_in_slabs
 from ingot.strategies.problem import Problem, clamp, count, divide_up, most, power_of_two_above
 from ingot.strategies.recipe import FEW_RIVALS, Recipe
 
@@ -36,11 +37,11 @@ def recipes(problem: Problem, gpu: Gpu) -> list[Recipe]:
     return [plain, *rivals, *keeping[:FEW_RIVALS]]
 
 
-def flat(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int) -> None:
+def flat(s: Schedule, problem: Problem, lanes: int, threads: int, unroll: int, slab: int = 0) -> None:
     """One run through memory. A thread takes `unroll` vectors, each next to its neighbour's."""
     if problem.axes:
         out = s.stages[-1]
-        block, step, thread, lane = split(out, merged(out, problem.axes), unroll, threads, lanes)
+        block, step, thread, lane = split(out, rows_in_slabs(out, problem, slab), unroll, threads, lanes)
         bind(out, {block: "block.x", step: "unroll", thread: "thread.x", lane: "vector"})
         s.transform_like(out)
     s.inline_most()

@@ -111,14 +111,14 @@ def _in_blocks(recipe: Recipe, problem: Problem, gpu: Gpu, per_row: int) -> Reci
 
 
 def rows_in_registers(
-    s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int, resident: int = 0
+    s: Schedule, problem: Problem, lanes: int, per_row: int, per_block: int, resident: int = 0, slab: int = 0
 ) -> None:
     """The row is read once, and stays in registers for every later use."""
     hold(s, problem)
     row = s.stage_of(problem.reductions[0])
     if resident:
         row.occupy(resident)
-    outer = spread_rows(row, problem, per_block)
+    outer = spread_rows(row, problem, per_block, slab)
     step, thread, lane = split(row, along(row, problem, problem.columns, lanes), per_row, lanes)
     bind(row, outer | {fixed(row, step): "unroll", thread: "thread.x", lane: "vector"})
     s.transform_like(row)
