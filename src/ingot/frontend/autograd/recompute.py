@@ -71,7 +71,21 @@ def _carried_past_calls(forward: list[fx.Node]) -> set[fx.Node]:
         for node in forward
         if is_elementwise(node) and _origin(node) is node and "recompute" not in node.meta
         if any(calls_before.get(user, 0) > calls_before[node] for user in node.users) and _feeds_reduction(node)
+        if not _follows_one_call(node)
     }
+
+
+def _follows_one_call(result: fx.Node) -> bool:
+    """Whether a few ops make it of small tensors and one library call's result, which serves as well in its place."""
+    large: set[fx.Node] = set()
+    steps: set[fx.Node] = set()
+    stack = [result]
+    while stack and len(steps) <= MOST_RECOMPUTED:
+        node = stack.pop()
+        if count_of(node) > SMALL * count_of(result) and node not in steps:
+            (steps if is_elementwise(node) else large).add(node)
+            stack += node.all_input_nodes * is_elementwise(node)
+    return not stack and len(large) == 1 and all(op_of(each) in _HEAVY and bytes_of(each) <= bytes_of(result) for each in large)
 
 
 def _feeds_reduction(node: fx.Node, depth: int = MOST_OPS_BEFORE_REDUCTION) -> bool:
