@@ -85,7 +85,11 @@ def _follows_one_call(result: fx.Node) -> bool:
         if count_of(node) > SMALL * count_of(result) and node not in steps:
             (steps if is_elementwise(node) else large).add(node)
             stack += node.all_input_nodes * is_elementwise(node)
-    return not stack and len(large) == 1 and all(op_of(each) in _HEAVY and bytes_of(each) <= bytes_of(result) for each in large)
+    return (
+        not stack
+        and len(large) == 1
+        and all(op_of(each) in _HEAVY and bytes_of(each) <= bytes_of(result) for each in large)
+    )
 
 
 def _feeds_reduction(node: fx.Node, depth: int = MOST_OPS_BEFORE_REDUCTION) -> bool:

@@ -32,6 +32,8 @@ class RowCosts:
     most_ragged_lines: int  # in a longer row, its end makes no difference
     contended_bytes: int  # a ragged operand so small lies in a few slices of L2, for which all SMs queue
     contended_us: float
+    most_stationary_bytes: int  # of an operand that a block keeps in shared memory
+    least_stationary_trips: int
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ingot.index import Var
 from ingot.ir.fusion import Fusion
 from ingot.ir.memory import ALIGNED
-from ingot.machines import REGISTER_BYTES, WARP, Gpu
+from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.strategies.depthwise.cost import Config, Work
 from ingot.strategies.depthwise.problem import Stencil
 from ingot.strategies.estimate.occupancy import MOST_REGISTERS
@@ -77,6 +77,14 @@ def _across(work: Work, gpu: Gpu) -> set[int]:
     least = clamp(threads // work.other_tiles, 1, work.channel_tiles)
     if not stencil.has_dense_channels:
         return {least}
-    even = [n for n in range(1, threads // 2 + 1) if work.channel_tiles % n == 0]
+    run = work.lanes * min(each.size for each in stencil.heavy)  # a thread's bytes of one pixel
+
+    def has_own_sectors(n: int) -> bool:
+        """Blocks that share sectors each fetch them, and memory must merge their writes."""
+        return n >= work.channel_tiles or n * run % SECTOR == work.channel_tiles * run % SECTOR == 0
+
+    even = [n for n in range(1, threads + 1) if work.channel_tiles % n == 0]
+    even = list(filter(has_own_sectors, even)) or even
     near = {min(even, key=lambda n: abs(math.log(n / wanted))) for wanted in (WARP // 4, WARP // 2, WARP)}
-    return {max(least, n) for n in (*near, *(min(n, work.channel_tiles) for n in (WARP // 8, WARP // 2, WARP)))}
+    found = {max(least, n) for n in (*near, *(min(n, work.channel_tiles) for n in (WARP // 8, WARP // 2, WARP)))}
+    return set(filter(has_own_sectors, found)) or found

@@ -76,10 +76,32 @@ def _variants(shape: GemmConfig, gemm: GemmProblem, gpu: Gpu, has_one_k_loop: bo
         if gemm.prefetchable and has_one_k_loop:
             prefetches.append("shared")
         yield from (replace(shape, prefetch=place, carried=gemm.can_carry) for place in prefetches)
+        if _can_stay(shape, gemm, gpu) and has_one_k_loop:
+            yield from (replace(shape, prefetch=place, carried=gemm.can_carry, stationary=True) for place in prefetches)
     if has_one_k_loop and not gemm.can_carry:
         if (splits := _splits(shape, gemm, gpu)) > 1:
             yield replace(shape, split_k=splits)
         yield from (replace(shape, deferred=results) for results in _subtile_sizes(shape, gemm, gpu))
+
+
+def _can_stay(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> bool:
+    """Whether a block's part of the N operand is small enough to keep, and serves enough tiles to be worth that."""
+    costs = gpu.gemm.rows
+    if config.cluster > 1 or config.ping_pong or gemm.row_group or gemm.k_mask is not None or gemm.is_promoted:
+        return False
+    if gemm.reductions and not gemm.can_carry:
+        return False
+    is_known = all(gemm.extent(axes).constant is not None for axes in (gemm.batch, gemm.n, gemm.k))
+    if not (is_known and gpu.features.tma and all(operand.suits_tma for operand in gemm.operands)):
+        return False
+    kept = replace(config, stationary=True)
+    fits = _stationary_bytes(kept, gemm) <= costs.most_stationary_bytes and kept.across(gemm) <= gpu.sms
+    return fits and kept.waves(gemm, gpu) >= costs.least_stationary_trips
+
+
+def _stationary_bytes(config: GemmConfig, gemm: GemmProblem) -> int:
+    steps = sum(math.ceil(count(each.k) / gemm.tile_k) for each in gemm.operands if each.role is Role.N)
+    return SWIZZLE_BYTES * config.tile_n * steps * config.stationary
 
 
 def _has_room_to_promote(
@@ -131,7 +153,7 @@ def _with_deepest_pipeline(
     config: GemmConfig, gemm: GemmProblem, gpu: Gpu, loops: list[list[Contraction]]
 ) -> GemmConfig | None:
     """The epilogue takes more passes through less shared memory, until the pipeline has enough stages."""
-    lines = {Role.M: config.tile_m, Role.N: config.tile_n}
+    lines = {Role.M: config.tile_m, Role.N: 0 if config.stationary else config.tile_n}
     stage_bytes = SWIZZLE_BYTES * max(sum(lines[each.role] for each in gemm.operands_of(loop)) for loop in loops)
     tile_bytes = HALF_BYTES * config.tile_m * config.tile_n * config.warp_groups // config.groups_per_tile
     if config.deferred:
@@ -142,6 +164,7 @@ def _with_deepest_pipeline(
     choices = [n for n in gpu.gemm.tiles.passes if n == 1 or config.tile_n % (HALF_LINE * n) == 0]
     for least_stages, passes in product(range(gpu.gemm.main_loop.enough_stages, 1, -1), choices):
         room = gpu.shared_bytes - MBARRIER_BYTES - tile_bytes * staged // passes - tile_bytes * fetched
+        room -= _stationary_bytes(config, gemm)
         if room // stage_bytes >= least_stages:
             return replace(config, stages=min(room // stage_bytes, gpu.gemm.tiles.most_stages), passes=passes)
     return None
@@ -149,7 +172,7 @@ def _with_deepest_pipeline(
 
 def _rasters(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> list[GemmConfig]:
     """The config in each raster order that suits L2: its bands are wide, or all that there is."""
-    if config.carried:
+    if config.keeps_columns:
         return [replace(config, raster_m=False)]
     tiles = gpu.gemm.tiles
     shares = {}

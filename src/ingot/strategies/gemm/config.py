@@ -31,6 +31,11 @@ class GemmConfig:
     deferred: int = 0  # the epilogue overlaps the next tile's K loop, in subtiles of so many results for each thread
     raster_m: bool = True  # consecutive blocks take consecutive tiles along M, and not along N
     carried: bool = False  # a block keeps its columns, and carries the epilogue's reductions over M from tile to tile
+    stationary: bool = False  # a block keeps its columns, and all of their N operand in shared memory
+
+    @property
+    def keeps_columns(self) -> bool:
+        return self.carried or self.stationary
 
     @property
     def groups_per_tile(self) -> int:
@@ -67,7 +72,7 @@ class GemmConfig:
 
     def across(self, gemm: GemmProblem) -> int:
         """The number of blocks is a multiple of this."""
-        return count(gemm.batch) * math.ceil(count(gemm.n) / self.tile_n) * self.cluster if self.carried else 1
+        return count(gemm.batch) * math.ceil(count(gemm.n) / self.tile_n) * self.cluster if self.keeps_columns else 1
 
     def band(self, gemm: GemmProblem, gpu: Gpu) -> int:
         """How many tiles consecutive blocks take in the raster's direction, before a step in the other."""

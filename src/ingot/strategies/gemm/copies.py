@@ -10,7 +10,7 @@ from ingot.machines import Gpu
 from ingot.schedule import PRODUCER, Stage
 from ingot.strategies.common import arrange, bind, merged, split
 from ingot.strategies.gemm.config import GemmConfig
-from ingot.strategies.gemm.cuts import cut_sum, cut_tiles
+from ingot.strategies.gemm.cuts import cut_sum, cut_tiles, share_tiles
 from ingot.strategies.gemm.problem import LINE_VECTORS, GemmOperand, GemmProblem
 from ingot.strategies.gemm.tiling import QUAD, QUADS, Tiling
 
@@ -19,26 +19,32 @@ MOST_UNROLLED = 16  # steps of a copy, which bounds the code
 
 def fetch_operand(stage: Stage, operand: GemmOperand, gemm: GemmProblem, config: GemmConfig, gpu: Gpu) -> None:
     """A tile lies in swizzled lines that run as memory does, so nothing is transposed on the way in."""
-    _, (_, m), (_, n) = cut_tiles(stage, gemm, config)
+    batch, (m_tiles, m), (n_tiles, n) = cut_tiles(stage, gemm, config)
     own, other = (m, n) if operand.role is Role.M else (n, m)
     stage.drop(stage.loops.index(other))
     if operand.role is Role.M and config.cluster > 1:
         _, own = split(stage, own, config.tile_m)
-    _, k = split(stage, cut_sum(stage, operand.k, gemm, config)[-1], gemm.tile_k)
+    steps, k = split(stage, cut_sum(stage, operand.k, gemm, config)[-1], gemm.tile_k)
     shares = config.cluster if operand.role is Role.N else 1
     box, within = split(stage, own, int(own.extent) // shares if operand.along_k else gemm.tile_k)
     parts = shares // math.gcd(shares, int(box.extent))  # each block of a cluster fetches as many TMA boxes
     ks = split(stage, k, gemm.tile_k // parts) if parts > 1 else [k]
     inner = [box, within, k] if operand.along_k else [box, *ks, within]
+    stays = config.stationary and operand.role is Role.N
+    if stays:
+        grid, trip = share_tiles(stage, batch, m_tiles, n_tiles, gemm, config, gpu)
+        stage.drop(stage.loops.index(trip))
+        bind(stage, grid)
+        inner.insert(0, steps)
     arrange(stage, [*(loop for loop in stage.loops if loop not in inner), *inner])
     lanes = ALIGNED // gemm.dtype.size
     if operand.suits_tma and gpu.features.tma:
-        stage.tensorize(stage.loops.index(box), "tma")
+        stage.tensorize(stage.loops.index(inner[0]), "tma")
     else:
         step, thread, lane = split(stage, merged(stage, inner), WARP_GROUP, lanes)
         bind(stage, {step: "unroll", thread: PRODUCER, lane: "vector"})
     stage.swizzle(lanes, LINE_VECTORS, gemm.tile_k)
-    stage.pipeline(config.stages)
+    stage.pipeline(1 if stays else config.stages)
 
 
 def store_staged(copy: Stage, held: Stage, gemm: GemmProblem, tiling: Tiling, gpu: Gpu) -> None:

@@ -70,7 +70,7 @@ def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) 
 
     shared = Role.N if config.cluster > 1 else config.shared_by_neighbours(gemm, gpu)
     l2 = own_port = producer = 0.0
-    for operand in gemm.operands:
+    for operand in _streamed(config, gemm):
         side = config.tile_m if operand.role is Role.M else config.tile_n
         row_bytes = steps(operand.k) * SWIZZLE_BYTES
         share = _share_of_traffic(config, gemm, operand, gpu) if operand.role is shared else 1
@@ -91,6 +91,11 @@ def _main_loop_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) 
     return overlapped(gpu, tensor_cores, l2, own_port, producer, latency, *rows) * slowdown + prefetching
 
 
+def _streamed(config: GemmConfig, gemm: GemmProblem) -> list[GemmOperand]:
+    """The operands that are fetched for each tile."""
+    return [each for each in gemm.operands if not (config.stationary and each.role is Role.N)]
+
+
 def _rows_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) -> list[float]:
     """For one step: TMA's walk over the rows, and the queue for a small operand. Whole lines wait for neither."""
     costs = gpu.gemm.rows
@@ -100,7 +105,7 @@ def _rows_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, busy: float) -> li
     if not (gpu.features.tma and any(each.windows or (each.suits_tma and each in ragged) for each in lines)):
         return []
     is_one_wave = config.waves(gemm, gpu) == 1
-    for operand in (each for each in gemm.operands if each.suits_tma):
+    for operand in (each for each in _streamed(config, gemm) if each.suits_tma):
         side = config.tile_m if operand.role is Role.M else config.tile_n
         extent = count(gemm.axes_of(operand.role))
         filled = extent if operand.along_k else math.ceil(extent / gemm.tile_k) * gemm.tile_k

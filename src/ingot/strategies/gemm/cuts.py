@@ -54,22 +54,30 @@ def tile_results(stage: Stage, gemm: GemmProblem, config: GemmConfig, gpu: Gpu, 
         warps[share] = "thread.w"
     row_tiles, warp, rows = split(stage, m, WARP_GROUP_M // ATOM_M, ATOM_M)
     passes, columns = split(stage, n, config.tile_n // config.passes)
-    blocks = config.usable_sms(gpu) // config.cluster
-    grid = {}
-    if config.carried:
-        tiles = m_tiles
-        grid[across := merged(stage, [*batch, n_tiles])] = "block.x"
-        blocks = max(1, blocks // most(across.extent))
-    else:
-        places = (_order_groups if gemm.row_group else _order_tiles)(stage, m_tiles, n_tiles, config, gpu)
-        tiles = merged(stage, [*splits, *places, *batch] if gemm.has_inner_batch else [*splits, *batch, *places])
-    trip, block = split(stage, tiles, min(blocks, most(tiles.extent)))
-    grid[block] = "block.y" if grid else "block.x"
+    grid, trip = share_tiles(stage, [*splits, *batch], m_tiles, n_tiles, gemm, config, gpu)
     if config.ping_pong:
         trip, warp_group = split(stage, trip, config.warp_groups)
         outer[warp_group] = "thread.w"
     outer = grid | outer | {trip: "serial"}
     return Tiling(outer, warps | {warp: "thread.z"}, row_tiles, rows, passes, columns)
+
+
+def share_tiles(
+    stage: Stage, batch: list[Var], m_tiles: Var, n_tiles: Var, gemm: GemmProblem, config: GemmConfig, gpu: Gpu
+) -> tuple[dict[Var, str], Var]:
+    """The loops over blocks with their bindings, and a block's own loop. Splits of K count among the `batch`."""
+    blocks = config.usable_sms(gpu) // config.cluster
+    grid = {}
+    if config.keeps_columns:
+        tiles = m_tiles
+        grid[across := merged(stage, [*batch, n_tiles])] = "block.x"
+        blocks = max(1, blocks // most(across.extent))
+    else:
+        places = (_order_groups if gemm.row_group else _order_tiles)(stage, m_tiles, n_tiles, config, gpu)
+        tiles = merged(stage, [*batch[:-1], *places, batch[-1]] if gemm.has_inner_batch else [*batch, *places])
+    trip, block = split(stage, tiles, min(blocks, most(tiles.extent)))
+    grid[block] = "block.y" if grid else "block.x"
+    return grid, trip
 
 
 def cut_sum(stage: Stage, summed: tuple[Var, ...], gemm: GemmProblem, config: GemmConfig) -> list[Var]:

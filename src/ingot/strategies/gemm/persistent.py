@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ingot.index import ONE, ZERO, Var, flatten
-from ingot.ir.contractions import Contraction
+from ingot.ir.contractions import Contraction, Role
 from ingot.machines import Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.schedule.transforms import unwind
@@ -111,7 +111,8 @@ def _split_k(s: Schedule, gemm: GemmProblem, config: GemmConfig, gpu: Gpu) -> No
     last = finish(partials, tiling)
     _multiply(siblings, gemm.products, gemm, config, tiling, gpu)
     nest(siblings[-1], last, tiling.trip)
-    combine_partials(s, second_launch, (*gemm.batch, *gemm.m, *gemm.n), [splits])
+    sides = (*gemm.n, *gemm.m) if config.swap_ab else (*gemm.m, *gemm.n)  # as the output lies
+    combine_partials(s, second_launch, (*gemm.batch, *sides), [splits])
     _order_partials(partials, totals)
     s.inline_most(second_launch)
 
@@ -139,7 +140,8 @@ def _multiply(
             nest(stage, siblings[-1], step)
     for stage, operand in zip(held, operands, strict=True):
         fetch_operand(stage, operand, gemm, config, gpu)
-        nest(stage, siblings[-1], step)
+        stays = config.stationary and operand.role is Role.N
+        nest(stage, siblings[-1], list(tiling.outer)[-2] if stays else step)
     if gemm.k_mask is not None:
         siblings[-1].skip(siblings[-1].loops.index(step))
 
