@@ -175,6 +175,7 @@ class LibraryCosts:
     tensor_rate_share: float  # of `rates.tensor_flops_per_us`, likewise
     slow_on_odd_n: bool  # in bfloat16 with a very long K, which the option `k_threshold_to_pad` then pads
     gap_us: float  # before its kernel, which waits for its predecessor to end and may clear a workspace
+    host_us: float  # that one call takes
     least_gap_share: float  # of a product's time. Less is lost among the differences between two good kernels
     following_launch_us: float  # what a kernel of ours adds after it
     cached_bytes: float  # the most of such a kernel's traffic that it finds in L2,

@@ -53,9 +53,9 @@ def _is_candidate(matmul: Matmul, result: Input, has_epilogue: bool, context: Co
 
 
 def _is_short(matmul: Matmul, gpu: Gpu) -> bool:
-    """Whether the gap before the library's kernel counts. With symbolic sizes, the library picks its tiles anew."""
+    """Whether the cost of calling the library counts. With symbolic sizes, the library picks its tiles anew."""
     multiplications = product((*matmul.result_shape, matmul.extents[Role.K])).constant
-    return matmul.dtype.is_half and multiplications is not None and gemm.shows_gap(multiplications, gpu)
+    return matmul.dtype.is_half and multiplications is not None and gemm.is_short(multiplications, gpu)
 
 
 def _suits_library(matmul: Matmul, context: Context) -> bool:

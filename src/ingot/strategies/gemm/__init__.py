@@ -31,7 +31,7 @@ from ingot.strategies.gemm.library import (
     fused_us,
     is_fed_by_tma,
     is_on_tensor_cores,
-    shows_gap,
+    is_short,
 )
 from ingot.strategies.gemm.limits import doubt, objections
 from ingot.strategies.gemm.rule import recipes
@@ -46,8 +46,8 @@ __all__ = [
     "is_fed_by_tma",
     "is_grouped_gemm",
     "is_on_tensor_cores",
+    "is_short",
     "is_tiny",
     "objections",
     "recipes",
-    "shows_gap",
 ]

@@ -28,7 +28,7 @@ def beats_library(fusion: Fusion, gpu: Gpu, has_prologue: bool, is_aligned: bool
         return True
     is_aligned |= gemm.dtype.size == 1  # the library takes no other such operands
     if gemm.is_plain and is_aligned and not has_prologue and gemm.dtype.is_float:
-        return is_static and _saves_gaps(gemm, gpu)
+        return is_static and (_saves_host(gemm, gpu) or _saves_gaps(gemm, gpu))
     if suits_tensor_cores(gemm, gpu):
         ours, _ = ranked(fusion, gpu)[0]
     else:
@@ -67,16 +67,27 @@ def finishing_us(fusion: Fusion, gpu: Gpu) -> float:
     return _passes_us([_finishing_bytes(gemm, gemm.dtype.size)], gemm, gpu)
 
 
-def shows_gap(multiplications: int, gpu: Gpu) -> bool:
-    """Whether a 16-bit product is work for the whole card, and yet short enough for the gap before it to count."""
-    library = gpu.gemm.library
-    time = 2 * multiplications / (gpu.rates.tensor_flops_per_us * gpu.sms)
-    return library.gap_us <= time <= library.gap_us / library.least_gap_share
+def is_short(multiplications: int, gpu: Gpu) -> bool:
+    """Whether a 16-bit product is short enough for the gap before it to count."""
+    return _multiplying_us(multiplications, gpu) <= gpu.gemm.library.gap_us / gpu.gemm.library.least_gap_share
+
+
+def _multiplying_us(multiplications: int, gpu: Gpu) -> float:
+    return 2 * multiplications / (gpu.rates.tensor_flops_per_us * gpu.sms)
 
 
 def _has_skinny_siblings(gemm: GemmProblem, gpu: Gpu) -> bool:
     """Skinny products are bound by memory, where a launch for each costs more than any kernel can gain."""
     return len(gemm.products) > 1 and min(count(gemm.m), count(gemm.n)) <= gpu.gemm.skinny.most_n
+
+
+def _saves_host(gemm: GemmProblem, gpu: Gpu) -> bool:
+    """Whether the library would take the host longer than it takes the card, and ours is about as fast."""
+    library = gpu.gemm.library
+    if not gemm.dtype.is_half or not suits_tensor_cores(gemm, gpu):
+        return False
+    theirs = _library_us(gemm, gpu, is_aligned=True)
+    return theirs < library.host_us and fused_us(gemm.fusion, gpu) * library.least_gain < theirs + library.gap_us
 
 
 def _saves_gaps(gemm: GemmProblem, gpu: Gpu) -> bool:
@@ -85,7 +96,8 @@ def _saves_gaps(gemm: GemmProblem, gpu: Gpu) -> bool:
     depths = [count(each.roles.k) for each in gemm.products]
     if not gemm.dtype.is_half or gemm.batch or min(depths) < library.matched_k or not suits_tensor_cores(gemm, gpu):
         return False
-    if not all(shows_gap(count(gemm.results) * k, gpu) for k in depths):
+    sizes = [count(gemm.results) * k for k in depths]
+    if not all(is_short(size, gpu) and _multiplying_us(size, gpu) >= library.gap_us for size in sizes):
         return False
     time, config = next((us, each) for us, each in ranked(gemm.fusion, gpu) if isinstance(each, GemmConfig))
     is_largest = config.tile_m * config.tile_n * len(depths) == library.matched_tile_elements and config.split_k == 1
