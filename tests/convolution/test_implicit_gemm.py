@@ -187,3 +187,12 @@ def test_a_frozen_norm_takes_its_roots_once_and_is_no_prologue_to_a_short_produc
     arguments = x.contiguous(memory_format=torch.channels_last), weight, torch.ones(16), torch.ones(64)
     (product,) = (each for each in ingot.explain(f, *arguments, target="sm_90a").kernels if "wgmma" in each.source)
     assert "sqrt" not in product.source
+
+
+def test_float32_follows_a_change_of_cudnns_setting():
+    """1 + 2**-12 is 1 in TF32."""
+    x, weight = torch.full((1, 32, 4, 4), 1 + 2**-12), torch.ones(32, 32, 3, 3)
+    convolve = torch.compile(F.conv2d, backend="ingot", options={"target": "sm_90a", "convolution": "ingot"})
+    for allow_tf32, element in (True, 1), (False, 1 + 2**-12), (True, 1):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allow_tf32):
+            assert convolve(x, weight).unique().tolist() == [288 * element]

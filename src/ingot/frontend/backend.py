@@ -15,7 +15,7 @@ from ingot.frontend.diagnostics.warn import forget_warnings
 from ingot.frontend.inductor_options import resolve_options
 from ingot.frontend.other_devices import as_it_came, runs_as_it_came
 from ingot.frontend.private import cache_artifacts  # noqa: F401
-from ingot.frontend.private.dynamo import ends_in_a_break
+from ingot.frontend.private.dynamo import ends_in_a_break, guard_cudnn_precision
 from ingot.frontend.private.shipping import is_ahead_of_time
 from ingot.frontend.runtime_checks import guard_forward
 from ingot.frontend.shipping.saving import compile_ahead
@@ -43,6 +43,8 @@ def backend(
         return compile_ahead(gm, example_inputs, resolved, compile)
     if not (resolved.late_builds or warming.observers):
         raise NotBuilt(f"No graph has been compiled for this call. {warming.REMEDY}{shapes_of(example_inputs)}")
+    if resolved.convolution == "ingot":  # otherwise float32 on tensor cores is cuDNN's, which reads the setting itself
+        guard_cudnn_precision()
     run = compile() if resolved.autotune else load_or_compile(gm, example_inputs, resolved, compile)
     if resolved.schedules and not ends_in_a_break(gm):
         misses.warn(resolved.schedules)

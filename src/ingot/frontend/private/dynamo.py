@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import reduce
+from typing import Any, cast
 
 import torch
 import torch._dynamo
@@ -48,6 +49,17 @@ def uncompiled(function: Any) -> Any:
 def ends_in_a_break(gm: torch.fx.GraphModule) -> bool:
     """Whether more of the function is still to be compiled."""
     return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def guard_cudnn_precision() -> None:
+    """Has Dynamo compile again when that setting changes, as it does by itself for the matmuls'."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, ImportSource
+
+    if torch._guards.TracingContext.try_get() is not None:
+        for path in ("backends.cudnn.enabled", "backends.cudnn.conv.fp32_precision"):
+            source = reduce(AttrSource, path.split("."), cast(Any, ImportSource("torch")))
+            install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def stream_number(node: torch.fx.Node) -> int | None:
