@@ -34,6 +34,7 @@ class RowCosts:
     contended_us: float
     most_stationary_bytes: int  # of an operand that a block keeps in shared memory
     least_stationary_trips: int
+    stationary_share: float  # of the time that is left, beyond the loads that it saves
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class EpilogueCosts:
     further_pass_instructions: float
     load_instructions: float  # for the first input of full size
     l2_prefetched_load_instructions: float
+    crowded_slowdown: float  # where the accumulators leave no registers for early loads
+    most_crowded_k: int  # with a longer one, the larger tile makes up for that
     gather_instructions: float  # for a load that first waits for its index, and has a sector to itself
     further_load_instructions: float  # all blocks ask at once, which no cache hides
     lone_group_slowdown: float  # one warp group hides less latency than two
