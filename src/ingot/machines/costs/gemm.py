@@ -54,6 +54,7 @@ class EpilogueCosts:
     crowded_slowdown: float  # where the accumulators leave no registers for early loads
     most_crowded_k: int  # with a longer one, the larger tile makes up for that
     gather_instructions: float  # for a load that first waits for its index, and has a sector to itself
+    branch_instructions: float  # such as a division's. So few warps cannot hide what it holds up
     further_load_instructions: float  # all blocks ask at once, which no cache hides
     lone_group_slowdown: float  # one warp group hides less latency than two
     ping_pong_exposed_share: float  # the other warp group's wgmma slows down under an epilogue

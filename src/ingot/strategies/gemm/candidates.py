@@ -159,7 +159,8 @@ def _with_deepest_pipeline(
     if config.deferred:
         staged = len(gemm.roundings)
     else:
-        staged = sum(map(gemm.is_staged, gemm.outputs)) if config.split_k == 1 else 0
+        sizes = (output.buffer.dtype.size for output in gemm.outputs if gemm.is_staged(output))
+        staged = sum(sizes) // HALF_BYTES if config.split_k == 1 else 0
     fetched = len(gemm.prefetchable) if config.prefetch == "shared" else 0
     choices = [n for n in gpu.gemm.tiles.passes if n == 1 or config.tile_n % (HALF_LINE * n) == 0]
     for least_stages, passes in product(range(gpu.gemm.main_loop.enough_stages, 1, -1), choices):

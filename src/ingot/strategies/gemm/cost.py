@@ -195,6 +195,7 @@ def _instructions(gemm: GemmProblem, gpu: Gpu) -> float:
         costs.op_instructions * gemm.epilogue_cost
         + costs.stored_byte_instructions * stored
         + costs.reduction_instructions * len(gemm.reductions)
+        + costs.branch_instructions * gemm.epilogue_branches
         + costs.gather_instructions * len(gemm.gathers)
     )
 

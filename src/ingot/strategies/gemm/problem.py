@@ -12,7 +12,7 @@ from ingot.ir.groups import as_load, leaves_within_group, row_groups
 from ingot.ir.instructions import SWIZZLE_BYTES
 from ingot.ir.memory import ALIGNED, Buffer, Memory
 from ingot.ir.rewrite import rewrite, walk
-from ingot.ir.values import Apply, Cast, Load, Read, Value, const
+from ingot.ir.values import Apply, Cast, Load, Read, Value, branches_on_gpu, const
 from ingot.schedule.im2col import Im2col, as_im2col
 from ingot.schedule.strided import coordinates_of, is_mappable, tensor_view
 from ingot.schedule.transforms import Merge
@@ -262,9 +262,14 @@ class GemmProblem:
         return stride_of(address, self.n[-1]) is ONE
 
     def is_staged(self, output: Output) -> bool:
-        """Whether an output leaves through shared memory. Pairs of 4-byte results fill sectors as they are."""
+        """Whether an output leaves through shared memory. Aligned pairs of 4-byte results fill sectors as they are."""
         is_alone = len(output.func.bodies) == 1 and self.lies_along_n(output.address)
-        return is_alone and output.buffer.dtype.size == HALF_BYTES
+        size = output.buffer.dtype.size
+        return is_alone and (size == HALF_BYTES or (size == 2 * HALF_BYTES and self._is_ragged(output)))
+
+    def _is_ragged(self, output: Output) -> bool:
+        """Whether its rows are long and start anywhere, as those of logits may."""
+        return self.lanes(output.buffer, output.address) == 1 and self.extent(self.n).lo >= HALF_LINE
 
     @cached_property
     def traffic(self) -> int:
@@ -365,3 +370,8 @@ class GemmProblem:
     @cached_property
     def epilogue_cost(self) -> int:
         return cost_of(self.epilogue_values)
+
+    @cached_property
+    def epilogue_branches(self) -> int:
+        """For each result."""
+        return sum(branches_on_gpu(value) and value.leaves >= {*self.m, *self.n} for value in self.epilogue_values)

@@ -10,7 +10,7 @@ from ingot.index import ONE, Var, stride_of
 from ingot.ir.funcs import Reduce
 from ingot.ir.memory import ALIGNED
 from ingot.ir.rewrite import walk
-from ingot.ir.values import Read, Value
+from ingot.ir.values import Cast, Read, Value
 from ingot.machines import REGISTER_BYTES, SECTOR, WARP, Gpu
 from ingot.schedule import Schedule, Stage
 from ingot.strategies.common import arrange, bind, fixed, merged, split, user_of, whole_stages, without
@@ -87,8 +87,15 @@ def _planar(problem: Problem) -> list[GlobalAccess]:
 
 
 def _fetched(problem: Problem) -> list[Value]:
-    folded = set(walk(body for func in problem.reductions for body in func.bodies))
-    return [access.value for access in problem.heavy if access.value is not None and access.value in folded]
+    """The loads that the reductions fold. Several that only make up one 16-bit value give way to that."""
+    elements = [body for func in problem.reductions for body in func.bodies]
+    folded = set(walk(elements))
+    loads: list[Value] = [each.value for each in problem.heavy if each.value is not None and each.value in folded]
+    bodies = [body for func in problem.fusion.funcs for body in func.bodies]
+    for value in (each.source for each in elements if isinstance(each, Cast) and each.source.dtype.is_half):
+        if loads[1:] and set(loads).isdisjoint(walk(bodies, lambda each, kept=value: each is not kept)):  # type: ignore[misc]
+            return [value]
+    return loads
 
 
 def _handed_over(problem: Problem) -> list[Value]:

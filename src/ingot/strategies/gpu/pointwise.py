@@ -3,6 +3,7 @@
 import math
 
 from ingot.index import stride_of
+from ingot.ir.values import Holds
 from ingot.machines import REGISTER_BYTES, WARP, Gpu
 from ingot.schedule import Schedule
 from ingot.strategies.common import along, bind, merged, split
@@ -102,6 +103,8 @@ def _repeated_bytes(problem: Problem, gpu: Gpu, at: int, lanes: int) -> int:
     is_whole_vectors = all(each.extent.constant is not None for each in inner) and count(inner) % lanes == 0
     if not is_whole_vectors or axis.extent.hi < gpu.kernels.broadcast.least_repeats:
         return 0
+    if any(isinstance(value, Holds) and axis in value.leaves for value in problem.fusion.values):
+        return 0  # a thread that stays in one piece of a concatenation can skip the others
     same = [access for access in problem.accesses if axis not in access.address.leaves]
     return sum(access.element_bytes * lanes for access in same if not access.address.leaves.isdisjoint(inner))
 
