@@ -74,10 +74,9 @@ def is_refused(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
     Tracing accepts nearly any op on them. One that is refused is left to ATen, which then raises its own error.
     """
-    leaves, rebuild = private.flatten((args, kwargs))
-    dtypes = (leaf.dtype if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    if not any(isinstance(dtype, torch.dtype) and dtype in TORCH_TYPES for dtype in dtypes):
+    if not _involves_float8((*args, *kwargs.values())):
         return False
+    leaves, rebuild = private.flatten((args, kwargs))
     if private.is_view(op) or op.overloadpacket.__name__ in _COPIES.split():
         return False
     try:
@@ -87,6 +86,12 @@ def is_refused(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     except (RuntimeError, IndexError, TypeError, ValueError):
         return True
     return False
+
+
+def _involves_float8(given: Any) -> bool:
+    if isinstance(given, list | tuple):
+        return any(map(_involves_float8, given))
+    return isinstance(given, Tensor | torch.dtype) and getattr(given, "dtype", given) in TORCH_TYPES
 
 
 def _small(traced: Any) -> Any:

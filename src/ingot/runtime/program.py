@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from ingot.index import Expr
-from ingot.ir.funcs import Origin
+from ingot.ir.combiners import TapSum
+from ingot.ir.contractions import contractions
+from ingot.ir.funcs import Origin, Reduce
 from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Call, Handle, operands_in
 from ingot.ir.memory import Memory
@@ -25,6 +27,8 @@ from ingot.runtime.script import write_script, write_watched_script
 from ingot.runtime.variants import Variants
 from ingot.runtime.watching import ProfilerRanges, Watcher
 from ingot.targets.target import Target
+
+TILE_REPEATS = 16
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,15 @@ class Program:
             checked = frozenset(foreign if isinstance(target.machine, Gpu) else ())  # only a GPU needs alignment
             key = fusion.text, checked, launch.device, launch.lengths if isinstance(launch, Batch) else ()
             if key not in distinct:
-                distinct[key] = variants = (
+                distinct[key] = (
                     BatchVariants(launch, checked, target, partial(compile, target))
                     if isinstance(launch, Batch)
                     else Variants(fusion, checked, target, launch.device, partial(compile, target))
                 )
-                variants.start(variants.expected(plan.hints))
             self.variants[launch] = distinct[key]
+        # Those that take longest to build go first, and are built while Python prints the others.
+        for variants in sorted(distinct.values(), key=lambda each: -_effort(each.fusion)):
+            variants.start(variants.expected(plan.hints))
         self.run = write_script(plan, self.variants)
         self._on_cpu = any(launch.device == "cpu" for launch in self.variants)
 
@@ -124,6 +130,13 @@ class Program:
         ]
         names = [call.origin.op if call.origin else str(call.target) for call in calls]
         return Description(kernels, names, buffers)
+
+
+def _effort(fusion: Fusion) -> int:
+    """Roughly, since tiles and patches repeat each value many times."""
+    has_taps = any(isinstance(func, Reduce) and isinstance(func.combiner, TapSum) for func in fusion.funcs)
+    is_tiled = has_taps or bool(contractions(fusion.funcs))
+    return len(fusion.values) * (TILE_REPEATS if is_tiled else 1)
 
 
 def _plain(sizes: tuple[Expr, ...]) -> tuple[int | str, ...]:

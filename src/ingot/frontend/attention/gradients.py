@@ -45,7 +45,7 @@ def _transposed(product: fx.Node) -> fx.Node:
         multiply = torch.bmm if left.dim() == 3 else torch.mm
         return [multiply(right.mT, left.mT).mT.contiguous()]
 
-    (result,) = splice(swapped, product.args, product, move_to_backward)
+    (result,) = splice(swapped, product.args, product, move_to_backward, given=())
     product.replace_all_uses_with(result)
     return result
 

@@ -67,7 +67,7 @@ def _mark(attention: Attention) -> list[fx.Node]:
         return [parts.probabilities.to(dtype), parts.top, parts.reciprocal, parts.offset]
 
     # A checkpoint's policy for the result holds for the statistics too, since one kernel makes them all.
-    made = splice(marked, softmax.args[:1], softmax, model=attention.second)
+    made = splice(marked, softmax.args[:1], softmax, model=attention.second, given=(softmax.target, dtype))
     softmax.replace_all_uses_with(made[0])
     return made
 
@@ -82,7 +82,7 @@ def _probabilities(attention: Attention, statistics: list[fx.Node]) -> list[fx.N
         wide = saved_probabilities(scores, saved)
         return [wide, wide.to(value_of(softmax).dtype)]
 
-    return splice(again, [softmax.args[0], *statistics], softmax, move_to_backward)
+    return splice(again, [softmax.args[0], *statistics], softmax, move_to_backward, given=value_of(softmax).dtype)
 
 
 def _copies_of(result: fx.Node, forward: Set[fx.Node]) -> list[fx.Node]:
@@ -127,7 +127,8 @@ def _derive(backward: Backward, probabilities: fx.Node, top: fx.Node, copies: li
         return [score_gradient(weights, gradient, term).to(value_of(node).dtype).contiguous()]
 
     operands = [probabilities, node.args[0], backward.product.args[0], top, *copies]
-    (result,) = splice(derived, operands, node, move_to_backward)
+    given = value_of(node).dtype, *(str(step.target is aten.permute.default and step.args[1]) for step in copies[1:])
+    (result,) = splice(derived, operands, node, move_to_backward, given=given)
     node.replace_all_uses_with(result)
 
 
