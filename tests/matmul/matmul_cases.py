@@ -123,7 +123,7 @@ def assert_right(results, f, args):
 
 
 def form(tile_m, tile_n, warp_groups, ping_pong=False, cluster=1, stages=3, passes=1, split_k=1, prefetch=None):
-    return dict(locals(), swap_ab=False, deferred=0)
+    return dict(locals(), swap_ab=False, deferred=0, stationary=False)
 
 
 # Each has room for three accumulators and their operands.

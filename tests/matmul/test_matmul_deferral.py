@@ -32,7 +32,7 @@ PROGRAMS = {
 }
 FORMS = {
     "one_pass": form(128, 64, 2) | {"deferred": 8},
-    "two_passes": form(128, 128, 2, passes=2, stages=2) | {"deferred": 16},
+    "two_passes": form(128, 128, 2, passes=2, stages=2, prefetch="l2") | {"deferred": 16},
     "cluster": form(128, 128, 2, cluster=2, passes=2) | {"deferred": 32},
     "tall": form(256, 64, 2) | {"deferred": 16},
 }

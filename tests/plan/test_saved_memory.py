@@ -122,3 +122,16 @@ def test_nothing_that_the_forward_needs_moves_to_the_backward(f):
         return result, state.clone(), torch.autograd.grad(result, (x, w)), state
 
     torch.testing.assert_close(step(torch.compile(f, backend="ingot")), step(f))
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.relu])
+def test_a_gated_activation_is_made_again_from_its_matmuls_result(activation):
+    def f(x, w, gate):
+        y = activation(x @ w)
+        return y * (y.mean(0) @ gate).sigmoid()
+
+    args, saved = [torch.randn(shape).requires_grad_() for shape in ((256, 8), (8, 64), (64, 64))], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.numel()) or each, lambda each: each):
+        result = torch.compile(f, backend="ingot")(*args)
+    assert saved.count(256 * 64) == 1
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), args) for y in (result, f(*args))), atol=1e-3, rtol=1e-4)

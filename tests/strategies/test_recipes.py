@@ -179,3 +179,15 @@ def test_a_group_norm_in_channels_last_is_one_kernel(f, shape, choose):
     # For a planar result, the estimate puts a tile first.
     if place := strategies_offered(0).index("interleaved_rows"):
         strategies_offered(place)
+
+
+def test_a_group_norm_holds_what_its_inputs_make_and_not_each_of_them(choose):
+    def f(a, b, c):
+        return F.group_norm(torch.cat((a + b, c), 1), 8)
+
+    given, offered = [image(9, channels, 19, 21).bfloat16() for channels in (64, 64, 32)], choose(0)
+    ours = torch.compile(f, backend="ingot", options={"target": "sm_90a", "cache": False})
+    torch.testing.assert_close(ours(*given), f(*given))
+    (kernel,) = ingot.explain(f, *given, target="sm_90a", options={"cache": False}).kernels
+    assert offered[0][0].strategy.__name__ == "interleaved_rows"
+    assert kernel.source.count("= (u16*)(shared + ") == 1

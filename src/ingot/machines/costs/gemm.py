@@ -67,6 +67,7 @@ class DeferredEpilogueCosts:
     stage_accumulators_us: float  # for each tile
     subtile_start_us: float
     subtile_load_us: float
+    prefetched_subtile_load_us: float  # from L2
     narrow_store_instructions: float  # for each result
     queued_us: float  # the work that the tensor cores have queued, behind which a subtile can hide
     hidden_exposed_share: float  # of what hides there, since it still slows the tensor cores down

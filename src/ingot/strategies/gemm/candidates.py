@@ -81,7 +81,10 @@ def _variants(shape: GemmConfig, gemm: GemmProblem, gpu: Gpu, has_one_k_loop: bo
     if has_one_k_loop and not gemm.can_carry:
         if (splits := _splits(shape, gemm, gpu)) > 1:
             yield replace(shape, split_k=splits)
-        yield from (replace(shape, deferred=results) for results in _subtile_sizes(shape, gemm, gpu))
+        for results in _subtile_sizes(shape, gemm, gpu):
+            yield replace(shape, deferred=results)
+            if gemm.full_inputs:
+                yield replace(shape, deferred=results, prefetch="l2")
 
 
 def _can_stay(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> bool:

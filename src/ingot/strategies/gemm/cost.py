@@ -182,7 +182,8 @@ def _deferred_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu, main: float, w
     queued = costs.queued_us * min(subtiles, count(gemm.k) / gemm.tile_k / QUEUED_STEPS)
     hidden = min(work, queued) * (1 - costs.hidden_exposed_share)
     exposed = work * (1 + costs.cluster_wait_share * (config.cluster > 1)) - hidden
-    loading = subtiles * costs.subtile_load_us if gemm.full_inputs else 0
+    load_us = costs.prefetched_subtile_load_us if config.prefetch else costs.subtile_load_us
+    loading = subtiles * load_us if gemm.full_inputs else 0
     steady = overlapped(gpu, main, loading) + exposed + subtiles * costs.subtile_start_us
     return main + (waves - 1) * steady + work + loading + waves * costs.stage_accumulators_us
 

@@ -92,6 +92,8 @@ def _deferred_epilogue(s: Schedule, gemm: GemmProblem, config: GemmConfig, gpu: 
     nest(finish(rounded, tiling), last, tiling.trip)
     _multiply(siblings, gemm.products, gemm, config, tiling, gpu)
     nest(siblings[-1], last, tiling.trip)
+    if config.prefetch == "l2":
+        _prefetch_to_l2(gemm, fetches, siblings[-1], tiling)
     last.defer(last.loops.index(subtile))
 
 
@@ -149,8 +151,8 @@ def _multiply(
 def _prefetch_to_l2(gemm: GemmProblem, epilogue: list[Stage], lead: Stage, tiling: Tiling) -> None:
     """The epilogue's full inputs, during the K loop. One that a chained sum starts from has left it."""
     for load in gemm.full_inputs:
-        reader = next((stage for stage in epilogue if stage.uses(load)), None)
-        if reader is not None and reader.plain_loads(load.buffer.name):
+        reader = next((stage for stage in epilogue if load in stage.plain_loads(load.buffer.name)), None)
+        if reader is not None:
             reader.prefetch(load.buffer.name, lead, lead.loops.index(tiling.trip) + 1)
 
 
