@@ -7,35 +7,58 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, partial
 
+from ingot import codegen
 from ingot.ir.funcs import Func, Input
 from ingot.ir.fusion import Fusion
 from ingot.ir.graph import Argument, Graph
 from ingot.ir.plan import Plan
-from ingot.lower import lower
-from ingot.machines import Machine
+from ingot.machines import Gpu, Machine
 from ingot.options import Options
 from ingot.plan import MatmulBackend, economise, make_plan
 from ingot.runtime import warming
-from ingot.runtime.builders import in_background
+from ingot.runtime.builders import in_background, usable_cores
 from ingot.runtime.cache import DiskCache, source_fingerprint
 from ingot.runtime.compiled import Compiled
 from ingot.runtime.devices import target_for
 from ingot.runtime.plans import cached_plan
 from ingot.runtime.program import Program
+from ingot.runtime.workers import Workers
 from ingot.schedule import Schedule, misses, saved
 from ingot.strategies import automatic, unless_it_spills
 from ingot.targets.target import Target
 
 log = logging.getLogger("ingot")
 
+LEAST_NODES_FOR_WORKERS = 400  # a smaller graph is planned before they have started
+MOST_WORKERS = 6  # each takes up to 150 MB, and half a second to start
+CORES_PER_WORKER = 2  # the other builds what it has printed
+
 
 def compile_graph(graph: Graph, options: Options) -> Program:
     # Only the devices on which something is made have a say in the plan.
     made = (node for node in graph.nodes if not (isinstance(node, Input) and isinstance(node.handle, Argument)))
     devices = sorted({node.device for node in made if isinstance(node, Func)})
-    settings = repr((options, [machine_for(device, options) for device in devices]))
-    plan = cached_plan(graph, settings, DiskCache.for_options(options), partial(plan_graph, graph, options))
-    return compile_plan(graph, plan, options, partial(compile_fusion, options))
+    machines = [machine_for(device, options) for device in devices]
+    workers: Workers | None = None
+
+    def plan_anew() -> Plan:
+        nonlocal workers
+        workers = _workers_for(graph, machines)
+        return plan_graph(graph, options)
+
+    try:
+        plan = cached_plan(graph, repr((options, machines)), DiskCache.for_options(options), plan_anew)
+        return compile_plan(graph, plan, options, partial(compile_fusion, options, workers=workers))
+    finally:
+        if workers:
+            workers.close()
+
+
+def _workers_for(graph: Graph, machines: list[Machine]) -> Workers | None:
+    """They start while the graph is planned, and then share its kernels."""
+    count = min(MOST_WORKERS, usable_cores() // CORES_PER_WORKER)
+    is_large = len(graph.nodes) >= LEAST_NODES_FOR_WORKERS and any(isinstance(each, Gpu) for each in machines)
+    return Workers(count, codegen.__name__) if is_large and count > 1 else None
 
 
 def compile_plan(
@@ -70,7 +93,7 @@ def machine_for(device: str, options: Options) -> Machine:
 
 
 def compile_fusion(
-    options: Options, target: Target, fusion: Fusion, tuned: saved.Saved | None = None
+    options: Options, target: Target, fusion: Fusion, tuned: saved.Saved | None = None, workers: Workers | None = None
 ) -> Future[Compiled]:
     """The user's own schedule wins over the `tuned` one, and that over the rule's."""
     disk = DiskCache.for_options(options)
@@ -86,10 +109,17 @@ def compile_fusion(
         log.debug("Found %s in the cache", fusion.title)
         return found
     log.debug("Compiling %s for %s", fusion.title, target.machine.name)
-    build = prepare((chosen.schedule if chosen else automatic)(fusion, target.machine), target)
+    is_shared = not chosen and isinstance(target.machine, Gpu)
+    remote = workers.submit(codegen.printed_by_rule, fusion, target.machine) if workers and is_shared else None
+
+    def prepare_here() -> partial[Compiled]:
+        return prepare((chosen.schedule if chosen else automatic)(fusion, target.machine), target)
+
+    build = None if remote else prepare_here()
 
     def build_and_keep() -> Compiled:
-        compiled = replace(build(), saved_in=file)
+        text = remote.result() if remote else None
+        compiled = replace(_built(text, target) if text else (build or prepare_here())(), saved_in=file)
         if not chosen:
             compiled = unless_it_spills(compiled, fusion, target.machine, lambda other: prepare(other, target)())
         disk.put(key, pickle.dumps(compiled))
@@ -100,10 +130,8 @@ def compile_fusion(
 
 def prepare(schedule: Schedule, target: Target) -> partial[Compiled]:
     """Lowers and prints. What it returns does the rest, which is native code and can run beside Python."""
-    lowered = lower(schedule)
-    sources = tuple(map(target.source, lowered.kernels))
+    return partial(_built, codegen.printed(schedule, target), target)
 
-    def build(text: str) -> Compiled:
-        return Compiled(lowered.kernels, sources, tuple(map(target.build, sources)), lowered.scratch, text)
 
-    return partial(build, str(schedule))
+def _built(text: codegen.Printed, target: Target) -> Compiled:
+    return Compiled(text.kernels, text.sources, tuple(map(target.build, text.sources)), text.scratch, text.schedule)

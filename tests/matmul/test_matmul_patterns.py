@@ -118,8 +118,9 @@ def test_the_library_can_be_chosen():
         (8192, [1024], 512, True),
         (2048, [1024, 256, 256], 4096, True),
         (8192, [640], 1024, False),  # its last wave is mostly idle
-        (8192, [1024], 256, False),
-        (512, [512], 512, False),
+        (8192, [1024], 256, True),  # the library would take the host longer than the card
+        (512, [512], 512, True),
+        (65536, [1024], 256, False),
         (8192, [4096], 4096, False),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from matmul_cases import DTYPES, FORMS, Case, assert_right, whole_forms
 
 import ingot
-from ingot import compiler
+from ingot import codegen
 from ingot.errors import SimulationError
 from ingot.ir.instructions import Prefetch, WgmmaWait
 from ingot.ir.loops import Barrier, For, If, Specialise
@@ -128,11 +128,11 @@ def lanes_not_gathered(statement):
 
 @pytest.mark.parametrize(("target", "change"), [("sm_90a", one_more_pending), ("sm_80", lanes_not_gathered)])
 def test_a_slot_that_is_released_early_is_noticed(steering, monkeypatch, target, change):
-    def spoilt(schedule, lower=compiler.lower):
+    def spoilt(schedule, lower=codegen.lower):
         lowered = lower(schedule)
         return replace(lowered, kernels=tuple(replace(k, body=changed(k.body, change)) for k in lowered.kernels))
 
-    monkeypatch.setattr(compiler, "lower", spoilt)
+    monkeypatch.setattr(codegen, "lower", spoilt)
     steering.knobs = FORMS["one_group"]
     with pytest.raises(SimulationError, match=r"writes ring\[\d+\], in a race with a read"):
         run(Case(sizes=(64, 64, 320)), target)

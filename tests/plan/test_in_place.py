@@ -169,7 +169,7 @@ def test_a_result_of_the_library_is_written_where_it_lies():
         y[5] = 0
         return y
 
-    for plan in plans_of(f, torch.empty(4096, 16), torch.arange(3), torch.empty(3, 512)):
+    for plan in plans_of(f, torch.empty(4096, 64), torch.arange(3), torch.empty(3, 512)):
         assert elements_written(plan) == 3 * 512 + 4096
 
 

@@ -114,7 +114,7 @@ def test_a_few_large_chunks_go_straight_into_their_buffer():
             out[part] = (h[part] @ weight.t()).relu()
         return out
 
-    for plan in plans_of(f, torch.empty(4096, 16), torch.empty(32000, 16)):
+    for plan in plans_of(f, torch.empty(4096, 64), torch.empty(32000, 64)):
         assert peak_bytes(plan) == 1.5 * 4096 * 32000 * 4
 
 

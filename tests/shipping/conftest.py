@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ingot
-from ingot import compiler
+from ingot import codegen
 from ingot.frontend import private
 from ingot.targets.cuda import nvrtc
 
@@ -26,7 +26,7 @@ def no_compiler(monkeypatch):
         raise AssertionError("a loaded function needed the compiler")
 
     def remove():
-        for owner, name in ((private, "trace_autograd"), (compiler, "lower"), (nvrtc, "_library")):
+        for owner, name in ((private, "trace_autograd"), (codegen, "lower"), (nvrtc, "_library")):
             monkeypatch.setattr(owner, name, refuse)
 
     return remove

@@ -35,7 +35,7 @@ def test_another_folder_needs_no_trace_and_no_build(place, tmp_path, monkeypatch
     step(place, tmp_path / "first")
     data, info = torch.compiler.save_cache_artifacts()
     assert info.ingot_artifacts
-    monkeypatch.setattr("ingot.compiler.lower", None)
+    monkeypatch.setattr("ingot.codegen.lower", None)
     monkeypatch.setattr("ingot.frontend.private.trace_autograd", None)
     assert torch.compiler.load_cache_artifacts(data).ingot_artifacts == info.ingot_artifacts
     step(place, tmp_path / "second")
@@ -62,8 +62,8 @@ LOADING = """
 import pathlib, torch
 compiled = torch.compile(lambda x: (x * 3).softmax(-1), backend="ingot")
 assert torch.compiler.load_cache_artifacts(pathlib.Path("artifacts").read_bytes()).ingot_artifacts
-import ingot.compiler
-ingot.compiler.lower = ingot.frontend.private.trace_autograd = None
+import ingot.codegen
+ingot.codegen.lower = ingot.frontend.private.trace_autograd = None
 torch.testing.assert_close(compiled(torch.ones(4, 5)), torch.full((4, 5), 0.2))
 """
 

@@ -57,7 +57,7 @@ def test_a_right_program_passes_and_a_wrong_lowering_is_named(command, plant, pl
     plant("tanh", "erf")
     wrong = command("check", script)
     assert wrong.exit_code == 1
-    assert re.search(r"The kernel ingot_\w*tanh\w* strays in call 1 of the forward graph", wrong.output)
+    assert re.search(r"The kernel (ingot_mm_\w+ or )?ingot_\w*tanh\w* strays in call 1 of the forward", wrong.output)
     assert "train.py:6, in layer: gated = hidden.tanh()" in wrong.output
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-MOST_THREADS = 16  # one Python thread prints the kernels, and cannot keep more of them busy
+MOST_THREADS = 16  # the kernels are not printed fast enough to keep more of them busy
 
 _unfinished: set[Future[Any]] = set()
 
@@ -24,9 +24,13 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1), thread_name_prefix="ingot")
+    return ThreadPoolExecutor(min(MOST_THREADS, usable_cores()), thread_name_prefix="ingot")
 
 
 # Threads do not survive a fork, so a child would wait for ever on a build under way, or on a lock that it held.

@@ -109,6 +109,8 @@ def _is_faster(matmul: Matmul, narrow: Collection[MatmulArg], gpu: Gpu, context:
         moving = (moved + wide * batch * m * n) / gpu.rates.memory_bytes_per_us
         return launches * gpu.rates.launch_us + max(flops / (flops_per_us * gpu.sms), moving)
 
+    if us(costs.library_flops_per_us, costs.library_waste, 0, 0) < gpu.gemm.library.gap_us:
+        return False  # too short to make up for another launch
     # The library needs a widened factor written first, and we the terms of any other.
     theirs = sum(count * (wide + wide * (arg in narrow)) for arg, count in elements.items())
     ours = sum(count * (half if arg in narrow else wide + 2 * half * products) for arg, count in elements.items())

@@ -373,5 +373,6 @@ class GemmProblem:
 
     @cached_property
     def epilogue_branches(self) -> int:
-        """For each result."""
-        return sum(branches_on_gpu(value) and value.leaves >= {*self.m, *self.n} for value in self.epilogue_values)
+        """For each result. Where only a dividend varies, the work on the divisor is shared."""
+        branching = filter(branches_on_gpu, self.epilogue_values)
+        return sum(value.children[-1].leaves >= {*self.m, *self.n} for value in branching)

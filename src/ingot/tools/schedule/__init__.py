@@ -58,15 +58,9 @@ class Schedule:
         self._planned = True
         self._trace(f, args, target, dynamic)
         self._plan = plan_graph(self._function.graph, self._options)
-        fusions: list[Fusion] = []
-
-        def note(_: Target, fusion: Fusion) -> Future[Compiled]:
-            fusions.append(fusion)
-            return Future()
-
-        # A program asks once for each distinct kernel, in the variant that these arguments meet.
-        launches = Program(self._plan, self._target_of, note).variants
+        launches = Program(self._plan, self._target_of, lambda *_: Future()).variants
         distinct = list({id(variants): launch for launch, variants in launches.items()}.values())
+        fusions = [launches[each].specialised(launches[each].expected(self._plan.hints)) for each in distinct]
         if isinstance(kernel, str):  # launches that compute the same share a kernel, whatever their ops are called
             twins = (launches[launch] for launch in launches if launch.fusion.title == kernel.strip().lower())
             if len(named := {id(variants) for variants in twins}) == 1:
