@@ -164,7 +164,8 @@ def _epilogue_us(config: GemmConfig, gemm: GemmProblem, gpu: Gpu) -> float:
         further = 0 if config.ping_pong else len(gemm.full_inputs) - 1  # in ping-pong, the waits overlap
         instructions += first + costs.further_load_instructions * further
     slowdown = costs.lone_group_slowdown if config.groups_per_tile == 1 else 1
-    if config.results_per_thread * len(gemm.products) >= gpu.gemm.tiles.accumulator_registers and not gemm.is_plain:
+    is_crowded = config.results_per_thread * len(gemm.products) >= gpu.gemm.tiles.accumulator_registers
+    if is_crowded and not gemm.is_plain and not gemm.reductions:  # a reduction gains as much from the larger tile
         slowdown *= costs.crowded_slowdown if count(gemm.k) <= costs.most_crowded_k else 1
     return costs.start_us + config.tile_m * config.tile_n * instructions / gpu.rates.scalar_ops_per_us * slowdown
 
