@@ -36,7 +36,7 @@ def save(way, dynamic, model, ids, path):
     import ingot
 
     if way == "export":
-        sizes = [{1: torch.export.Dim("length", min=2, max=LONGEST)}] if dynamic else None
+        sizes = [{1: torch.export.Dim.DYNAMIC(min=2, max=LONGEST)}] if dynamic else None
         compiled = ingot.compile_exported(torch.export.export(model, (ids,), dynamic_shapes=sizes))
     else:
         torch._dynamo.config.enable_aot_compile = True
@@ -85,8 +85,8 @@ def main():
     if options.load:
         return answer(*options.ways, model, ids, options.load)
     with tempfile.TemporaryDirectory() as folder:
-        for way in options.ways:
-            for dynamic in (False, True):
+        for dynamic in (False, True):
+            for way in options.ways:
                 save(way, dynamic, model, ids, path := Path(folder, "gpt2.ingot"))
                 lengths = f"2 to {LONGEST}" if dynamic else "16"
                 print(f"{way}, {lengths} tokens, {path.stat().st_size / 1e6:.1f} MB: ", end="", flush=True)
