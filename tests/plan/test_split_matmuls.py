@@ -96,6 +96,29 @@ def test_an_adapter_in_float32_stores_no_wide_copy(monkeypatch, tokens, width, r
         assert all(each.dtype.is_half for each in buffers if int(each.size) >= tokens * width)
 
 
+@pytest.mark.parametrize("changed", ["argument", "result", "view"])
+def test_the_caller_may_change_a_narrow_factor_before_the_backward(changed):
+    def f(x, w):
+        h = x if changed == "argument" else x + 1
+        return h.view(2, 20, 48) if changed == "view" else h, h.float() @ w
+
+    def gradient(f):
+        narrow, y = f(x.clone(), w)
+        narrow.add_(1)
+        return torch.autograd.grad(y.sum(), w)
+
+    x, w = torch.randn(40, 48).round().to(bf16).requires_grad_(), torch.randn(48, 8, requires_grad=True)
+    torch.testing.assert_close(gradient(torch.compile(f, backend="ingot", options={"target": "sm_90a"})), gradient(f))
+
+
+def test_a_narrow_weight_is_saved_as_it_is():
+    x, w = torch.randn(40, 48, requires_grad=True), torch.nn.Parameter(torch.randn(48, 8, dtype=bf16))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        torch.compile(lambda x, w: x @ w.float(), backend="ingot", options={"target": "sm_90a"})(x, w)
+    assert {each.data_ptr() for each in saved} == {x.data_ptr(), w.data_ptr()}
+
+
 def test_two_wide_factors_stay_with_the_library():
     (plan,) = plans_of(torch.mm, torch.empty(4096, 2048), torch.empty(2048, 16), targets=["sm_90a"])
     assert library_calls(plan) == ["aten.mm.default"]

@@ -56,7 +56,7 @@ def _edit_joint(options: Options, graph: torch.fx.Graph, forward_ends: Sequence[
     save_flex_statistics(graph, options)
     save_less_for_pooling(graph, forward_nodes(graph, forward_ends))
     repeat_short_filters(graph, forward_nodes(graph, forward_ends), options)
-    save_narrow_factors(graph, forward_nodes(graph, forward_ends), options)
+    save_narrow_factors(graph, forward_ends, options)
     recompute_beside_sources(graph, forward_nodes(graph, forward_ends))
 
 

@@ -14,6 +14,7 @@ from ingot.frontend.private.autograd import (
     primal_of,
     stock_decompositions,
     trace_autograd,
+    weights_of,
     wrappers_are_idle,
     written_afterwards,
 )
@@ -159,6 +160,7 @@ __all__ = [
     "use_eager_checkpoints",
     "value_range",
     "watching_ops",
+    "weights_of",
     "without_autocast",
     "without_protection",
     "wrappers_are_idle",

@@ -17,6 +17,8 @@ from ingot.frontend.private.tensors import autocast_is_on, is_fake
 
 Compiler = Callable[..., Any]
 
+_IS_WEIGHT = "ingot_is_weight"  # in the meta of a joint graph's argument
+
 
 def trace_autograd(
     gm: torch.fx.GraphModule,
@@ -38,6 +40,9 @@ def trace_autograd(
         eliminate_common_subexpressions(joint)  # first, or it would merge what the edit repeats on purpose
         outputs = tree_flatten(joint.graph.output_node().args)[0][:num_fwd_outputs]
         results = [output for output in outputs if isinstance(output, torch.fx.Node)]
+        weights = set(rest.get("static_lifetime_input_indices") or ())
+        for at, node in enumerate(joint.graph.find_nodes(op="placeholder")):
+            node.meta[_IS_WEIGHT] = at in weights
         edit_joint(joint.graph, results + _forward_effects(joint.graph))
         halves = split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
         note_split(*halves, num_fwd_outputs)
@@ -157,6 +162,11 @@ def _forward_effects(joint: torch.fx.Graph) -> list[torch.fx.Node]:
     """Such as writes to arguments. The partitioner silently leaves out one that needs a node of the backward."""
     effects = (node for node in joint.nodes if node.op == "call_function" and node.is_impure())
     return [node for node in effects if node.meta.get("partitioner_tag") not in ("is_backward", "must_be_in_backward")]
+
+
+def weights_of(joint: torch.fx.Graph) -> set[torch.fx.Node]:
+    """The arguments that are parameters or buffers."""
+    return {node for node in joint.find_nodes(op="placeholder") if node.meta.get(_IS_WEIGHT)}
 
 
 def keep_in_backward(node: torch.fx.Node) -> None:
