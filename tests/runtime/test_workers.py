@@ -41,11 +41,18 @@ def test_workers_print_the_same_kernels_and_then_end(request, monkeypatch):
 
 
 @pytest.mark.parametrize("python", ["/bin/false", "/bin/echo", "/no/such/python", None])
-def test_without_a_usable_python_the_kernels_are_printed_here(request, monkeypatch, python):
+def test_without_a_usable_python_the_kernels_are_printed_here(request, monkeypatch, tmp_path, python):
     expected = sources()
     request.getfixturevalue("started")
-    monkeypatch.setattr(sys, "executable", python)
+    if python:
+        (tmp_path / "python").symlink_to(python)
+    monkeypatch.setattr(sys, "executable", python and str(tmp_path / "python"))
     assert sources() == expected
+
+
+def test_an_application_that_embeds_python_is_not_started(started, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    assert sources() and not started
 
 
 def test_a_cpus_kernels_start_no_process(started):

@@ -32,6 +32,11 @@ while True:
 """
 
 
+def _can_start_python() -> bool:
+    """Where Python is frozen or embedded, `sys.executable` may be an application, which would never answer."""
+    return Path(sys.executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
+
+
 class Workers:
     """They only ever save time. Whatever goes wrong, the answer is None, and the caller does the work itself."""
 
@@ -41,7 +46,7 @@ class Workers:
         self._count = 0
         paths = [str(Path(__file__).parents[2]), *map(str, sys.path)]
         with suppress(OSError):
-            while self._count < count and sys.executable and not hasattr(sys, "frozen"):
+            while self._count < count and _can_start_python():
                 worker = subprocess.Popen(
                     [sys.executable, "-S", "-c", _SERVE, module],
                     stdin=subprocess.PIPE,
