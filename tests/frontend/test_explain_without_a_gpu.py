@@ -89,3 +89,11 @@ def test_what_cannot_be_explained_says_why():
         ingot.explain(lambda x: x + 1 if x.sum() > 0 else x, torch.empty(4, device="meta"))
     with pytest.raises(ingot.Error, match="`target` is explain's own"):
         ingot.explain(F.mse_loss, torch.ones(2), target=torch.ones(2))
+
+
+def test_meta_integers_are_counted_as_on_a_gpu():
+    def ends_of_groups(experts):
+        return torch.histc(experts.int(), bins=8, min=0, max=7).cumsum(0)
+
+    report = ingot.explain(ends_of_groups, torch.empty(64, dtype=torch.int64, device="meta"), target="sm_90a")
+    assert report.library_calls == ["aten.histc.default"]

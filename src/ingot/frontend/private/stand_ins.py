@@ -51,12 +51,15 @@ def meta_on_the_cpu(gm: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[Seque
             return twin if given.is_leaf else twin.clone()  # only a result may be updated in place
 
     modules = [module for module in gm.modules() if isinstance(module, fx.GraphModule)]
-    before = {node: (node.args, node.kwargs) for module in modules for node in module.graph.nodes}
-    after = {node: fx.node.map_aggregate(arguments, moved) for node, arguments in before.items()}
+    before = {node: (node.target, node.args, node.kwargs) for module in modules for node in module.graph.nodes}
+    after = {
+        node: (_histc if target is torch.histc else target, *fx.node.map_aggregate(arguments, moved))
+        for node, (target, *arguments) in before.items()
+    }
 
     def adopt(arguments: dict[fx.Node, Any]) -> None:
-        for node, (args, kwargs) in arguments.items():
-            node.args, node.kwargs = args, kwargs
+        for node, (target, args, kwargs) in arguments.items():
+            node.target, node.args, node.kwargs = target, args, kwargs
         for module in modules:
             module.recompile()
 
@@ -65,6 +68,11 @@ def meta_on_the_cpu(gm: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[Seque
         yield list(map(fake, gm.graph.find_nodes(op="placeholder"), inputs))
     finally:
         adopt(before)
+
+
+def _histc(input: torch.Tensor, *rest: Any, **named: Any) -> torch.Tensor:
+    """Only a GPU's takes integers, and a mixture of experts counts its tokens so."""
+    return torch.histc(input if input.is_floating_point() else input.float(), *rest, **named).to(input.dtype)
 
 
 def needed_values(error: Exception) -> bool:
