@@ -29,7 +29,9 @@ def numbers(place, *shape):
 @pytest.fixture
 def compiled_fusions(monkeypatch):
     found, original = [], ingot.compiler.compile_fusion
-    monkeypatch.setattr(ingot.compiler, "compile_fusion", lambda *given: found.append(given[-1]) or original(*given))
+    monkeypatch.setattr(
+        ingot.compiler, "compile_fusion", lambda *given, **rest: found.append(given[-1]) or original(*given, **rest)
+    )
     return found
 
 

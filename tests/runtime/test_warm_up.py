@@ -20,7 +20,9 @@ def work(monkeypatch):
     done = []
     for owner, name in ((compiler, "compile_fusion"), (variants, "launcher")):
         stock = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, name=name, stock=stock: done.append(name) or stock(*given))
+        monkeypatch.setattr(
+            owner, name, lambda *given, name=name, stock=stock, **rest: done.append(name) or stock(*given, **rest)
+        )
     return done
 
 

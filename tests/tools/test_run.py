@@ -59,7 +59,8 @@ def test_the_script_gets_its_arguments_and_gives_its_status(command):
 
 
 @pytest.mark.parametrize(("error", "status"), [("EOFError", 1), ("KeyboardInterrupt", 130)])
-def test_a_traceback_starts_in_the_script(command, error, status):
+def test_a_traceback_starts_in_the_script(command, monkeypatch, error, status):
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)  # a process group leaves its own behind
     result = command("run", f"raise {error}")
     assert result.exit_code == status
     assert result.output.splitlines() == [
