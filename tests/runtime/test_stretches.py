@@ -1,5 +1,7 @@
 """A GPU's consecutive launches run as one recorded call, whose intermediates share a workspace."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -104,6 +106,56 @@ def test_a_stretch_ends_before_it_holds_much_memory(recorded, monkeypatch):
     monkeypatch.setattr(stretches, "MOST_HELD", 2 * (x := matrix("cpu")).nbytes)
     assert_right(compiled(f, "sm_90a"), f, x)
     assert recorded == [3, 3]
+
+
+@pytest.fixture
+def peaks(monkeypatch):
+    """The bytes that are alive after each allocation."""
+    found, alive, allocator = [], weakref.WeakSet(), host.allocator
+
+    def allocate(device, *layout):
+        alive.add((tensor := allocator(device)(*layout)).untyped_storage())
+        found.append(sum(storage.nbytes() for storage in alive))
+        return tensor
+
+    monkeypatch.setattr(host, "allocator", lambda device: lambda *layout: allocate(device, *layout))
+    return found
+
+
+def tower(x):
+    for _ in range(12):
+        x = x.cumsum(0).sin().cumsum(1).cos()
+    return x.sum()
+
+
+def tower_beside_a_wide_result(x):
+    wide = x.repeat(24, 1).cumsum(0).cumsum(1)
+    return sweeps(x + wide[-8:].cos())
+
+
+@pytest.mark.parametrize(("f", "trains"), [(tower, True), (tower_beside_a_wide_result, False)])
+def test_stretches_grow_where_that_leaves_the_peak_as_it_is(f, trains, recorded, peaks, monkeypatch):
+    def counted(most_below_peak):
+        monkeypatch.setattr(stretches, "MOST_HELD_BELOW_PEAK", most_below_peak)
+        torch.compiler.reset()
+        recorded.clear(), peaks.clear()
+        result = compiled(f, "sm_90a")(x)
+        found = torch.autograd.grad(result, x)[0] if trains else result
+        torch.testing.assert_close(found, torch.autograd.grad(f(x), x)[0] if trains else f(x))
+        return len(recorded), max(peaks)
+
+    x = (matrix("cpu") / 16).requires_grad_(trains)
+    monkeypatch.setattr(stretches, "MOST_HELD", 0)
+    (many, least), (few, peak) = counted(0), counted(1 << 30)
+    assert few <= many / 2 and peak <= least
+
+
+def test_symbolic_sizes_lengthen_no_stretch(recorded, monkeypatch):
+    monkeypatch.setattr(stretches, "MOST_HELD", 0)
+    assert_right(
+        compiled(tower_beside_a_wide_result, "sm_90a", dynamic=True), tower_beside_a_wide_result, matrix("cpu")
+    )
+    assert set(recorded) == {1}
 
 
 def test_a_workspace_fills_its_gaps():

@@ -134,6 +134,12 @@ class Plan:
     phase: Phase = "inference"
     notes: list[Note] = field(default_factory=list)
     padded: frozenset[int] = frozenset()  # the backward's arguments that it saves with padded strides
+    donated: frozenset[int] = frozenset()  # the arguments that only this plan is expected to hold
+
+    def last_uses(self) -> dict[Handle, int]:
+        """For each owner of memory, the position of the last step that needs it. An output outlasts them all."""
+        last = {owner(handle): at for at, step in enumerate(self.steps) for handle in uses(step)}
+        return last | dict.fromkeys(map(owner, operands_in(self.outputs, Handle)), len(self.steps))
 
     def escaping(self) -> set[Handle]:
         """The tensors whose memory the caller, or an op's result, may show."""

@@ -164,4 +164,4 @@ def economise(
     context = Context(machine_of, Sizes(plan.hints), is_steered=is_steered)
     plan = batch_launches(gather_launches(plan, context), context)
     plan = merge_small_launches(suballocate(plan, context), context)
-    return overwrite_saved(plan, donated, context) if donated else plan
+    return overwrite_saved(replace(plan, donated=frozenset(donated)), context) if donated else plan

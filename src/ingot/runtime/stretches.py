@@ -6,10 +6,12 @@ from ingot.index import evaluate, span
 from ingot.ir.graph import Handle, operands_in
 from ingot.ir.plan import Launch, Plan, RequireStrides, Strided, Tensor, owner, uses
 from ingot.machines import Cpu
+from ingot.runtime.headroom import headroom
 from ingot.runtime.variants import Variants
 from ingot.targets.cuda import CudaTarget
 
 MOST_HELD = 16 << 20  # bytes. Nothing is freed until the call, so this bounds what a stretch adds to the peak
+MOST_HELD_BELOW_PEAK = 128 << 20  # bytes. A GPU takes longer to fill these than the host to start a stretch
 MOST_SYMBOLIC = 16  # tensors of symbolic sizes that a stretch holds
 
 
@@ -19,21 +21,26 @@ def stretches(plan: Plan, variants: Mapping[Launch, Variants]) -> list[range]:
     The other steps in it run before any of its kernels, so they must read nothing that those write. A `RequireStrides`
     may copy its source, but a kernel writes only to that step's result, or to an argument whose strides PyTorch guards.
     """
-    last_uses = _last_uses(plan)
+    last_uses = plan.last_uses()
+    room = headroom(plan)
     found: list[range] = []
     start = 0  # of the steps since the last launch or call
     device = None  # of the open stretch
     held: dict[Handle, int] = {}
+    most_held = MOST_HELD
     for at, step in enumerate(plan.steps):
         if isinstance(step, Launch):
             target = variants[step].target
             is_cpu = isinstance(target.machine, Cpu)
-            if step.device == device and sum(held.values()) <= MOST_HELD:
+            if step.device == device and sum(held.values()) <= most_held:
                 found[-1] = range(found[-1].start, at + 1)
             else:
                 device = step.device if is_cpu or isinstance(target, CudaTarget) else None
                 found += [range(start, at + 1)] * (device is not None)
                 held.clear()
+                # Its results and its workspace may each take that much.
+                spare = room[step.device][at] // 2 if step.device in room and not is_cpu else 0
+                most_held = max(MOST_HELD, min(spare, MOST_HELD_BELOW_PEAK))
             for handle in () if is_cpu else map(owner, step.operands):  # a GPU's stretch lends their memory on
                 if last_uses[handle] == at:
                     held.pop(handle, 0)
@@ -59,11 +66,6 @@ def internal_tensors(plan: Plan, found: list[range]) -> set[Handle]:
                 seen_outside.add(handle)
     inside = homes.keys() - seen_outside
     return {step for step in plan.steps if isinstance(step, Tensor | Strided) and owner(step) in inside}
-
-
-def _last_uses(plan: Plan) -> dict[Handle, int]:
-    last = {owner(handle): at for at, step in enumerate(plan.steps) for handle in uses(step)}
-    return last | dict.fromkeys(map(owner, operands_in(plan.outputs, Handle)), len(plan.steps))
 
 
 def _bytes(tensor: Tensor, plan: Plan) -> int:

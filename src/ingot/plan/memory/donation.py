@@ -3,7 +3,6 @@
 The start of a backward is when memory is fullest, since all that the forward saved is still there.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from ingot.index import span
@@ -15,13 +14,13 @@ from ingot.ir.specialise import rebuilt
 from ingot.plan.context import Context
 
 
-def overwrite_saved(plan: Plan, donated: Collection[int], context: Context) -> Plan:
-    """`donated` are the positions of the arguments that only this plan is expected to hold."""
+def overwrite_saved(plan: Plan, context: Context) -> Plan:
     escaping = plan.escaping()
     saved: dict[Handle, int] = {
         step: context.sizes.of(span(step.shape, step.strides))
         for step in plan.steps
-        if isinstance(step, RequireStrides) and isinstance(step.source, Argument) and step.source.position in donated
+        if isinstance(step, RequireStrides) and isinstance(step.source, Argument)
+        if step.source.position in plan.donated
     }
     last_use = {owner(handle): step for step in plan.steps for handle in uses(step)}
     launches = [step for step in plan.steps if type(step) is Launch and not step.offsets]
