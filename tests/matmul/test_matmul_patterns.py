@@ -120,6 +120,7 @@ def test_the_library_can_be_chosen():
         (8192, [640], 1024, False),  # its last wave is mostly idle
         (8192, [1024], 256, True),  # the library would take the host longer than the card
         (512, [512], 512, True),
+        (256, [6144], 4096, False),  # ours would take as long as that call
         (65536, [1024], 256, False),
         (8192, [4096], 4096, False),
     ],
@@ -132,3 +133,14 @@ def test_a_plain_product_is_ours_where_the_gap_before_the_library_counts(m, widt
     plans, (x, *weights) = [], (torch.empty(rows, k, dtype=torch.bfloat16) for rows in (m, *widths))
     torch.compile(lambda: [x @ w.T for w in weights], backend=lambda gm, inputs: trace(gm, inputs, build))()
     assert [isinstance(step, Launch) for step in plans[0].steps if isinstance(step, Launch | Call)] == [is_ours]
+
+
+@pytest.mark.parametrize(("rows", "width", "rank"), [(8192, 2048, 16), (16384, 1024, 8), (4096, 2048, 32)])
+def test_a_low_rank_update_is_not_stored(rows, width, rank):
+    def f(x, w, down, up):
+        return x @ w.T + 2 * (x @ down.T @ up.T)
+
+    with torch.device("meta"):
+        shapes = (rows, width), (width, width), (rank, width), (width, rank)
+        report = ingot.explain(f, *(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes), target="sm_90a")
+    assert [buffer.shape for buffer in report.buffers if rank not in buffer.shape] == []

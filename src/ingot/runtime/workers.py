@@ -8,7 +8,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -44,6 +44,7 @@ class Workers:
         """Each imports `module` at once, while the caller goes on."""
         self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
         self._count = 0
+        self._calls: list[Future[Any]] = []
         paths = [str(Path(__file__).parents[2]), *map(str, sys.path)]
         with suppress(OSError):
             while self._count < count and _can_start_python():
@@ -62,7 +63,8 @@ class Workers:
         """None if no worker can take it."""
         with suppress(RuntimeError):  # the arguments nest too deeply, or the main thread has ended
             if self._count:
-                return self._callers.submit(self._call, pickle.dumps((function, arguments)))
+                self._calls.append(call := self._callers.submit(self._call, pickle.dumps((function, arguments))))
+                return call
         return None
 
     def close(self) -> None:
@@ -90,5 +92,6 @@ class Workers:
             self._idle.put(worker)
 
     def _retire(self) -> None:
+        wait(self._calls)  # one may have begun, and not yet have taken its worker
         with suppress(OSError), self._idle.get() as worker:
             worker.kill()

@@ -148,6 +148,7 @@ class GemmFusionCosts:
 
     most_siblings: int  # products, whose accumulators must fit the registers
     most_depth_ratio: float  # of two products' K, beyond which their union is priced
+    union_leeway: float  # how many times its parts' estimate such a union's may be. It spares the card's memory
     most_narrow_siblings: int  # if all operands are contiguous along K, so that tiles can be narrow
     most_full_tensors: int  # that an epilogue reads or writes at every point
     least_totalled_results: int  # that an epilogue reduces to one number. Fewer are read again in about a launch's time

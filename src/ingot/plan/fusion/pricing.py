@@ -63,7 +63,8 @@ class JoinPricer:
         if self.prices.us(joined, self._stored(joined), gpu, floor) <= floor:
             return None
         together, *parts = (self.prices.us(group, self._stored(group), gpu) for group in (joined, first, second))
-        if together <= sum(parts):
+        leeway = gpu.gemm.fusion.union_leeway if strategies.is_gemm(joined.members, gpu) else 1
+        if together <= leeway * sum(parts):
             return None
         reason = "one kernel would take about {} µs and the two take {}, since {}"
         return Objection(reason, f"{together:.0f}", f"{sum(parts):.0f}", doubt)

@@ -87,7 +87,8 @@ def _saves_host(gemm: GemmProblem, gpu: Gpu) -> bool:
     if not gemm.dtype.is_half or not suits_tensor_cores(gemm, gpu):
         return False
     theirs = _library_us(gemm, gpu, is_aligned=True)
-    return theirs < library.host_us and fused_us(gemm.fusion, gpu) * library.least_gain < theirs + library.gap_us
+    longest = min(theirs + library.gap_us, library.host_us)
+    return theirs < library.host_us and fused_us(gemm.fusion, gpu) * library.least_gain < longest
 
 
 def _saves_gaps(gemm: GemmProblem, gpu: Gpu) -> bool:
