@@ -4,10 +4,12 @@ Each model has a process. `--jobs` of them compile side by side, and are then me
 wants CUDA graphs gets `reduce-overhead`. `off` is the distance of the result, or of all gradients, from a float32
 eager run, relative to its norm. `busy` is the time in kernels, `kinds` splits it by who wrote them, and `top` lists
 the longest. `estimates` is for `estimates.py`. `first` includes tracing, and is rough because the processes share the cores.
+A model that takes over `--seconds` to compile, or to be measured, prints its threads' stacks and fails.
 """
 
 import argparse
 import copy
+import faulthandler
 import importlib
 import json
 import re
@@ -92,7 +94,8 @@ def kernel_times(step, predicted):
     return {"busy": ms.total(), "launches": len(events) // STEPS, "kinds": kinds, "top": top, "estimates": estimates}
 
 
-def work(name, contenders):
+def work(name, contenders, seconds):
+    faulthandler.dump_traceback_later(seconds, exit=True)
     torch.manual_seed(0)
     with torch.device("cuda"):
         case = ZOO[name][1]()
@@ -107,8 +110,10 @@ def work(name, contenders):
         except Exception as failure:
             rows[contender] = {"failed": f"{failure!r:.1500}"}
         torch.cuda.empty_cache()
+    faulthandler.cancel_dump_traceback_later()
     print("READY", flush=True)
     input()
+    faulthandler.dump_traceback_later(seconds, exit=True)
     wide = {key: t.float() if t.is_floating_point() else t for key, t in case.inputs.items()}
     exact = stepper(case, "eager", copy.deepcopy(case.model).float(), wide)()
     for contender, step in steps.items():
@@ -144,13 +149,14 @@ def main():
     parser.add_argument("--only", nargs="+", help="model or group names")
     parser.add_argument("--import", dest="modules", nargs="+", default=[], help="modules to import first")
     parser.add_argument("--jobs", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=900)
     parser.add_argument("--json", help="append a line per model to this file")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for module in options.modules:
         importlib.import_module(module)
     if options.worker:
-        work(options.worker, options.against)
+        work(options.worker, options.against, options.seconds)
         return
 
     names = [name for name, (group, _) in ZOO.items() if not options.only or {name, group} & set(options.only)]

@@ -11,7 +11,7 @@ usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
   regressions             tests/cases/regressions.py against eager
   scoreboard [NAME ...]   time workloads or groups, and hold them against their targets
   models [NAME ...]       time whole models
-  zoo [NAME ...]          time the zoo of models, and say how far each is from float32
+  zoo [NAME ...]          time the zoo of models, or `cousins` or `unseen` ones, and say how far each is from float32
   compile-time [NAME ...] cold and warm compile times of workloads, groups or models
   shapes [NAME ...]       our choice of matmul against the library, on transformer layers
   attention [NAME ...]    our choice of attention against the library's
@@ -23,6 +23,7 @@ usage: scripts/gpu.sh [STAGE [NAME ...]] ...       with no stage, all of them
 RESULTS   the folder for the log and the figures (build/results)
 AGAINST   the contenders to time (eager ingot)
 JOBS      how many tests or compilations run side by side (a quarter of the cores, and for cliffs all but two)
+LIMIT     the seconds after which a model of the zoo prints its stacks and fails (900)
 PEERS     an earlier cliffs.jsonl, for the times of the peers that AGAINST leaves out
 PYTHON    the interpreter to install into and run (python3)
 END
@@ -55,7 +56,7 @@ run_stage() {
       flags+=(--import frontier)
       benchmark scoreboard "$@" && "$python" benchmarks/judge.py "$results/scoreboard.jsonl" "$@"
       ;;
-    zoo) flags+=(--jobs "$jobs") && benchmark zoo "$@" ;;
+    zoo) flags+=(--jobs "$jobs" ${1:+--import more_models} ${LIMIT:+--seconds "$LIMIT"}) && benchmark zoo "$@" ;;
     models) benchmark models "$@" ;;
     shapes) flags=(--jobs "$jobs") && benchmark matmul_shapes "$@" ;;
     attention | convolution) flags=(--jobs "$jobs") && benchmark "${stage}_choice" "$@" ;;

@@ -45,6 +45,24 @@ def test_names_go_to_the_stage_before_them(gpu_script, tmp_path):
     assert (results / "log.txt").read_text() == done.stdout
 
 
+def test_only_a_zoo_with_names_knows_the_other_models(gpu_script):
+    whole, named = (line for line in gpu_script("zoo", "zoo", "unseen").stdout.splitlines() if "zoo.py" in line)
+    assert "more_models" not in whole
+    assert named.endswith("--import more_models --only unseen")
+
+
+def test_a_model_that_stalls_shows_where_and_fails(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "stalling.py").write_text(
+        "import threading\nfrom zoo_models import member\n@member('odd')\ndef stuck():\n    threading.Event().wait()\n"
+    )
+    command = [sys.executable, ROOT / "benchmarks/zoo.py", "--import", "stalling", "--only", "odd", "--seconds", "2"]
+    settings = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
+    assert done.stdout.split()[-2:] == ["stuck", "FAILED"]
+    assert 'stalling.py", line 5 in stuck' in done.stderr
+
+
 def test_a_failed_stage_fails_the_run_and_spares_the_others(gpu_script):
     done = gpu_script()
     assert done.returncode == 1
