@@ -21,17 +21,33 @@ def recorded(monkeypatch):
     return counts
 
 
-@pytest.fixture
-def allocated(monkeypatch):
-    """The bytes of each allocation."""
-    sizes, allocator = [], host.allocator
+def after_each_allocation(monkeypatch, measure):
+    found, allocator = [], host.allocator
 
     def allocate(device, *layout):
-        sizes.append((tensor := allocator(device)(*layout)).nbytes)
+        found.append(measure(tensor := allocator(device)(*layout)))
         return tensor
 
     monkeypatch.setattr(host, "allocator", lambda device: lambda *layout: allocate(device, *layout))
-    return sizes
+    return found
+
+
+@pytest.fixture
+def allocated(monkeypatch):
+    """The bytes of each allocation."""
+    return after_each_allocation(monkeypatch, lambda tensor: tensor.nbytes)
+
+
+@pytest.fixture
+def peaks(monkeypatch):
+    """The bytes that are alive after each allocation."""
+    alive = weakref.WeakSet()
+
+    def bytes_alive(tensor):
+        alive.add(tensor.untyped_storage())
+        return sum(storage.nbytes() for storage in alive)
+
+    return after_each_allocation(monkeypatch, bytes_alive)
 
 
 def sweeps(x):
@@ -106,20 +122,6 @@ def test_a_stretch_ends_before_it_holds_much_memory(recorded, monkeypatch):
     monkeypatch.setattr(stretches, "MOST_HELD", 2 * (x := matrix("cpu")).nbytes)
     assert_right(compiled(f, "sm_90a"), f, x)
     assert recorded == [3, 3]
-
-
-@pytest.fixture
-def peaks(monkeypatch):
-    """The bytes that are alive after each allocation."""
-    found, alive, allocator = [], weakref.WeakSet(), host.allocator
-
-    def allocate(device, *layout):
-        alive.add((tensor := allocator(device)(*layout)).untyped_storage())
-        found.append(sum(storage.nbytes() for storage in alive))
-        return tensor
-
-    monkeypatch.setattr(host, "allocator", lambda device: lambda *layout: allocate(device, *layout))
-    return found
 
 
 def tower(x):

@@ -1,27 +1,27 @@
 """How far a program's memory is below its own peak at each step, if every launch runs alone."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
 from ingot.index import span
 from ingot.ir.graph import Argument, Call, Handle
+from ingot.ir.lifetime import Lifetime, bytes_alive
 from ingot.ir.plan import Plan, RequireStrides, Tensor, owner
 
 
-def headroom(plan: Plan) -> dict[str, list[int]]:
-    """In bytes, for each device and step. There is none if a size is symbolic, since the peak then moves."""
-    changes: dict[str, list[int]] = defaultdict(lambda: [0] * (len(plan.steps) + 2))
+def headroom(plan: Plan, device: str) -> list[int]:
+    """In bytes, for each step. There is none if a size is symbolic, since the peak then moves."""
     last_uses = plan.last_uses()
     for at, step in enumerate(plan.steps):
         if isinstance(step, Tensor) and step.recycled:
             last_uses[owner(step.recycled)] = at - 1
+    lifetimes = [Lifetime(0, len(plan.steps), 0)]  # so that every step has a figure
     for memory, (first, tensor) in dict(_freeable(plan)).items():
         if (elements := span(tensor.shape, tensor.strides).constant) is None:
-            return {}
-        changes[tensor.device][first] += elements * tensor.dtype.size
-        changes[tensor.device][last_uses.get(memory, first) + 1] -= elements * tensor.dtype.size
-    return {device: _below_peak(list(accumulate(own)), plan) for device, own in changes.items()}
+            return [0] * len(plan.steps)
+        if tensor.device == device:
+            lifetimes.append(Lifetime(first, last_uses.get(memory, first), elements * tensor.dtype.size))
+    return _below_peak(bytes_alive(lifetimes), plan)
 
 
 def _freeable(plan: Plan) -> Iterator[tuple[Handle, tuple[int, Tensor | RequireStrides]]]:

@@ -1,6 +1,7 @@
 """Finds the consecutive launches that one native call can run."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 
 from ingot.index import evaluate, span
 from ingot.ir.graph import Handle, operands_in
@@ -22,7 +23,7 @@ def stretches(plan: Plan, variants: Mapping[Launch, Variants]) -> list[range]:
     may copy its source, but a kernel writes only to that step's result, or to an argument whose strides PyTorch guards.
     """
     last_uses = plan.last_uses()
-    room = headroom(plan)
+    room = cache(partial(headroom, plan))
     found: list[range] = []
     start = 0  # of the steps since the last launch or call
     device = None  # of the open stretch
@@ -39,7 +40,7 @@ def stretches(plan: Plan, variants: Mapping[Launch, Variants]) -> list[range]:
                 found += [range(start, at + 1)] * (device is not None)
                 held.clear()
                 # Its results and its workspace may each take that much.
-                spare = room[step.device][at] // 2 if step.device in room and not is_cpu else 0
+                spare = 0 if is_cpu else room(step.device)[at] // 2
                 most_held = max(MOST_HELD, min(spare, MOST_HELD_BELOW_PEAK))
             for handle in () if is_cpu else map(owner, step.operands):  # a GPU's stretch lends their memory on
                 if last_uses[handle] == at:

@@ -12,12 +12,13 @@ from itertools import accumulate
 
 from ingot.ir.funcs import Func, Input, Map
 from ingot.ir.graph import is_in_step
+from ingot.ir.lifetime import Lifetime
 from ingot.plan.aliases import is_fresh
 from ingot.plan.context import Context
 from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.group import Group
 from ingot.plan.fusion.inline import reads_in
-from ingot.plan.memory.lifetimes import AsWritten, Lifetime, operands_of
+from ingot.plan.memory.lifetimes import AsWritten, operands_of
 from ingot.strategies.proposal import Objection
 
 

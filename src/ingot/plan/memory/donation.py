@@ -9,7 +9,7 @@ from ingot.index import span
 from ingot.ir.funcs import Reduce
 from ingot.ir.graph import Argument, Handle
 from ingot.ir.memory import Buffer
-from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Tensor, owner, uses
+from ingot.ir.plan import Launch, Plan, RequireStrides, Step, Tensor, owner
 from ingot.ir.specialise import rebuilt
 from ingot.plan.context import Context
 
@@ -22,18 +22,18 @@ def overwrite_saved(plan: Plan, context: Context) -> Plan:
         if isinstance(step, RequireStrides) and isinstance(step.source, Argument)
         if step.source.position in plan.donated
     }
-    last_use = {owner(handle): step for step in plan.steps for handle in uses(step)}
+    last_uses = plan.last_uses()
     launches = [step for step in plan.steps if type(step) is Launch and not step.offsets]
     held = {handle: buffer for launch in launches for buffer, handle, _ in launch.bound if handle in saved}
     room = {handle: saved[handle] * buffer.dtype.size for handle, buffer in held.items()}
     saved_bytes = sum(room.values())
     steps: list[Step] = []
-    for step in plan.steps:
+    for at, step in enumerate(plan.steps):
         if type(step) is Launch and not step.offsets and steps and isinstance(result := steps[-1], Tensor):
             costs = context.costs(step.device).memory
             least = max(costs.least_donated_bytes, costs.least_donated_share * saved_bytes)
             for buffer, handle, _ in step.bound:
-                is_last = handle in room and room[handle] >= least and last_use[owner(handle)] is step
+                is_last = handle in room and room[handle] >= least and last_uses[owner(handle)] == at
                 if is_last and owner(handle) not in escaping and (merged := _in_place(step, buffer, result)):
                     result.recycled = handle
                     step = merged

@@ -1,13 +1,11 @@
 """When tensors are allocated and freed: in the program as it is written, and in a plan."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 from ingot.index import span
 from ingot.ir.funcs import Func, Input, Map
 from ingot.ir.graph import Argument, Call, Scatter, Update, Write
+from ingot.ir.lifetime import Lifetime, bytes_alive
 from ingot.plan.aliases import taken_by
 from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
@@ -15,31 +13,11 @@ from ingot.plan.fusion.group import Group
 from ingot.plan.fusion.inline import reads_in
 from ingot.plan.sizes import Sizes
 
-
-@dataclass
-class Lifetime:
-    """From one position to another, inclusive: among a graph's nodes, or among a plan's tasks."""
-
-    first: int
-    last: int
-    bytes: int
-
-
 Lifetimes = dict[Func, Lifetime]
 
 
 def bytes_of(func: Func, sizes: Sizes) -> int:
     return sizes.of(span(func.shape, func.layout)) * sum(dtype.size for dtype in func.dtypes)
-
-
-def bytes_alive(lifetimes: Iterable[Lifetime]) -> list[int]:
-    """At each position."""
-    changes = [0]
-    for each in lifetimes:
-        changes += [0] * (each.last + 2 - len(changes))
-        changes[each.first] += each.bytes
-        changes[each.last + 1] -= each.bytes
-    return list(accumulate(changes))
 
 
 class AsWritten:

@@ -13,6 +13,7 @@ from typing import Any
 from ingot.index import ZERO
 from ingot.ir.funcs import Func, Input, Map, View
 from ingot.ir.graph import Graph, Write
+from ingot.ir.lifetime import bytes_alive
 from ingot.ir.plan import Note, Topic
 from ingot.ir.regions import Region
 from ingot.plan.context import Context
@@ -21,7 +22,7 @@ from ingot.plan.fusion.boundary import Boundary
 from ingot.plan.fusion.dependencies import Task
 from ingot.plan.fusion.memo import Memo
 from ingot.plan.memory.crowding import Crowding, EarlyStore, are_alike, megabytes
-from ingot.plan.memory.lifetimes import AsWritten, as_planned, bytes_alive
+from ingot.plan.memory.lifetimes import AsWritten, as_planned
 
 MOST_RETRIES = 3  # kernels that are kept apart store more, which may crowd in turn
 
