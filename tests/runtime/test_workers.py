@@ -59,6 +59,15 @@ def test_a_cpus_kernels_start_no_process(started):
     assert sources("cpu") and not started
 
 
+def test_closing_leaves_a_worker_for_a_call_that_is_slow_to_take_one(monkeypatch):
+    call = Workers._call
+    monkeypatch.setattr(Workers, "_call", lambda *given: time.sleep(0.5) or call(*given))
+    workers = Workers(2, "math")
+    answer = workers.submit(abs, -3)
+    workers.close()
+    assert answer.result(60) == 3
+
+
 def test_a_call_that_fails_spoils_no_other():
     workers = Workers(1, "ingot.codegen")
     calls = [(int, "x"), (int, "7"), (eval, "'torch' in __import__('sys').modules"), (os._exit, 1), (int, "8")]
