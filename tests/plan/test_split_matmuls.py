@@ -51,16 +51,26 @@ def split(f, args, target):
     return torch.compile(f, backend="ingot", options=options)(*args)
 
 
-@WITH_TENSOR_CORES
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_it_is_as_exact_as_float32(always_split, device, target, name):
-    f, args = PROGRAMS[name][0], arguments(name, device)
+def assert_as_exact_as_eager(f, args, target):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "float", torch.Tensor.double)
         exact = f(*(x.double() for x in args))
     ours, eager = ((y - exact).norm() / exact.norm() for y in (split(f, args, target), f(*args)))
-    print(f"{name}: {ours:.2e} against {eager:.2e}")
     assert ours <= max(eager, torch.finfo(f32).eps)
+
+
+@WITH_TENSOR_CORES
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_is_as_exact_as_float32(always_split, device, target, name):
+    assert_as_exact_as_eager(PROGRAMS[name][0], arguments(name, device), target)
+
+
+@WITH_TENSOR_CORES
+@pytest.mark.parametrize("name", ["adapter_down", "narrow_on_the_right", "adapter_up"])
+@pytest.mark.parametrize("scales", [(1e-35, 1e3), (1e3, 1e-35), (2e-38, 1e36), (1e36, 2e-38)], ids=str)
+def test_a_tiny_factor_keeps_its_low_bits(always_split, device, target, name, scales):
+    args = [x * scale for x, scale in zip(arguments(name, device), scales, strict=True)]
+    assert_as_exact_as_eager(PROGRAMS[name][0], args, target)
 
 
 @WITH_TENSOR_CORES
@@ -73,9 +83,15 @@ def test_infinities_and_nan_spread_as_in_eager(always_split, device, target, nam
     torch.testing.assert_close(split(f, args, target), f(*args), rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_largest_float32_does_not_overflow(always_split):
-    x, w = torch.eye(144, dtype=bf16), torch.full((16, 144), torch.finfo(f32).max)
-    assert torch.equal(split(PROGRAMS["adapter_down"][0], [x, w], "sm_90a"), w.T)
+@WITH_TENSOR_CORES
+@pytest.mark.parametrize(("name", "dtype", "k"), [("adapter_down", bf16, 144), ("adapter_up", f32, 16)])
+def test_the_identity_returns_every_float32(always_split, device, target, name, dtype, k):
+    w = (torch.rand(277, k, device=device).double() * 2 - 1) * 2 ** torch.arange(-148, 129.0, device=device).double()[
+        :, None
+    ]
+    w[-1, :2] = torch.tensor([torch.finfo(f32).max, torch.finfo(f32).min])
+    x, w = torch.eye(k, dtype=dtype, device=device).repeat(9, 1), w.float()
+    assert torch.equal(split(PROGRAMS[name][0], [x, w], target), w.T.repeat(9, 1))
 
 
 def adapted(x, w, down, up):

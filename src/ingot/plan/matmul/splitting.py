@@ -7,11 +7,15 @@ A float32 is the sum of three bfloat16 *terms*, and the product of two terms is 
 
 Tensor cores truncate as they add, and that bias would grow with K. So the first is summed in short runs, and the second
 takes its smallest products first. Adapters and routers that keep float32 weights in a 16-bit model are of these kinds.
+
+bfloat16 ends at 2**-133 and float32 at 2**-149, so the low bits of a tiny number are *lifted* by a power of two. A
+sibling's sum is lowered again. Pairs share one sum, so there the lifted term's partner is lowered instead.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ingot.index import Shape, as_expr, axes_of, equal, row_major
 from ingot.ir.contractions import Role
@@ -30,8 +34,10 @@ from ingot.plan.rewrites.matching import as_view, opened
 
 TERMS = 3
 MOST_SCALE = 2.0**16  # a larger one may be there to keep the sum in range, so it stays inside
-# Which term of each factor meets which, the smallest products first. That of the last two terms is below 2**-30.
-PAIRS = (2, 1), (1, 2), (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)
+SIBLING_LIFTS = 1.0, 2.0**7, 2.0**16  # as far as leaves each term below the number itself
+PAIRED_LIFTS = 1.0, 1.0, 1.0, 2.0**16, 2.0**16  # the last two terms are zero, unless the number is below 2**-110
+# Which term of each factor meets which, the smallest products first. The rest add less than the sum's own rounding.
+PAIRS = (4, 0), (0, 4), (3, 1), (1, 3), (3, 0), (0, 3), (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)
 
 
 @dataclass(frozen=True)
@@ -130,10 +136,13 @@ class _Splitter:
             return self._multiplied(self._paired_terms(MatmulArg.LHS), self._paired_terms(MatmulArg.RHS), in_runs=False)
         lefts, rights = ([narrow[arg].view] if arg in narrow else self._each_term(arg) for arg in FACTORS)
         first, *rest = (self._multiplied(lhs, rhs, in_runs=True) for lhs in lefts for rhs in rights)
-        # An infinite element of the narrow factor makes NaN of a term that is zero.
-        total = select(_is_finite(first), apply("add", first, apply("add", *rest)), first) if rest else first
+        total = first
+        if rest:
+            lowered = (_times(part, 1 / lift) for part, lift in zip(rest, SIBLING_LIFTS[1:], strict=True))
+            # An infinite element of the narrow factor makes NaN of a term that is zero.
+            total = select(_is_finite(first), apply("add", first, apply("add", *lowered)), first)
         for each in narrow.values():
-            total = apply("mul", total, const(each.scale, DType.F32))
+            total = _times(total, each.scale)
         return total
 
     def _multiplied(self, lhs: View, rhs: View, in_runs: bool) -> Value:
@@ -154,7 +163,7 @@ class _Splitter:
         view = self.matmul.operands[arg]
 
         def stored(at: int) -> Func:
-            return self._along_k(arg, view.shape, _terms(view.at(view.axes))[at], f"term{at}")
+            return self._along_k(arg, view.shape, _terms(view.at(view.axes), SIBLING_LIFTS)[at], f"term{at}")
 
         key = arg, view.func, view.shape, view.indices
         return [View.of(self.edit.insert_once((*key, at), lambda at=at: stored(at))) for at in range(TERMS)]  # type: ignore[misc]
@@ -167,11 +176,13 @@ class _Splitter:
         shape = (*view.shape[:dim], depth * len(PAIRS), *view.shape[dim + 1 :])
         at = [axis * 1 for axis in axes_of(shape)]
         pair, at[dim] = at[dim] // depth, at[dim] % depth
-        terms = _terms(element := view.at(tuple(at)))
+        terms = _terms(element := view.at(tuple(at)), PAIRED_LIFTS)
         finite = (select(_is_finite(element), terms[0], const(0, DType.BF16)), *terms[1:])
         body = terms[0]
         for number, both in enumerate(PAIRS[:-1]):
-            body = select(truth(equal(pair, as_expr(number))), finite[both[FACTORS.index(arg)]], body)
+            own, partner = both if arg is MatmulArg.LHS else reversed(both)
+            term = _times(cast(finite[own], DType.F32), 1 / PAIRED_LIFTS[partner])
+            body = select(truth(equal(pair, as_expr(number))), cast(term, DType.BF16), body)
         return View.of(self.edit.insert(self._along_k(arg, shape, body, "terms")))
 
     def _along_k(self, arg: MatmulArg, shape: Shape, body: Value, word: str) -> Map:
@@ -184,13 +195,20 @@ class _Splitter:
         )
 
 
-def _terms(x: Value) -> list[Value]:
+def _terms(x: Value, lifts: Iterable[float]) -> list[Value]:
     """The first is truncated, so that it never overflows. It alone holds an infinity or a NaN."""
     leading = bitcast(apply("and", bitcast(x, DType.U32), const(0xFFFF0000, DType.U32)), DType.F32)
+    terms = [cast(select(_is_finite(x), leading, x), DType.BF16)]
     rest = select(_is_finite(x), apply("sub", x, leading), const(0, DType.F32))
-    second = cast(rest, DType.BF16)
-    first = cast(select(_is_finite(x), leading, x), DType.BF16)
-    return [first, second, cast(apply("sub", rest, cast(second, DType.F32)), DType.BF16)]
+    for before, lift in pairwise(lifts):
+        rest = _times(rest, lift / before)
+        terms.append(cast(rest, DType.BF16))
+        rest = apply("sub", rest, cast(terms[-1], DType.F32))
+    return terms
+
+
+def _times(x: Value, number: float) -> Value:
+    return x if number == 1 else apply("mul", x, const(number, DType.F32))
 
 
 def _is_finite(x: Value) -> Value:
