@@ -10,7 +10,7 @@ from ingot.strategies.gemm.skinny import streamed
 FORMS = {
     "rule": {},
     "one_group": form(64, 64, 1, stages=2),
-    "tall": form(256, 32, 2, prefetch="shared"),
+    "tall": form(256, 32, 2, stages=2, prefetch="shared"),
     "ping_pong": form(64, 64, 2, ping_pong=True),
     "cluster": form(128, 64, 2, cluster=2, stages=2),
     "split_k": form(64, 32, 1, split_k=2),

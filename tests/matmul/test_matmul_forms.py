@@ -48,9 +48,13 @@ def test_a_group_is_one_right_kernel(steering, device, target, form, case):
         bound = {axis: (stage.roles(loop), loop.extent.constant) for loop, axis in stage.bindings.items()}
         assert stage.tensorized[0] == ("wgmma" if schedule.machine.has_wgmma else "mma")
         assert [bound[f"thread.{axis}"] for axis in "xyz"] == [({across}, 4), ({down}, 8), ({down}, 4)]
-        assert bound["block.x"][0] == {Role.M, Role.N}
-        assert extent_of(stage, down, stage.loops) == knobs["tile_m"] * knobs.get("cluster", 1)
-        assert extent_of(stage, across, stage.loops) == knobs["tile_n"]
+        grid = [bound[axis][0] for axis in ("block.x", "block.y") if axis in bound]
+        assert grid == ([{across}, {down}] if knobs["stationary"] else [{Role.M, Role.N}])
+        tile = [loop for loop in stage.loops if not stage.bindings.get(loop, "").startswith("block")]
+        if knobs["stationary"]:  # the loop over a block's tiles then runs along one side too
+            del tile[0]
+        assert extent_of(stage, down, tile) == knobs["tile_m"] * knobs.get("cluster", 1)
+        assert extent_of(stage, across, tile) == knobs["tile_n"]
         assert extent_of(stage, Role.K, stage.tensorized[1]) * size == 128
     operands = [stage for stage in schedule.stages if stage.slots]
     assert len(operands) == {"one": 2, "gated": 3, "summed": 4, "three": 5}[case.group]  # a shared one is loaded once

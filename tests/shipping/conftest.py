@@ -39,6 +39,7 @@ def new_process(tmp_path):
     def run(script, with_nvrtc=False):
         paths = [str(Path(ingot.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
         settings = {"INGOT_CACHE_DIR": str(tmp_path / "absent"), "PYTHONPATH": os.pathsep.join(paths)}
+        settings["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # PyTorch's saved guards hold it
         start = "" if with_nvrtc else "import sys; sys.modules['cuda.bindings.nvrtc'] = None\n"
         done = subprocess.run(
             [sys.executable, "-c", start + script],
