@@ -29,6 +29,7 @@ class Logits(torch.nn.Module):
 
 
 def call(model, ids):
+    torch._check(ids.shape[1] <= LONGEST)
     return model(ids)
 
 
@@ -41,7 +42,7 @@ def save(way, dynamic, model, ids, path):
     else:
         torch._dynamo.config.enable_aot_compile = True
         if dynamic:
-            torch._dynamo.mark_dynamic(ids := ids.clone(), 1, min=2, max=LONGEST)
+            torch._dynamo.mark_dynamic(ids := ids.clone(), 1)
         portable = {"guard_filter_fn": torch.compiler.keep_portable_guards_unsafe}
         compiled = torch.compile(call, backend="ingot", fullgraph=True, options=portable).aot_compile(
             ((model, ids), {})
