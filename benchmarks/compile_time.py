@@ -3,8 +3,8 @@
 Each figure comes from a fresh process that has compiled one throwaway function. Cold starts from empty
 caches; warm reuses them. What is subtracted is the time of a backend that only traces, decomposes and
 partitions, so a warm figure can be negative where a cache skips some of that. `--jobs` runs
-several processes side by side; they then compete for cores, so keep it well under their number. The warm
-processes start when all the others have ended, so that a name's contenders meet the same load.
+several processes side by side; they then compete for cores, so keep it well under their number. A name's
+processes start together, and the warm ones when all the others have ended, so that they meet the same load.
 """
 
 import argparse
@@ -139,8 +139,7 @@ def main():
         parser.error("--caches must not exist yet, or nothing would be cold")
     names, failed = ["+".join(options.only or expand(None))] if options.together else expand(options.only), False
     with tempfile.TemporaryDirectory() if options.caches is None else nullcontext(options.caches) as caches:
-        pairs = [(name, contender) for contender in (*options.against, "tracing") for name in names]
-        cold = first_calls(pairs, caches, options.jobs)
+        cold = first_calls(product(names, (*options.against, "tracing")), caches, options.jobs)
         warm = first_calls(product(names, options.against), caches, options.jobs)
     for name, contender in warm:
         try:
