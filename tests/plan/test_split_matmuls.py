@@ -86,9 +86,8 @@ def test_infinities_and_nan_spread_as_in_eager(always_split, device, target, nam
 @WITH_TENSOR_CORES
 @pytest.mark.parametrize(("name", "dtype", "k"), [("adapter_down", bf16, 144), ("adapter_up", f32, 16)])
 def test_the_identity_returns_every_float32(always_split, device, target, name, dtype, k):
-    w = (torch.rand(277, k, device=device).double() * 2 - 1) * 2 ** torch.arange(-148, 129.0, device=device).double()[
-        :, None
-    ]
+    exponents = torch.arange(-148, 129, device=device).double()[:, None]
+    w = (torch.rand(len(exponents), k, device=device).double() * 2 - 1) * 2**exponents
     w[-1, :2] = torch.tensor([torch.finfo(f32).max, torch.finfo(f32).min])
     x, w = torch.eye(k, dtype=dtype, device=device).repeat(9, 1), w.float()
     assert torch.equal(split(PROGRAMS[name][0], [x, w], target), w.T.repeat(9, 1))
